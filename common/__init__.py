@@ -1,0 +1,1 @@
+"""The training engine. It knows nothing of audio or images."""

@@ -1,0 +1,92 @@
+"""What a person watching sees: messages and progress, all on standard error."""
+
+import datetime
+import logging
+import time
+from typing import Self
+
+import rich.console
+import rich.progress
+
+log = logging.getLogger("keel")
+
+_console = rich.console.Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class _Handler(logging.Handler):
+    """Prints through rich, so that a message lands above a live progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        _console.print(prefix + record.getMessage())
+
+
+def show_messages() -> None:
+    """Sends `log` to standard error. Only commands call this: a library leaves logging alone."""
+    log.handlers = [_Handler()]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def clock(seconds: float) -> str:
+    """A duration as H:MM:SS."""
+    return str(datetime.timedelta(seconds=round(seconds)))
+
+
+def count(number: int, noun: str) -> str:
+    """`1 image`, `2,975 images`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+class Progress:
+    """A bar with an ETA on a terminal, and plain lines anywhere else, such as a cluster log.
+
+    A plain line is written for each `note`, and after `quiet_seconds` without one.
+    """
+
+    def __init__(self, label: str, total: int, done: int = 0, quiet_seconds: float = 30.0) -> None:
+        self._label, self._total, self._quiet_seconds = label, total, quiet_seconds
+        self._first = self._done = done
+        self._started = self._spoke = time.monotonic()
+        self._live = _console.is_interactive and log.isEnabledFor(logging.INFO)
+        self._bar = rich.progress.Progress(
+            rich.progress.TextColumn(label, markup=False),
+            rich.progress.BarColumn(),
+            rich.progress.MofNCompleteColumn(),
+            rich.progress.TextColumn("ETA"),
+            rich.progress.TimeRemainingColumn(),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=_console,
+            transient=True,
+            refresh_per_second=2,
+            speed_estimate_period=300,
+            redirect_stdout=False,
+            disable=not self._live,
+        )
+        self._task = self._bar.add_task("", total=total, completed=done)
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def advance(self, amount: int = 1) -> None:
+        self._done += amount
+        if self._live:
+            self._bar.update(self._task, completed=self._done)
+        elif time.monotonic() - self._spoke > self._quiet_seconds:
+            self.note("")
+
+    def note(self, text: str) -> None:
+        """Shows `text`, such as the latest loss, beside the count."""
+        if self._live:
+            self._bar.update(self._task, description=text)
+            return
+        self._spoke = time.monotonic()
+        pace = (self._spoke - self._started) / max(self._done - self._first, 1)
+        eta = f"ETA {clock(pace * max(self._total - self._done, 0))}"
+        log.info("  ".join(filter(None, [f"{self._label} {self._done:,}/{self._total:,}", text, eta])))

@@ -1,0 +1,43 @@
+"""The two ways in which Keel says no."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Refusal(Exception):
+    """A fault that the user can mend. The message says what is wrong, where, and what to do.
+
+    Commands print it without a traceback and exit with status 2.
+    """
+
+
+class BadFile(Refusal):
+    """One example's file can't be used. Training goes on without it.
+
+    `kind` is a few words that group such faults in a count, such as "missing file".
+    """
+
+    def __init__(self, file: str, kind: str, reason: str) -> None:
+        super().__init__(file, kind, reason)
+        self.file, self.kind, self.reason = file, kind, reason
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.reason}"
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of `known`, or lists them all when none is near."""
+    known = sorted(known)
+    if near := difflib.get_close_matches(name, known, n=1):
+        return f"Did you mean {near[0]}?"
+    return f"Choose from: {', '.join(known)}."
+
+
+def choose(table: Mapping[str, T], name: str, field: str) -> T:
+    """`table[name]`, where `name` is the value that the user gave to the config's `field`."""
+    if name not in table:
+        raise Refusal(f"config.{field} can't be {name!r}. {suggest(name, table)}")
+    return table[name]

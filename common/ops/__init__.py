@@ -1,0 +1,1 @@
+"""Tuned operations, each beside the plain definition that it is tested against."""

@@ -1,0 +1,69 @@
+"""The engine's fields, each documented once. Every recipe starts from these."""
+
+from collections.abc import Callable
+
+from ml_collections import ConfigDict
+
+from common.errors import Refusal, suggest
+
+
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+
+    config.task = ""  # "asr" or "segmentation": the command that this recipe is for.
+    config.workdir = ""  # Empty means runs/<recipe>.
+    config.platform = "auto"  # auto, cpu, gpu or tpu.
+    config.precision = "auto"  # float32, bfloat16, or auto: bfloat16 where the accelerator has it.
+    config.seed = 0
+    config.init_from_pretrained_model = ""  # Where the first weights come from. Empty means at random.
+
+    config.batch_size = 16  # Examples in one update, over all devices.
+    config.micro_batches = 1  # Accumulate each batch in this many parts. BatchNorm sees one at a time.
+
+    # The length is total_step if that is set, else num_epoch passes but at least min_step steps,
+    # so that a very small set still learns. A length on the command line replaces all three.
+    config.total_step = 0
+    config.num_epoch = 1
+    config.min_step = 0
+
+    config.learning_rate = 1e-3  # At the schedule's peak.
+    config.schedule = dict(
+        name="cosine",  # cosine, polynomial or constant.
+        warmup=0.1,  # The share of the run over which the rate climbs to its peak.
+        final=0.0,  # The last rate, as a share of the peak.
+        power=0.9,  # For polynomial.
+    )
+    config.optimizer = dict(
+        name="adamw",  # adamw or sgd.
+        momentum=0.9,  # Also Adam's first beta.
+        beta2=0.999,
+        weight_decay=0.01,  # On kernels only. Decoupled for adamw; L2 for sgd.
+        clip_norm=5.0,  # The largest global gradient norm. 0 turns clipping off.
+    )
+
+    # In steps; 0 means only at the end. A new best evaluation is always saved.
+    config.log_every = 50
+    config.eval_every = 500
+    config.checkpoint_every = 500
+    config.keep_checkpoints = 3  # The latest ones, besides the best.
+    config.max_minutes = 0.0  # Save and exit with status 75 after this long. 0 means no limit.
+    config.max_skipped_steps = 10  # Stop after this many non-finite steps in a row.
+
+    config.loader = dict(
+        threads=2,  # That read and augment batches while the devices compute.
+        prefetch=4,  # Batches kept ready.
+    )
+    config.data = dict(
+        root="",  # Where to look for files whose listed paths come from another machine.
+        max_unusable=0.1,  # Refuse a set, or stop a run, when more than this share can't be used.
+    )
+    return config
+
+
+def with_variant(config: ConfigDict, variant: str, **variants: Callable[[ConfigDict], None]) -> ConfigDict:
+    """Applies the one of `variants` that `--config=FILE:variant` named, if any."""
+    if variant:
+        if variant not in variants:
+            raise Refusal(f"the recipe has no variant {variant!r}. {suggest(variant, variants)}")
+        variants[variant](config)
+    return config

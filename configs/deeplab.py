@@ -1,0 +1,58 @@
+"""DeepLabv3+ on ResNet-18 for a small data set. It documents the segmentation fields.
+
+    python -m segmentation.train                       # the synthetic demo
+    python -m segmentation.train --dataset_path=P      # your own images
+
+It starts from scratch so that it runs offline. On photographs, add
+`--init_from_pretrained_model=timm/resnet18.a1_in1k`. `configs/deeplab.py:large` has the full-size
+head, crops and schedule, for Cityscapes on accelerators.
+"""
+
+from ml_collections import ConfigDict
+
+from configs import base
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = base.get_config()
+    config.task = "segmentation"
+    config.batch_size = 8
+    config.num_epoch = 20
+    config.min_step = 400
+    config.learning_rate = 2e-3
+    config.eval_every = config.checkpoint_every = 200
+    config.log_every = 20
+
+    config.data.update(
+        path="",  # The data set's folder. Empty means the demo.
+        num_classes=0,  # 0 takes the number from the label map, or else from the masks.
+        class_names=(),  # None means those of the label map, or else the numbers.
+        ignore_index=255,  # Pixels with this label count for nothing.
+        label_map="auto",  # From mask values to classes. auto follows the layout.
+        dev_fraction=0.1,  # Held out of training when there is no val split.
+    )
+    config.augment = dict(
+        crop_size=0,  # The side of a training crop. 0 means 256, or less if the images are smaller.
+        scales=(0.75, 1.5),  # The range by which an image is resized before the crop.
+        flip=True,  # Left to right, half of the time.
+        colour=0.25,  # Brightness, contrast and saturation each change by up to this share.
+    )
+    config.model = dict(
+        name="deeplabv3plus",
+        backbone="resnet18",
+        output_stride=16,  # 8 or 16.
+        width=128,  # Channels in the ASPP module and the decoder.
+        rates=(6, 12, 18),  # ASPP dilations.
+        dropout=0.1,
+        pixel_mean=(0.485, 0.456, 0.406),  # RGB in 0..1, as ImageNet weights expect.
+        pixel_std=(0.229, 0.224, 0.225),
+    )
+    return base.with_variant(config, variant, large=_large)
+
+
+def _large(config: ConfigDict) -> None:
+    config.update(total_step=80_000, learning_rate=0.01, eval_every=4000, checkpoint_every=1000, log_every=50)
+    config.optimizer.update(name="sgd", weight_decay=5e-4)
+    config.schedule.update(name="polynomial", warmup=0.01)
+    config.augment.update(crop_size=769, scales=(0.5, 2.0))
+    config.model.update(output_stride=8, width=256, rates=(12, 24, 36))
