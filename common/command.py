@@ -1,0 +1,108 @@
+"""Runs a command: parses its flags, prints its outcome, and turns a refusal into one message.
+
+    FLAGS = command.new_flags()
+    NAME = flags.DEFINE_string("name", None, "Who to greet.", required=True, flag_values=FLAGS)
+
+    def main(arguments: list[str]) -> command.Outcome:
+        return command.Outcome({"name": NAME.value}, f"Hello, {NAME.value}.")
+
+    if __name__ == "__main__":
+        sys.exit(command.run(main, FLAGS, __doc__))
+
+Each command has flags of its own, not absl's global ones, so that commands can share a process.
+They import JAX inside `main`, so that `--help` and a mistyped flag answer at once.
+"""
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from absl import flags
+
+from common.console import log, show_messages
+from common.errors import Refusal, suggest
+
+DONE, REFUSED, STOPPED_EARLY, INTERRUPTED = 0, 2, 75, 130
+FIELD_PREFIX = "config."
+
+
+class Outcome(NamedTuple):
+    data: dict[str, Any]  # Printed with --json.
+    text: str  # Printed without it.
+    status: int = DONE
+    error: str = ""  # Why the status is REFUSED, for a command that has a result to show as well.
+
+
+def new_flags() -> flags.FlagValues:
+    values = flags.FlagValues()
+    values.set_gnu_getopt()
+    flags.DEFINE_bool("json", False, "Print the result as one JSON object.", flag_values=values)
+    return values
+
+
+def run(
+    main: Callable[[list[str]], Outcome],
+    values: flags.FlagValues,
+    doc: str | None,
+    argv: Sequence[str] | None = None,
+    *,
+    takes_arguments: bool = False,
+) -> int:
+    """Calls `main` with the positional arguments, and returns the exit status."""
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if {"-h", "--help"} & set(argv):
+        print(_help(values, doc or ""))
+        return DONE
+    show_messages()
+    try:
+        arguments = _parse(values, argv)
+        if arguments and not takes_arguments:
+            raise Refusal(f"unexpected argument {arguments[0]!r}. Write flags as --name=value; see --help.")
+        outcome = main(arguments)
+    except Refusal as refusal:
+        outcome = Outcome({"error": str(refusal)}, "", REFUSED, str(refusal))
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    if values.json or "--json" in argv:
+        print(json.dumps(outcome.data))
+    elif outcome.text:
+        print(outcome.text)
+    sys.stdout.flush()
+    if outcome.error:
+        log.error(outcome.error)
+    return outcome.status
+
+
+def _parse(values: flags.FlagValues, argv: list[str]) -> list[str]:
+    flags.FLAGS.mark_as_parsed()  # Grain and Orbax read global flags, at their defaults.
+    values.unparse_flags()
+    # The recipe decides which fields exist, so any is accepted here and checked once it is loaded.
+    for position, argument in enumerate(argv):
+        name = argument.removeprefix("--").partition("=")[0]
+        if "config" in values and argument.startswith(f"--{FIELD_PREFIX}"):
+            if name not in values:
+                flags.DEFINE_string(name, None, "A config field.", flag_values=values)
+            if "=" not in argument and (position + 1 == len(argv) or argv[position + 1].startswith("--")):
+                argv[position] += "=true"
+    try:
+        return values(["keel", *argv])[1:]
+    except flags.UnrecognizedFlagError as error:
+        known = [f"--{name}" for name in values if not name.startswith(FIELD_PREFIX)]
+        flag = f"--{error.flagname}"
+        raise Refusal(f"there is no flag {flag}. {suggest(flag, known)}") from error
+    except flags.Error as error:
+        missing = [name for name in values if values[name].validators and values[name].value is None]
+        if missing and "must have a value" in str(error):
+            raise Refusal(f"--{missing[0]} is needed: {values[missing[0]].help}") from error
+        raise Refusal(f"{str(error).strip().rstrip('.')}. See --help.") from error
+
+
+def _help(values: flags.FlagValues, doc: str) -> str:
+    lines = [doc.strip(), "", "flags:"]
+    for name in values:
+        if not name.startswith(FIELD_PREFIX):
+            flag = values[name]
+            default = f" Default: {flag.default}." if flag.default else ""
+            lines += [f"  --{name}", f"      {' '.join(flag.help.split())}{default}"]
+    return "\n".join(lines)
