@@ -25,10 +25,11 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 _ABSOLUTE = re.compile("/|[A-Za-z]:/")
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path, *, keep_spaces: bool = False) -> Iterator[tuple[int, str]]:
     """Yields (1-based line number, line without its ending) for each line that isn't blank.
 
-    The file may be UTF-8, UTF-16 or UTF-32, with any line endings, and gzipped.
+    The file may be UTF-8, UTF-16 or UTF-32, with any line endings, and gzipped. With
+    `keep_spaces`, a line that holds only white space is not blank.
     """
     try:
         with path.open("rb") as raw:
@@ -38,7 +39,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
                 for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), start=1):
                     # Files joined with `cat` carry a mark on later lines too. DOS ends a file with ^Z.
                     line = _checked(line.rstrip("\n"), path, number).lstrip("\ufeff").rstrip("\x1a")
-                    if line and not line.isspace():
+                    if line and (keep_spaces or not line.isspace()):
                         yield number, line
     except FileNotFoundError:
         raise Refusal(f"{path} does not exist. Check the path.") from None
@@ -76,8 +77,8 @@ def _checked(line: str, path: Path, number: int) -> str:
     if not line.isascii() and (found := _UNDECODED.search(line)):
         # Guessing between Windows-1252, GBK and the rest would change the text without a sign.
         raise Refusal(
-            f"{path}:{number} is not UTF-8 (byte 0x{ord(found[0]) & 0xFF:02x} at column {found.start() + 1}). "
-            "Save it as UTF-8, or convert it: iconv -f WINDOWS-1252 -t UTF-8, with the encoding that it has."
+            f"{path}:{number} is not UTF-8 (byte 0x{ord(found[0]) & 0xFF:02x} at column {found.end()}). "
+            "Save it as UTF-8, or convert it from its encoding, as in: iconv -f WINDOWS-1252 -t UTF-8."
         )
     return line
 
@@ -109,7 +110,7 @@ class Resolver:
                 if _exists(path := os.path.join(base, spelling)):  # noqa: PTH118
                     return _tidy(path)
         for spelling in spellings if self._root else ():
-            for head, tail in self._splits(spelling):
+            for head, tail in self._splits(spelling.replace("\\", "/")):
                 if _exists(path := f"{self._root}/{tail}"):
                     self._old_roots.add(head)
                     return _tidy(path)

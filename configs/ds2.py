@@ -26,6 +26,7 @@ def get_config(variant: str = "") -> ConfigDict:
         dev_fraction=0.1,  # Held out of training when no dev set is named.
         min_duration=0.0,  # Training clips outside this range, in seconds, are left out.
         max_duration=60.0,
+        duration_tolerance=0.25,  # Seconds by which a listed duration may differ from the audio's.
         vocab_path="",  # One symbol a line. Empty means the characters of the training text.
         allow_commands=False,  # Whether to run the commands in a Kaldi wav.scp.
         buckets=4,  # Padded lengths. Each is compiled once.
@@ -33,7 +34,9 @@ def get_config(variant: str = "") -> ConfigDict:
     )
     config.text = dict(
         lowercase=True,
-        strip_punctuation=True,
+        strip_punctuation=True,  # An apostrophe inside a word stays.
+        keep="",  # Punctuation that is not stripped, such as "-%".
+        language="",  # Only tr and az change anything: their capital I has no dot in lower case.
     )
     config.features = dict(
         kind="mel",  # mel or linear: the logarithm of either power spectrum.

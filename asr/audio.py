@@ -1,0 +1,213 @@
+"""Decodes audio. A file that holds less than its header promises is an error, never a shorter clip."""
+
+import contextlib
+import hashlib
+import io
+import os
+import re
+import stat
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import soundfile
+import soxr
+
+from asr import archives
+from common.errors import BadFile
+
+MAX_SECONDS = 3600.0  # Of one clip. The recording that it is cut from may be longer.
+MAX_OVERSHOOT = 0.25  # Seconds by which a segment may end after its recording, as rounded times do.
+
+_COMMAND_SECONDS = 600
+_BLOCK_SAMPLES = 1 << 20
+_UNKNOWN_LENGTH = 2**63 - 1
+_STREAMED_SIZE = 0x7F000000  # Programs that write to a pipe put this or more in the header.
+_SHORT_CHUNK = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
+
+
+class Clip(NamedTuple):
+    """Where some audio is: all of a recording, or a segment of one."""
+
+    path: str  # A file, `tar:archive#member`, or with `command` a shell command that prints audio.
+    offset: float = 0.0  # Seconds.
+    duration: float | None = None  # Seconds. None means to the end.
+    channel: int | None = None  # None means the mean of all.
+    command: bool = False
+
+
+class Measurement(NamedTuple):
+    seconds: float
+    sample_rate: int
+    peak: float  # Full scale is 1.
+    digest: str  # Equal for equal samples, whatever the file's name or container.
+
+
+def read_audio(path: str, sample_rate: int, offset: float = 0.0, duration: float | None = None) -> np.ndarray:
+    """Mono float32 samples [time] at `sample_rate`, with full scale at 1. Times are in seconds."""
+    return read_clip(Clip(path, offset, duration), sample_rate)
+
+
+def read_clip(clip: Clip, sample_rate: int) -> np.ndarray:
+    with _open(clip) as sound:
+        samples = np.concatenate(list(_blocks(sound, clip)))
+        if sound.samplerate == sample_rate:
+            return samples
+        resampled = soxr.resample(samples, sound.samplerate, sample_rate)
+    return resampled if len(resampled) else samples[:1]
+
+
+def measure(clip: Clip) -> Measurement:
+    """Decodes all of `clip`, a block at a time, so it raises whatever `read_clip` would."""
+    frames, peak, digest = 0, 0.0, hashlib.sha256()
+    with _open(clip) as sound:
+        for block in _blocks(sound, clip):
+            frames += len(block)
+            peak = max(peak, float(np.abs(block).max()))
+            digest.update(block.tobytes())
+        return Measurement(frames / sound.samplerate, sound.samplerate, peak, digest.hexdigest()[:16])
+
+
+class _Sound(soundfile.SoundFile):
+    exact = True  # Whether `frames` is a promise, not an estimate.
+
+    def seekable(self) -> bool:
+        # Else soundfile seeks after every read, which is slow in FLAC and garbles the next MP3 frame.
+        return False
+
+
+@contextlib.contextmanager
+def _open(clip: Clip) -> Iterator[_Sound]:
+    try:
+        with _bytes(clip) as file:
+            head = _head(file)
+            if not head:
+                raise BadFile(clip.path, "empty audio", "the file is empty.")
+            try:
+                # By descriptor, libsndfile reads without the GIL and goes by content, not by name.
+                sound = _Sound(file if isinstance(file, io.BytesIO) else os.dup(file.fileno()))
+            except soundfile.LibsndfileError as error:
+                raise BadFile(clip.path, "not audio", _why_not_audio(head, error)) from error
+            with sound:
+                sound.exact = sound.frames != _UNKNOWN_LENGTH and (
+                    sound.format != "MP3" or b"Xing" in head[:64] or b"Info" in head[:64]
+                )
+                if reason := _why_truncated(sound, head):
+                    raise BadFile(clip.path, "truncated audio", f"it is truncated: {reason}. Copy it again.")
+                yield sound
+    except soundfile.LibsndfileError as error:
+        reason = f"it is truncated or damaged ({error.error_string.rstrip('.')}). Copy it again."
+        raise BadFile(clip.path, "truncated audio", reason) from error
+    except (FileNotFoundError, NotADirectoryError) as error:
+        reason = "the file is missing. If the corpus has moved, name its folder with --data_root."
+        raise BadFile(clip.path, "missing file", reason) from error
+    except (OSError, ValueError) as error:  # A ValueError is a NUL or a lone surrogate in the path.
+        reason = f"it can't be read: {getattr(error, 'strerror', None) or error}."
+        raise BadFile(clip.path, "unreadable file", reason) from error
+
+
+def _bytes(clip: Clip) -> BinaryIO:
+    if clip.command:
+        return io.BytesIO(_output(clip.path))
+    path, member = archives.split(clip.path)
+    if not stat.S_ISREG(Path(path).stat().st_mode):  # Opening a pipe would wait for ever.
+        raise BadFile(clip.path, "not audio", "it is a folder, pipe or device, not a file.")
+    return (
+        Path(path).open("rb", buffering=0)
+        if member is None
+        else io.BytesIO(archives.read_member(path, member))
+    )
+
+
+def _output(command: str) -> bytes:
+    try:
+        done = subprocess.run(
+            command, shell=True, stdin=subprocess.DEVNULL, capture_output=True, timeout=_COMMAND_SECONDS
+        )
+    except subprocess.TimeoutExpired as error:
+        raise BadFile(command, "failed command", f"it ran for over {_COMMAND_SECONDS} s.") from error
+    if done.returncode:
+        said = " ".join(done.stderr[-200:].decode(errors="replace").split())
+        raise BadFile(command, "failed command", f"it exited with status {done.returncode}: {said}")
+    return done.stdout
+
+
+def _head(file: BinaryIO) -> bytes:
+    """The first bytes after any ID3 tag. Leaves `file` at its start."""
+    head = file.read(1024)
+    if head.startswith(b"ID3") and len(head) >= 10:
+        file.seek(10 + sum(byte << shift for byte, shift in zip(head[6:10], (21, 14, 7, 0), strict=True)))
+        head = file.read(1024) or head
+    file.seek(0)
+    return head
+
+
+def _why_not_audio(head: bytes, error: soundfile.LibsndfileError) -> str:
+    if head.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, not audio. Fetch the audio with git lfs pull."
+    if head.startswith(b"NIST_1A") and b"shorten" in head:
+        return "it is sphere audio compressed with shorten. Convert it with sph2pipe -f wav."
+    if head[4:8] == b"ftyp" or head.startswith(b"\x1a\x45\xdf\xa3"):
+        return "it is MP4, M4A or WebM, which Keel can't decode. Convert it: ffmpeg -i FILE out.flac."
+    return f"it is not audio, or its header is damaged ({error.error_string.rstrip('.')})."
+
+
+def _why_truncated(sound: _Sound, head: bytes) -> str:
+    """libsndfile shortens these formats to what the file holds, and at most mentions it in its log."""
+    if sound.format == "NIST":
+        count = re.search(rb"sample_count -i (\d+)", head)
+        if count and int(count[1]) > sound.frames:
+            return f"the header promises {int(count[1]):,} samples and the file holds {sound.frames:,}"
+    elif sound.format == "OGG":
+        if not sound.exact or "lacks an end-of-stream" in sound.extra_info:
+            return "the Ogg stream has no last page"
+    elif chunk := _SHORT_CHUNK.search(sound.extra_info):
+        promised, held = int(chunk[1]), int(chunk[2])
+        if held + 1 < promised < _STREAMED_SIZE:  # Some writers count a padding byte that they omit.
+            return f"the header promises {promised:,} bytes of samples and the file holds {held:,}"
+    return ""
+
+
+def _blocks(sound: _Sound, clip: Clip) -> Iterator[np.ndarray]:
+    """The clip's mono samples at the file's own rate, in one block or more, none of them empty."""
+    rate, limit = sound.samplerate, round(MAX_SECONDS * sound.samplerate)
+    start = round(clip.offset * rate)
+    wanted = sound.frames - start if clip.duration is None else round(clip.duration * rate)
+    available = min(wanted, sound.frames - start)
+    if clip.channel is not None and clip.channel >= sound.channels:
+        raise BadFile(clip.path, "missing channel", f"it has no channel {clip.channel}, counting from 0.")
+    if available > limit and sound.frames != _UNKNOWN_LENGTH:
+        raise _too_long(clip)
+    if start and available > 0:
+        sound.seek(start)
+    done = 0
+    while done < available:
+        block = sound.read(min(available - done, _BLOCK_SAMPLES // sound.channels), "float32", always_2d=True)
+        if not len(block):
+            break
+        if not np.isfinite(block).all():
+            raise BadFile(clip.path, "NaN audio", "it holds NaN or infinite samples. Make it again.")
+        if (done := done + len(block)) > limit:
+            raise _too_long(clip)
+        mixed = clip.channel is None and sound.channels > 1
+        yield block.mean(axis=1) if mixed else block[:, clip.channel or 0]
+
+    end = min(start + done, sound.frames) / rate
+    if done < available and sound.exact:
+        reason = f"it is truncated: it ends at {end:.2f} s of {sound.frames / rate:.2f} s. Copy it again."
+        raise BadFile(clip.path, "truncated audio", reason)
+    if (start and available <= 0) or (clip.duration is not None and wanted - done > MAX_OVERSHOOT * rate):
+        span = f"{clip.offset:g} s" + (f" to {clip.offset + clip.duration:g} s" if clip.duration else "")
+        reason = (
+            f"the segment from {span} runs past the recording's end at {end:.2f} s. Times are in seconds."
+        )
+        raise BadFile(clip.path, "segment past the end", reason)
+    if not done:
+        raise BadFile(clip.path, "empty audio", "it is empty: it holds no samples.")
+
+
+def _too_long(clip: Clip) -> BadFile:
+    reason = f"it is longer than the limit of {MAX_SECONDS:,.0f} s. List its parts, each with an offset."
+    return BadFile(clip.path, "over the length limit", reason)

@@ -1,0 +1,108 @@
+"""Folders with no list: the LibriSpeech layout, and audio with a `.txt` or `.lab` beside each file."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from asr.corpus.utterance import Utterance, is_audio_name
+from common.errors import Refusal
+from common.lists import read_lines
+
+_SIDECARS = (".lab", ".txt")
+_PROSE = re.compile("readme|licen[cs]e|copying|notes?$", re.IGNORECASE)
+_SAMPLE_TIMES = re.compile(r"\s*\d+\s+\d{3,}\s+")  # TIMIT and HTK start each line with two.
+
+
+def walk(folder: Path) -> list[str]:
+    """Every visible file under `folder`, in a fixed order, through links but each folder once."""
+
+    def refuse(error: OSError) -> None:
+        raise Refusal(f"can't read the folder {error.filename}: {error.strerror}.")
+
+    files: list[str] = []
+    visited = set()
+    for parent, folders, names in os.walk(folder.absolute(), onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        files += [f"{parent}/{name}" for name in sorted(names) if not name.startswith(".")]
+    return files
+
+
+def read_librispeech(folder: Path, files: list[str]) -> Iterator[Utterance]:
+    """`speaker/chapter/speaker-chapter.trans.txt` holds an `id transcript` line for each clip beside it."""
+    lists = [Path(file) for file in files if file.endswith(".trans.txt")]
+    inside = [path.relative_to(folder.absolute()).parts for path in lists]
+    if len(splits := sorted({"/".join(parts[:-3]) for parts in inside if len(parts) > 3})) > 1:
+        # Taking them all would put the test speakers into training.
+        raise Refusal(
+            f"{folder} holds several splits: {', '.join(splits)}. Name one, as {folder / splits[0]}."
+        )
+    audio = {_stem(file): file for file in reversed(files) if is_audio_name(file)}
+    listed = set()
+    for path in lists:
+        for number, line in read_lines(path):
+            key, *text = line.split(maxsplit=1)
+            listed.add(stem := _stem(usual := f"{path.parent}/{key}.flac"))
+            speaker = key.partition("-")[0]
+            yield Utterance(audio.get(stem, usual), "".join(text), speaker=speaker, where=f"{path}:{number}")
+    for stem in sorted(audio.keys() - listed):
+        yield Utterance(audio[stem]).failed("no transcript", "no .trans.txt beside it has a line for it.")
+
+
+def has_sidecars(files: list[str]) -> bool:
+    stems = {_stem(file) for file in files if file.lower().endswith(_SIDECARS)}
+    return any(is_audio_name(file) and _stem(file) in stems for file in files)
+
+
+def read_sidecars(folder: Path, files: list[str]) -> Iterator[Utterance]:
+    """Takes the folder that holds a clip as its speaker, as forced aligners do."""
+    sidecars: dict[str, list[str]] = {}
+    for file in files:
+        if file.lower().endswith(_SIDECARS):
+            sidecars.setdefault(_stem(file), []).append(file)
+    audio = [file for file in files if is_audio_name(file)]
+    top = len(str(folder.absolute())) + 1
+    for file in audio:
+        beside = sidecars.get(_stem(file))
+        if not beside:
+            yield Utterance(file).failed(
+                "no transcript", "it has no .txt or .lab of the same name beside it."
+            )
+            continue
+        try:
+            text, *others = map(_transcript, beside)
+        except Refusal as refusal:
+            yield Utterance(file, where=beside[0]).failed("unreadable transcript", str(refusal))
+            continue
+        utterance = Utterance(file, text, speaker=file[top:].rpartition("/")[0], where=beside[0])
+        if any(_letters(other) != _letters(text) for other in others):
+            utterance = utterance.failed("two transcripts", f"{' and '.join(beside)} differ. Remove one.")
+        yield utterance
+    for stem in sorted(sidecars.keys() - set(map(_stem, audio))):
+        if not _PROSE.match(stem.rpartition("/")[2]):
+            orphan = sidecars[stem][0]
+            try:
+                text = _transcript(orphan)
+            except Refusal:
+                text = ""  # It is reported as it is.
+            yield Utterance(orphan, text).failed("missing file", "the audio for this transcript is missing.")
+
+
+def _transcript(file: str) -> str:
+    lines = [line for _, line in read_lines(Path(file))]
+    if lines and lines[0].split()[0] == "0" and all(map(_SAMPLE_TIMES.match, lines)):
+        lines = [_SAMPLE_TIMES.sub("", line, count=1) for line in lines]
+    return " ".join(lines)
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalnum, text.casefold()))
+
+
+def _stem(file: str) -> str:
+    return unicodedata.normalize("NFC", file.rpartition(".")[0])

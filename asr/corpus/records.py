@@ -1,0 +1,116 @@
+"""Turns one record of named fields, from JSON or a table, into an utterance."""
+
+import functools
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from asr import archives
+from asr.corpus.utterance import AUDIO_SUFFIXES, Utterance, is_audio_name, seconds
+from common.errors import BadFile, Refusal
+from common.lists import Resolver
+
+# What toolkits call each field. The first that a record has wins: WeNet has both `wav` and `key`,
+# and it is only for MXNet that `key` is the audio.
+NAMES = {
+    role: names.split()
+    for role, names in {
+        "audio": "audio_filepath wav_filename wav audio file_name path audio_path audio_file wav_path "
+        "filename file_path filepath file key",
+        "text": "text txt sentence transcript transcription normalized_text",
+        "duration": "duration",
+        "start": "offset start start_time",
+        "end": "end end_time",
+        "speaker": "speaker speaker_id client_id spk spk_id",
+    }.items()
+}
+
+
+def plain_name(key: str) -> str:
+    return re.sub(r"[\s-]+", "_", key.strip().lower())
+
+
+@functools.lru_cache(maxsize=256)
+def roles(keys: tuple[str, ...]) -> dict[str, str]:
+    """Which of `keys` plays each role in `NAMES`, whatever its case."""
+    plain = {plain_name(key): key for key in keys}
+    found = {role: [plain[name] for name in names if name in plain] for role, names in NAMES.items()}
+    return {role: matches[0] for role, matches in found.items() if matches}
+
+
+class Records:
+    """Reads the records of the list at `path`."""
+
+    def __init__(self, path: Path, data_root: str) -> None:
+        self._path, self._resolve = path, Resolver(path.parent, data_root)
+        # Common Voice and LJSpeech list bare names, and keep the audio in a folder beside the list.
+        places = [path.parent, Path(data_root)] if data_root else [path.parent]
+        self._folders = [f"{name}/" for name in ("clips", "wavs") if any((p / name).is_dir() for p in places)]
+        self._tarred = path.name.startswith("tarred_audio")
+
+    def utterance(self, record: Mapping[str, Any], where: str) -> Utterance:
+        fields = {role: record[key] for role, key in roles(tuple(record)).items()}
+        audio, text, speaker = fields.get("audio"), fields.get("text"), fields.get("speaker")
+        if isinstance(audio, dict):  # Hugging Face's {"path": ..., "bytes": ...}.
+            audio = audio.get("path")
+        if not isinstance(audio, str) or not audio.strip():
+            unnamed = Utterance(str(self._path), text if isinstance(text, str) else "", where=where)
+            return unnamed.failed("malformed line", _lacks("audio path", "audio_filepath", record))
+        file = self._locate(audio.strip(), record.get("shard_id"))
+        if not isinstance(text, str):
+            return Utterance(file, where=where).failed("no transcript", _lacks("transcript", "text", record))
+        try:
+            start, end, duration = (
+                None if fields.get(role) in (None, "") else seconds(fields[role], role)
+                for role in ("start", "end", "duration")
+            )
+        except ValueError as error:
+            return Utterance(file, text, where=where).failed("bad time", str(error))
+        utterance = Utterance(file, text, duration or 0.0, str(speaker or "").strip(), where)
+        if end is not None:
+            return utterance.segment(start or 0.0, end - (start or 0.0))
+        # Only beside an offset does a duration select audio. Alone, it is a claim to be checked.
+        return utterance if start is None else utterance.segment(start, duration)
+
+    def locate(self, name: str) -> str:
+        """The audio that the list calls `name`, or the best guess at it."""
+        archive, member = archives.split(name)
+        if member is not None:
+            return f"tar:{self._resolve(archive)}#{member}"
+        suffixes = ("",) if is_audio_name(name) else ("", *AUDIO_SUFFIXES)
+        for folder in ("",) if "/" in name else (*self._folders, ""):
+            for suffix in suffixes:
+                if path := self._resolve.find(folder + name + suffix):
+                    return path
+        return self._resolve(name if "/" in name or not self._folders else self._folders[0] + name)
+
+    def _locate(self, name: str, shard: object) -> str:
+        if (shard is None and not self._tarred) or not self._shards:
+            return self.locate(name)
+        # NeMo lists the second segment of a.wav as a-sub1.wav, and may store only a.wav.
+        for member in name, re.sub(r"-sub\d+(?=\.\w+$|$)", "", name):
+            if holders := self._shards.get(archives.member_key(member)):
+                own = [archive for archive in holders if archive.endswith(f"_{shard}.tar")]
+                return f"tar:{(own or holders)[0]}#{member}"
+        return self.locate(name)
+
+    @functools.cached_property
+    def _shards(self) -> dict[str, list[str]]:
+        """The archives of a NeMo tarred set that hold each member."""
+        folder = self._path.absolute().parent
+        holders: dict[str, list[str]] = {}
+        for archive in sorted(
+            (folder.parent if folder.name == "sharded_manifests" else folder).glob("*.tar")
+        ):
+            try:
+                for member in archives.members(str(archive)):
+                    holders.setdefault(member, []).append(str(archive))
+            except (BadFile, OSError) as error:
+                raise Refusal(f"can't read a shard of {self._path}: {error}") from error
+        return holders
+
+
+def _lacks(what: str, example: str, record: Mapping[str, Any]) -> str:
+    keys = ", ".join(list(record)[:12])[:200] or "none"
+    return f"the line has no {what}. Give it as a string named {example}; the line's fields are: {keys}."

@@ -1,0 +1,103 @@
+"""CSV and TSV, as corpora publish them and as spreadsheets save them."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from asr.corpus.records import NAMES, Records, plain_name, roles
+from asr.corpus.utterance import AUDIO_SUFFIXES, Utterance, is_audio_name
+from common.errors import Refusal
+from common.lists import read_lines
+
+_DELIMITERS = "\t,;|"
+_MAX_TITLE_LINES = 20
+_MAX_ROW_LINES = 20
+_AUDIO_CELL = re.compile(rf"(?:{'|'.join(map(re.escape, AUDIO_SUFFIXES))})\"? *(?:[{_DELIMITERS}]|$)", re.I)
+
+
+def read(path: Path, data_root: str) -> Iterator[Utterance]:
+    lines = read_lines(path)
+    top = list(itertools.islice(lines, _MAX_TITLE_LINES))
+    delimiter, header, skip = _layout(path, top)
+    records, needed = Records(path, data_root), roles(tuple(header))
+    narrowest = 1 + max(header.index(needed[role]) for role in needed if role != "speaker")
+    named = 1 + max(index for index, name in enumerate(header) if name.strip())
+    widest = 0
+    for number, row in _rows(itertools.chain(top[skip:], lines), delimiter):
+        where, cells = f"{path}:{number}", _cells(row, delimiter)
+        if cells == header or not any(map(str.strip, cells)):
+            continue
+        # Some programs end every row but the header with a delimiter. The first row shows it.
+        widest = widest or len(header) + (len(cells) == len(header) + 1 and not cells[-1])
+        if narrowest <= len(cells) <= widest and not any(map(str.strip, cells[named:])):
+            yield records.utterance(dict(zip(header, cells, strict=False)), where)
+        else:
+            file = next((records.locate(cell) for cell in cells if is_audio_name(cell)), str(path))
+            reason = (
+                f"the row has {len(cells)} cells, not {len(header)}. Quote a cell that holds {delimiter!r}."
+            )
+            yield Utterance(file, where=where).failed("malformed line", reason)
+
+
+def _layout(path: Path, top: list[tuple[int, str]]) -> tuple[str, list[str], int]:
+    """The delimiter, the columns' names, and how many of the `top` lines come before the first row."""
+    for (index, (number, line)), delimiter in itertools.product(enumerate(top), _DELIMITERS):
+        header = _cells(line, delimiter)
+        if {"audio", "text"} <= (found := roles(tuple(header))).keys():
+            names = [plain_name(name) for name in header]
+            if twice := [name for name in found.values() if names.count(plain_name(name)) > 1]:
+                raise Refusal(f"{path}:{number} has two columns named {twice[0].strip()}. Rename one.")
+            return delimiter, header, index + 1
+    number, line = top[0]
+    for delimiter in _DELIMITERS:
+        if len(cells := _cells(line, delimiter)) == 2 and is_audio_name(cells[0].strip()):
+            return delimiter, ["audio", "text"], 0
+    if line.count("|") == 2 and (path.parent / "wavs").is_dir():  # LJSpeech.
+        return "|", ["audio", "as_printed", "text"], 0
+    raise Refusal(
+        f"{path} is not a corpus that Keel reads: it has no JSON objects, and no header with an audio "
+        f"column ({', '.join(NAMES['audio'][:6])}) and a text column ({', '.join(NAMES['text'][:5])}).\n"
+        f"  Line {number} is: {line[:120]!r}\n  If it is a table, add such a header or rename its columns."
+    )
+
+
+def _rows(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[tuple[int, str]]:
+    """Joins the lines of a cell that is quoted over several.
+
+    Common Voice leaves quotes unescaped and unpaired, so a CSV parser given the whole file would fold
+    many rows into one transcript. Here no row takes in a line that names a second audio file.
+    """
+    held: list[tuple[int, str]] = []
+    for number, line in lines:
+        if len(held) == _MAX_ROW_LINES or (
+            held and _AUDIO_CELL.search(line) and any(_AUDIO_CELL.search(text) for _, text in held)
+        ):
+            yield from held
+            held = []
+        if not held and not _ends_in_quotes(line, delimiter):
+            yield number, line
+            continue
+        if held and line.count(delimiter) == held[0][1].count(delimiter) > 0 and not _AUDIO_CELL.search(line):
+            yield from held
+            held = []
+        held.append((number, line))
+        row = " ".join(text for _, text in held)
+        if not _ends_in_quotes(row, delimiter):
+            yield held[0][0], row
+            held = []
+    yield from held
+
+
+def _ends_in_quotes(row: str, delimiter: str) -> bool:
+    return row.count('"') % 2 == 1 and (row.startswith('"') or f'{delimiter}"' in row)
+
+
+def _cells(row: str, delimiter: str) -> list[str]:
+    if '"' in row:
+        try:
+            return next(csv.reader([row], delimiter=delimiter, skipinitialspace=True, strict=True))
+        except csv.Error:
+            pass  # The quotes are the transcript's own.
+    return row.split(delimiter)

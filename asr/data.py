@@ -1,0 +1,223 @@
+"""From the manifests in a config to utterances that are known to train, and a report on the rest."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from asr import checks, holdout
+from asr.corpus import Utterance
+from asr.text import Vocabulary
+from common.console import count
+from common.errors import Refusal
+from common.findings import Findings
+
+_BIN_EDGES = (0, 1, 2, 4, 6, 8, 10, 15, 20, 30, 45, 60, 120, 3600)  # Seconds.
+_SHOWN_CHARACTERS = 100
+
+
+@dataclasses.dataclass
+class SpeechData:
+    """Sets by short name, in flag order. Every utterance in them can be read."""
+
+    train: dict[str, list[Utterance]]
+    dev: dict[str, list[Utterance]]
+    vocabulary: Vocabulary
+    findings: Findings  # Its `usable` counts the training manifests before any of them is held out.
+    notes: list[str]
+
+
+def load_data(
+    config: ConfigDict,
+    output_frames: Callable[[float], int],
+    vocabulary: Vocabulary | None = None,
+    *,
+    hold_out: bool = True,
+) -> SpeechData:
+    """Reads and checks a run's corpora. What would stop training is in `findings.refusals`, not raised.
+
+    `output_frames(seconds)` is how many frames the model emits for that much audio. `vocabulary`
+    is a stored model's; without it, that of `config.data.vocab_path` or of the training text.
+    """
+    if not 0 <= config.data.dev_fraction < 1:
+        raise Refusal(
+            f"config.data.dev_fraction is {config.data.dev_fraction}. Give a share from 0 to under 1."
+        )
+    train_names = _names(config.data.train_manifest, "--train_manifest")
+    dev_names = _names(config.data.dev_manifest, "--dev_manifest")
+    if vocabulary is None and config.data.vocab_path:
+        vocabulary = Vocabulary.from_file(config.data.vocab_path)
+    findings = Findings(facts={"outside_duration_range": 0})
+    notes: list[str] = []
+
+    frames = functools.cache(output_frames)
+    train = {
+        name: _training_set(manifest, config, frames, vocabulary, findings, notes)
+        for name, manifest in train_names.items()
+    }
+    findings.usable = sum(map(len, train.values()))
+    findings.warnings += checks.duplicates(itertools.chain(*train.values()))
+    dev = {}
+    for name, manifest in dev_names.items():
+        dev[name] = [
+            utterance for utterance in _references(manifest, config, findings) if not utterance.fault
+        ]
+        findings.warnings += checks.overlap(itertools.chain(*train.values()), dev[name])
+    if hold_out and not dev and findings.usable:
+        train, dev, note = holdout.split(train, config.data.dev_fraction)
+        notes.append(note)
+
+    characters = _count_characters([utterance.text for utterance in itertools.chain(*train.values())])
+    if findings.usable and not characters:
+        findings.refusals.append("every training transcript is empty. Check the list's text field.")
+    vocabulary = vocabulary or Vocabulary.from_texts(characters)
+    for utterance in itertools.chain(*dev.values()):
+        if finding := checks.unknown_characters(utterance, vocabulary, "They will count as errors."):
+            findings.warnings.append(finding)
+    findings.facts |= _facts(train, dev) | {"characters": characters}
+    return SpeechData(train, dev, vocabulary, findings, notes)
+
+
+def load_references(manifest: str, config: ConfigDict) -> tuple[list[Utterance], Findings]:
+    """Every reference, in list order. One that can't be read has duration 0 and is among the problems."""
+    findings = Findings()
+    utterances = _references(manifest, config, findings)
+    findings.usable = len(utterances) - len(findings.problems)
+    return utterances, findings
+
+
+def _references(manifest: str, config: ConfigDict, findings: Findings) -> list[Utterance]:
+    utterances = checks.read_checked(manifest, config, findings.warnings, training=False)
+    problems = [utterance.fault for utterance in utterances if utterance.fault]
+    findings.problems += problems
+    findings.warnings += checks.duplicates(utterances)
+    findings.limit_unusable(manifest, problems, len(utterances), config.data.max_unusable)
+    return utterances
+
+
+def _training_set(
+    manifest: str,
+    config: ConfigDict,
+    output_frames: Callable[[float], int],
+    vocabulary: Vocabulary | None,
+    findings: Findings,
+    notes: list[str],
+) -> list[Utterance]:
+    """The usable utterances of `manifest`. The others are added to `findings` and `notes`."""
+    shortest, longest = config.data.min_duration, config.data.max_duration
+    speed = max(config.augment.speeds, default=1.0)
+    advice = "Mend the transcript, or the vocabulary if it comes from --vocab_path."
+    utterances = checks.read_checked(manifest, config, findings.warnings, training=True)
+    usable, problems, outside = [], [], []
+    for utterance in utterances:
+        if not utterance.fault and not shortest <= utterance.duration <= longest:
+            outside.append(utterance.duration)
+        elif problem := (
+            utterance.fault
+            or (checks.unknown_characters(utterance, vocabulary, advice) if vocabulary else None)
+            or checks.too_few_frames(utterance, output_frames, speed)
+        ):
+            problems.append(problem)
+        else:
+            usable.append(utterance)
+
+    findings.problems += problems
+    findings.limit_unusable(manifest, problems, len(utterances), config.data.max_unusable)
+    if outside:
+        findings.facts["outside_duration_range"] += len(outside)
+        note = (
+            f"{manifest} has {count(len(outside), 'clip')} ({min(outside):.2f} to {max(outside):.2f} s) "
+            f"outside --min_duration={shortest:g} and --max_duration={longest:g}"
+        )
+        notes.append(f"{note}, which training leaves out.")
+        if not usable:
+            findings.refusals.append(f"{note}, and nothing else to train on. Widen that range.")
+    return usable
+
+
+def _names(manifests: Sequence[str] | str, flag: str) -> dict[str, str]:
+    """Each manifest by the shortest end of its path that tells it from the others."""
+    manifests = [manifests] if isinstance(manifests, str) else manifests
+    paths = [Path(manifest).expanduser().absolute() for manifest in manifests]
+    real = [path.resolve() for path in paths]
+    for manifest, path in zip(manifests, real, strict=True):
+        if real.count(path) > 1:
+            raise Refusal(f"{flag} names {manifest} twice. Name it once.")
+
+    def choices(path: Path) -> list[str]:
+        stem = path.name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
+        tails = [path.parts[-depth:-1] for depth in range(1, len(path.parts))]
+        return [*("-".join([*tail, last]) for tail in tails for last in (stem, path.name)), str(path)]
+
+    taken = collections.Counter(name for path in paths for name in set(choices(path)))
+    names = [next(name for name in choices(path) if taken[name] == 1) for path in paths]
+    return dict(zip(names, manifests, strict=True))
+
+
+def _count_characters(texts: list[str]) -> dict[str, int]:
+    """Commonest first. NumPy counts a large corpus some twenty times faster than a Counter."""
+    counts: collections.Counter[str] = collections.Counter()
+    for start in range(0, len(texts), 10_000):
+        codes = np.bincount(np.frombuffer("".join(texts[start : start + 10_000]).encode("utf-32-le"), "<u4"))
+        counts.update({chr(code): int(codes[code]) for code in np.flatnonzero(codes)})
+    return dict(counts.most_common())
+
+
+def _facts(train: dict[str, list[Utterance]], dev: dict[str, list[Utterance]]) -> dict[str, Any]:
+    durations = [utterance.duration for utterance in itertools.chain(*train.values())]
+    counts, _ = np.histogram(durations, _BIN_EDGES)
+    return {
+        "hours": math.fsum(durations) / 3600,
+        "sets": [
+            {
+                "name": name,
+                "split": split,
+                "utterances": len(utterances),
+                "hours": math.fsum(utterance.duration for utterance in utterances) / 3600,
+                "longest_seconds": max((utterance.duration for utterance in utterances), default=0.0),
+                "speakers": len({utterance.speaker for utterance in utterances} - {""}),
+            }
+            for split, sets in (("train", train), ("dev", dev))
+            for name, utterances in sets.items()
+        ],
+        "duration_histogram": [
+            {"from_seconds": low, "to_seconds": high, "utterances": int(number)}
+            for (low, high), number in zip(itertools.pairwise(_BIN_EDGES), counts, strict=True)
+            if number
+        ],
+    }
+
+
+def describe(data: SpeechData) -> list[str]:
+    """What a researcher wants to know of the usable data, as lines to print."""
+    facts, lines = data.findings.facts, []
+    for part in facts["sets"]:
+        size = f"{part['hours']:,.2f} hours" + f" ({part['hours'] * 60:.1f} min)" * (part["hours"] < 1)
+        speakers = f", {count(part['speakers'], 'speaker')}" if part["speakers"] else ""
+        longest = f"the longest lasts {part['longest_seconds']:.1f} s"
+        lines.append(f"{part['name']}: {count(part['utterances'], 'utterance')}, {size}{speakers}; {longest}")
+    if bins := facts["duration_histogram"]:
+        lines.append("Durations:")
+        most = max(row["utterances"] for row in bins)
+        for row in bins:
+            span, bar = (
+                f"{row['from_seconds']} to {row['to_seconds']} s",
+                "#" * math.ceil(40 * row["utterances"] / most),
+            )
+            lines.append(f"  {span:>13} {row['utterances']:>9,} {bar}")
+    if characters := facts["characters"]:
+        shown = "".join(list(characters)[:_SHOWN_CHARACTERS]) + " ..." * (len(characters) > _SHOWN_CHARACTERS)
+        rarest = ", ".join(f"{checks.show_character(c)} x {n:,}" for c, n in list(characters.items())[:-6:-1])
+        pace = sum(characters.values()) / (facts["hours"] * 3600)
+        lines.append(
+            f"Characters: {len(characters):,} kinds, {pace:.1f} a second. Commonest first: {shown!r}"
+        )
+        lines.append(f"  Rarest: {rarest}")
+    return lines
