@@ -1,0 +1,245 @@
+"""The checked pairs that a run trains and scores on."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from common.console import count
+from common.errors import BadFile, Refusal
+from common.findings import Findings
+from segmentation.datasets import checks
+from segmentation.datasets.label_maps import adapt_labels, choose_labels
+from segmentation.datasets.layouts import Dataset, find_dataset
+from segmentation.datasets.sample import UNSPLIT, Listing, Sample, split_named
+from segmentation.datasets.survey import Pair, survey
+from segmentation.images import read_image, read_mask
+from segmentation.labels import UNKNOWN, VOID, Labels
+
+HELD_OUT = "held_out"  # The split that training makes of a data set with no val.
+
+Reader = Callable[[Sample], tuple[np.ndarray, np.ndarray]]
+
+
+@dataclasses.dataclass(frozen=True)
+class SceneData:
+    train: list[Sample]
+    dev: list[Sample]
+    labels: Labels
+    findings: Findings
+    notes: list[str]  # For the start-up summary: what was found, held out or inferred.
+    read: Reader  # `read_pair` with these labels.
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    samples: list[Sample]
+    findings: Findings
+    notes: list[str]
+    read: Reader
+
+
+@dataclasses.dataclass(frozen=True)
+class _Surveyed:
+    listing: Listing
+    pairs: list[Pair]
+    source: str  # Where it is, for messages.
+
+
+def load_data(config: ConfigDict, *, hold_out: bool = True) -> SceneData:
+    """Checks the train and val splits at `config.data.path`.
+
+    It raises only if they can't be read at all. What should stop training is in `findings.refusals`.
+    """
+    if not 0 <= config.data.dev_fraction < 1:
+        raise Refusal(f"config.data.dev_fraction can't be {config.data.dev_fraction}: it is a share below 1.")
+    dataset = find_dataset(config.data.path, config.data.root)
+    # `check` may be shown a lone val or test split. Training on one would be a mistake.
+    training = _training_split(dataset) or (None if hold_out else next(iter(dataset.splits)))
+    if not training:
+        raise Refusal(f"{dataset.folder} has no train split, only: {', '.join(dataset.splits)}.")
+    splits = {
+        name: _survey(dataset, name) for name in dict.fromkeys([training, "val"]) if name in dataset.splits
+    }
+    pairs = [pair for split in splits.values() for pair in split.pairs]
+    labels, label_notes = choose_labels(config.data, dataset.folder, pairs)
+    usable, findings = _check(splits, labels, config.data.max_unusable, training=True)
+    if not _training_split(dataset):
+        findings.refusals.append(f"{dataset.folder} has no train split, only: {', '.join(dataset.splits)}.")
+
+    notes = _notes(splits, usable) + label_notes
+    train, dev = usable.pop(training), usable.get("val", [])
+    if hold_out and "val" not in splits:
+        train, dev = _hold_out(train, config.data.dev_fraction)
+        notes.append(
+            f"There is no val split, so {count(len(dev), 'image')} of {len(train) + len(dev):,} will be held out."
+            if dev
+            else "There is no val split and nothing is held out, so scores are on the training images."
+        )
+    checks.check_classes(train, labels, findings, splits[training].source, training=True)
+    if "val" in usable:
+        checks.check_classes(dev, labels, findings, splits["val"].source, training=False)
+    findings.facts = _facts(train, dev, labels)
+    if hold_out and "val" not in splits:
+        dev = dev or train
+    read = functools.partial(read_pair, labels)
+    return SceneData(_samples(train), _samples(dev), labels, findings, notes, read)
+
+
+def load_split(config: ConfigDict, split: str, labels: Labels, label_map: str = "auto") -> Split:
+    """Checks one split at `config.data.path` against a trained model's `labels`.
+
+    `label_map` says how these masks store the classes. "auto" is as in training, unless they plainly differ.
+    """
+    dataset = find_dataset(config.data.path, config.data.root)
+    name = _split_to_score(dataset, split)
+    surveyed = _survey(dataset, name)
+    labels, label_notes = adapt_labels(labels, label_map, dataset.folder, surveyed.pairs)
+    usable, findings = _check({name: surveyed}, labels, config.data.max_unusable, training=False)
+    pairs, notes = usable[name], _notes({name: surveyed}, usable) + label_notes
+    if split == HELD_OUT != name:
+        pairs = _hold_out(pairs, config.data.dev_fraction)[1]
+        findings.usable = len(pairs)
+        notes.append(f"Scoring the {count(len(pairs), 'image')} that training holds out.")
+        if not pairs:
+            findings.refusals.append(f"training holds nothing out of {surveyed.source}. Use --split={name}.")
+    elif name == UNSPLIT:
+        notes.append(
+            f"It has no splits, so all of it is scored. If the model trained on it, use --split={HELD_OUT}."
+        )
+    checks.check_classes(pairs, labels, findings, surveyed.source, training=False)
+    return Split(_samples(pairs), findings, notes, functools.partial(read_pair, labels))
+
+
+def read_pair(labels: Labels, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
+    """The (H, W, 3) uint8 image and the (H, W) int32 mask of classes or `labels.ignore_index`.
+
+    Raises BadFile if a file has broken or changed since it was checked.
+    """
+    image, mask = read_image(sample.image), read_mask(sample.mask)
+    for path, (height, width) in (sample.image, image.shape[:2]), (sample.mask, mask.values.shape):
+        if (height, width) != (sample.height, sample.width):
+            reason = f"it is now {width} x {height}, but was {sample.width} x {sample.height} when checked."
+            raise BadFile(path, "size mismatch", reason)
+    classes = labels.lookup(mask.values, mask.palette)
+    if classes.min() == UNKNOWN:
+        stray = checks.list_values(*np.unique(mask.values[classes == UNKNOWN], return_counts=True))
+        raise BadFile(
+            sample.mask, "label out of range", f"it now has {stray}, outside {checks.expected(labels)}."
+        )
+    classes[classes == VOID] = labels.ignore_index
+    return image, classes
+
+
+def describe(data: SceneData) -> list[str]:
+    """Image sizes, class shares and suggested weights, as lines to print."""
+    facts = data.findings.facts
+    if not facts["sizes"]:
+        return []
+    sizes = [f"{size} ({number:,})" for size, number in facts["sizes"].items()]
+    others = facts["distinct_sizes"] - len(sizes)
+    width = max(len("class"), *map(len, data.labels.names))
+    return [
+        f"Sizes (width x height): {', '.join(sizes)}" + (f" and {others:,} more" if others else ""),
+        f"Ignored: {facts['ignored_share']:.1%} of the training pixels. The rest, by class:",
+        f"  {'id':>4}  {'class':<{width}}  {'share':>7}  suggested weight",
+        *(
+            f"  {number:>4}  {name:<{width}}  {share:>7.2%}  {facts['suggested_weights'][name]:.2f}"
+            for number, (name, share) in enumerate(facts["class_shares"].items())
+            if share
+        ),
+    ]
+
+
+def _training_split(dataset: Dataset) -> str | None:
+    return next((name for name in ("train", UNSPLIT, "trainval") if name in dataset.splits), None)
+
+
+def _split_to_score(dataset: Dataset, split: str) -> str:
+    choices = {name: name for name in dataset.splits}
+    if "val" not in choices and (training := _training_split(dataset)):
+        choices[HELD_OUT] = training
+    name = split_named(split) or split.lower()
+    if name in choices:
+        return choices[name]
+    if UNSPLIT in choices and name == "val":  # The default, which a folder of test images must satisfy.
+        return UNSPLIT
+    raise Refusal(f"{dataset.folder} has no split {split!r}. Give --split one of: {', '.join(choices)}.")
+
+
+def _survey(dataset: Dataset, name: str) -> _Surveyed:
+    listing = dataset.splits[name]()
+    source = f"{dataset.folder} ({listing.source})"
+    if not listing.samples and not listing.problems:
+        raise Refusal(f"the {name} split of {source} has no images. Add some, or remove it.")
+    pairs, problems = survey(listing.samples, f"Checking {name}")
+    return _Surveyed(dataclasses.replace(listing, problems=listing.problems + problems), pairs, source)
+
+
+def _check(
+    splits: dict[str, _Surveyed], labels: Labels, max_unusable: float, *, training: bool
+) -> tuple[dict[str, list[Pair]], Findings]:
+    """Each split's usable pairs, and the findings on all of them."""
+    findings = Findings()
+    for split in splits.values():
+        listing = split.listing
+        findings.problems += listing.problems
+        findings.warnings += listing.warnings
+        findings.limit_unusable(
+            split.source, listing.problems, len(split.pairs) + len(listing.problems), max_unusable
+        )
+    pairs = [pair for split in splits.values() for pair in split.pairs]
+    stray = checks.check_labels(pairs, labels, findings, training=training)
+    usable = {name: [pair for pair in split.pairs if pair not in stray] for name, split in splits.items()}
+    checks.check_images(usable, findings)
+    findings.usable = len(pairs) - len(stray)
+    return usable, findings
+
+
+def _notes(splits: dict[str, _Surveyed], usable: dict[str, list[Pair]]) -> list[str]:
+    notes = [
+        f"{name}: {count(len(pairs), 'pair')} from {splits[name].listing.source}"
+        for name, pairs in usable.items()
+    ]
+    if turned := sum(pair.turned for pairs in usable.values() for pair in pairs):
+        notes.append(
+            f"EXIF tags turn {count(turned, 'image')}. Their masks are taken to match them as viewed."
+        )
+    return notes
+
+
+def _hold_out(pairs: list[Pair], fraction: float) -> tuple[list[Pair], list[Pair]]:
+    """(train, dev), chosen by the images' bytes: so alike on any machine, and copies stay on one side."""
+    digests = sorted({pair.digest for pair in pairs})
+    held = set(digests[: int(len(digests) * fraction + 1e-9)])
+    return [pair for pair in pairs if pair.digest not in held], [
+        pair for pair in pairs if pair.digest in held
+    ]
+
+
+def _samples(pairs: list[Pair]) -> list[Sample]:
+    return [pair.sample for pair in pairs]
+
+
+def _facts(train: list[Pair], dev: list[Pair], labels: Labels) -> dict[str, Any]:
+    pixels = checks.class_pixels(train, labels)
+    shares = pixels / max(pixels.sum(), 1)
+    # ENet's weights, which stay bounded however rare a class is, scaled so that the mean pixel weighs 1.
+    weights = (pixels > 0) / np.log(1.02 + shares)
+    weights /= weights @ shares or 1
+    sizes = collections.Counter(f"{pair.sample.width}x{pair.sample.height}" for pair in train + dev)
+    area = sum(pair.sample.height * pair.sample.width for pair in train)
+    return {
+        "train_images": len(train),
+        "dev_images": len(dev),
+        "num_classes": len(labels.names),
+        "sizes": dict(sizes.most_common(5)),
+        "distinct_sizes": len(sizes),
+        "ignored_share": (area - int(pixels.sum())) / max(area, 1),
+        "class_shares": dict(zip(labels.names, shares.tolist(), strict=True)),
+        "suggested_weights": dict(zip(labels.names, weights.round(3).tolist(), strict=True)),
+    }

@@ -1,0 +1,202 @@
+"""Holds the masks against the classes: what can't be trained on, and what is only suspect."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from common.console import count
+from common.findings import Finding, Findings
+from segmentation.datasets.published import look_like_label_ids
+from segmentation.datasets.survey import Pair, pixels_by_value
+from segmentation.images import is_colour, show_value
+from segmentation.labels import UNKNOWN, VOID, Labels
+
+_SHOWN = 4  # Values or names in one message.
+_TRAINING_FLAG, _SCORING_FLAG = "--config.data.label_map", "--label_map"
+
+
+def check_labels(pairs: list[Pair], labels: Labels, findings: Findings, *, training: bool) -> set[Pair]:
+    """Adds findings on the masks' values, and returns the pairs that hold a label outside the classes."""
+    stray = {}
+    for pair in pairs:
+        classes = labels.lookup(pair.values, pair.palette)
+        if (unknown := classes == UNKNOWN).any():
+            stray[pair] = list_values(pair.values[unknown], pair.counts[unknown])
+            reason = f"it has {stray[pair]}, outside {expected(labels)}."
+            findings.problems.append(
+                Finding(pair.sample.mask, "label out of range", reason, pair.sample.where)
+            )
+        elif (classes == VOID).all():
+            _warn(findings, pair, "all-ignored mask", "every pixel is ignored, so it counts for nothing.")
+        elif pair.lossy and not labels.by_colour:
+            _warn(findings, pair, "JPEG mask", "JPEG changes labels along edges. Export it again as a PNG.")
+    flag = _TRAINING_FLAG if training else _SCORING_FLAG
+    if stray:
+        first = next(iter(stray))
+        lines = [
+            f"{len(stray):,} of {count(len(pairs), 'mask')} hold labels outside {expected(labels)}.",
+            f"first: {Finding(first.sample.mask, '', '', first.sample.where)}".removesuffix(": ")
+            + f" has {stray[first]}",
+            *_likely_fix(pairs, list(stray), labels, flag, training),
+        ]
+        findings.refusals.append("\n  ".join(lines))
+    else:
+        _check_foreground(pairs, labels, findings, flag)
+    _check_palettes(pairs, labels, findings, flag)
+    return set(stray)
+
+
+def check_images(splits: dict[str, list[Pair]], findings: Findings) -> None:
+    """Warns of images that repeat, within a split or across splits, and of those that will look black."""
+    seen: dict[str, tuple[str, Pair]] = {}
+    for split, pairs in splits.items():
+        for pair in pairs:
+            image, where = pair.sample.image, pair.sample.where
+            first_split, first = seen.setdefault(pair.digest, (split, pair))
+            other = (
+                first.sample.where
+                if first.sample.image == image and first.sample.where
+                else first.sample.image
+            )
+            if first_split != split:
+                reason = f"it is in {split} and also in {first_split} ({other}), which flatters the scores."
+                findings.warnings.append(Finding(image, "train/dev overlap", reason, where))
+            elif first is not pair:
+                findings.warnings.append(
+                    Finding(image, "duplicate", f"it is the same image as {other}.", where)
+                )
+            if pair.dim:
+                reason = (
+                    "it uses at most 12 of its 16 bits, so it is read as nearly black. Scale it to 0..65535."
+                )
+                findings.warnings.append(Finding(image, "dark 16-bit image", reason, where))
+
+
+def class_pixels(pairs: Iterable[Pair], labels: Labels) -> np.ndarray:
+    """(classes,) int64: how many pixels each class has."""
+    pixels = np.zeros(len(labels.names), np.int64)
+    for pair in pairs:
+        classes = labels.lookup(pair.values, pair.palette)
+        np.add.at(pixels, classes[classes >= 0], pair.counts[classes >= 0])
+    return pixels
+
+
+def check_classes(
+    pairs: list[Pair], labels: Labels, findings: Findings, source: str, *, training: bool
+) -> None:
+    """Refuses a split with nothing to learn or score, and warns of classes that training will never see."""
+    present = class_pixels(pairs, labels) > 0
+    if pairs and not present.any():
+        findings.refusals.append(
+            f"every pixel of every mask in {source} is ignored; first: {pairs[0].sample.mask}\n"
+            "  Use a split that has labels, or check --ignore_index and the label map."
+        )
+    absent = [name for n, name in enumerate(labels.names) if not present[n] and n != labels.ignore_index]
+    if training and present.any() and absent:
+        reason = f"{len(absent)} of {len(present)} classes never occur, so they can't be learned: "
+        shown = ", ".join(absent[:20]) + (", ..." if len(absent) > 20 else ".")
+        findings.warnings.append(Finding(source, "absent classes", reason + shown))
+
+
+def expected(labels: Labels) -> str:
+    """What a mask may hold, to follow the word "outside"."""
+    if labels.by_colour:
+        return "the colour table"
+    table = labels.table or {number: number for number in range(len(labels.names))}
+    values = sorted(value for value, to in table.items() if to != VOID)
+    if values != list(range(values[0], values[-1] + 1)):
+        return "the label map"
+    return f"{values[0]}..{values[-1]} (and not the ignore label {labels.ignore_index})"
+
+
+def list_values(values: np.ndarray, counts: np.ndarray) -> str:
+    """`24 (1,904 pixels), 26 (60,212 pixels)`: the commonest few."""
+    shown = np.sort(np.argsort(-counts, kind="stable")[:_SHOWN])
+    text = ", ".join(f"{show_value(int(values[i]))} ({count(int(counts[i]), 'pixel')})" for i in shown)
+    return text + (" and more" if len(values) > _SHOWN else "")
+
+
+def _warn(findings: Findings, pair: Pair, kind: str, reason: str) -> None:
+    findings.warnings.append(Finding(pair.sample.mask, kind, reason, pair.sample.where))
+
+
+def _likely_fix(pairs: list[Pair], stray: list[Pair], labels: Labels, flag: str, training: bool) -> list[str]:
+    pixels, classes = pixels_by_value(pairs), len(labels.names)
+    unknown = {v for p in stray for v in p.values[labels.lookup(p.values, p.palette) == UNKNOWN].tolist()}
+    highest, coloured = max(unknown), any(map(is_colour, unknown))
+    if all(pair.lossy for pair in stray):
+        fix = "These masks are JPEG files, and JPEG blurs labels into other values. Export them again as PNG."
+        if coloured:
+            return [
+                fix,
+                "If they are the photographs, the pairs are the wrong way round: the image comes first.",
+            ]
+        return [fix, f"If they are black and white, add {flag}=threshold."]
+    if labels.by_colour:
+        return [
+            "Add those colours to the table (name a row `void` to ignore it), or export without smoothing."
+        ]
+    if coloured:
+        return [
+            f"These masks are colour-coded. Add {flag}=FILE, with a line such as `road 128 64 128` a class.",
+            "If they are the photographs, the pairs are the wrong way round: the image comes first.",
+        ]
+    if look_like_label_ids(pixels) or (classes == 19 and len(unknown) > 1 and unknown <= set(range(19, 34))):
+        fixes = [f"These look like Cityscapes label ids, not train ids. Add {flag}=cityscapes."]
+        if training and classes != 19:
+            return [*fixes, "That map has 19 classes, so leave out --num_classes."]
+        return fixes + [f"If every value is a class of your own, add --num_classes={highest + 1}."] * training
+    if pixels.keys() <= {0, 1, 255} and classes == 2:
+        return [f"These look like binary masks with 255 as the foreground. Add {flag}=binary."]
+    fixes = []
+    if unknown == {classes} and labels.table is None:
+        fixes.append(f"If 0 means void and the classes are 1..{classes}, add {flag}=zero_is_void.")
+    if classes == 2 and len(unknown) > 8 and pixels[0] and pixels[255]:
+        fixes.append(f"If they are black and white with smoothed edges, add {flag}=threshold.")
+    if not training:
+        return [*fixes, f"The model has {classes} classes. If these masks number them otherwise, add {flag}."]
+    if len(unknown) == 1:
+        fixes.append(f"If {highest} marks pixels to leave out, add --ignore_index={highest}.")
+    if highest >= classes:
+        unmapped = f" {flag}=none" if labels.table else ""
+        fixes.append(f"If the classes run up to {highest}, add --num_classes={highest + 1}{unmapped}.")
+    if len(pixels) < highest / 4:
+        fixes.append(
+            f"If grey levels stand for classes, add {flag}=FILE, with lines such as `road 90 90 90`."
+        )
+    return fixes or ["Mend those masks: labels can't be negative."]
+
+
+def _check_foreground(pairs: list[Pair], labels: Labels, findings: Findings, flag: str) -> None:
+    """Black and white masks are in range when 255 is ignored, and would train on the background alone."""
+    if len(labels.names) != 2 or labels.by_colour or labels.lookup(np.array([0, 255])).tolist() != [0, VOID]:
+        return
+    white = [pair for pair in pairs if pair.values.tolist() == [0, 255]]
+    if pixels_by_value(pairs).keys() == {0, 255}:
+        first = next(pair for pair in white + pairs if pair.values[-1] == 255)
+        findings.refusals.append(
+            "the masks hold only 0 and 255, and 255 is the ignore label, so all the foreground would be ignored.\n"
+            f"  first: {first.sample.mask} has {list_values(first.values, first.counts)}\n"
+            f"  Add {flag}=binary, which reads 255 as class 1."
+        )
+    elif not any({1, 255} <= set(pair.values.tolist()) for pair in pairs):
+        for pair in white:
+            reason = f"it holds 0 and 255 where others hold 0 and 1. If 255 is foreground, add {flag}=binary."
+            _warn(findings, pair, "ignored foreground", reason)
+
+
+def _check_palettes(pairs: list[Pair], labels: Labels, findings: Findings, flag: str) -> None:
+    """An optimiser gives each file a palette of its own, and then the indices mean nothing."""
+    seen: dict[int, tuple[int, Pair]] = {}
+    for pair in pairs:
+        if pair.palette is None or labels.by_colour:
+            continue
+        for index, colour in zip(pair.values.tolist(), pair.palette[pair.values].tolist(), strict=True):
+            first_colour, first = seen.setdefault(index, (colour, pair))
+            if colour != first_colour:
+                reason = (
+                    f"index {index} is {show_value(colour)} here but {show_value(first_colour)} in "
+                    f"{first.sample.mask}. Keel reads the indices; to go by colour, add {flag}=FILE."
+                )
+                _warn(findings, pair, "palettes disagree", reason)
+                break

@@ -1,0 +1,191 @@
+"""Settles the classes, from the settings and from what the masks hold."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from common.errors import Refusal, suggest
+from segmentation.datasets import published
+from segmentation.datasets.colour_tables import USUAL_NAMES, read_colour_table
+from segmentation.datasets.published import PUBLISHED
+from segmentation.datasets.survey import Pair, pixels_by_value
+from segmentation.images import COLOUR, is_colour
+from segmentation.labels import VOID, Labels
+
+MAX_CLASSES = 65_535
+
+_TWO_CLASSES = {
+    "binary": {0: 0, 1: 1, 255: 1},
+    "threshold": {COLOUR | grey * 0x010101: int(grey > 127) for grey in range(256)},
+}
+NAMES = ("auto", "none", "zero_is_void", *_TWO_CLASSES, *PUBLISHED)
+
+
+def choose_labels(data: ConfigDict, folder: Path, pairs: list[Pair]) -> tuple[Labels, list[str]]:
+    """The labels for training on `pairs` under the settings `config.data`, and notes on how they came."""
+    names = _class_names(data)
+    given = data.num_classes or len(names)
+    name, notes = data.label_map, []
+    if name == "auto":
+        name = _usual_table(folder, pairs) or _published_name(pairs, given)
+    if name in PUBLISHED and given not in (0, len(PUBLISHED[name].names)):
+        notes.append(
+            f"The {name} label map has {len(PUBLISHED[name].names)} classes, not {given}, so it is not used."
+        )
+        name = "none"
+    if name == "cityscapes" and _hold_train_ids(pairs):
+        name = "cityscapes_train_ids"
+    labels = _with_ignore_index(_label_map(name, given, data.ignore_index, folder, pairs), data.ignore_index)
+    if name != "none":
+        notes.append(f"Masks are read with the label map {name}: {len(labels.names)} classes.")
+    if not given and name in ("none", "zero_is_void"):
+        notes.append(
+            f"{len(labels.names)} classes were inferred from the masks. --num_classes sets the number."
+        )
+    if labels.ignore_index != data.ignore_index:
+        notes.append(
+            f"--ignore_index={data.ignore_index} drops no class: the label map says what is ignored."
+        )
+    return dataclasses.replace(labels, names=names or labels.names), notes
+
+
+def adapt_labels(labels: Labels, name: str, folder: Path, pairs: list[Pair]) -> tuple[Labels, list[str]]:
+    """A trained model's `labels`, set to read masks that may be stored unlike those that it learned from."""
+    count = len(labels.names)
+    if name == "auto":
+        name = _other_map(labels, pairs)
+    if not name:
+        return labels, []
+    found = _label_map(name, count, labels.ignore_index, folder, pairs)
+    if len(found.names) != count:
+        raise Refusal(f"the label map {name} has {len(found.names)} classes, but the model has {count}.")
+    table = found.table
+    if table and set(found.names) == set(labels.names):  # The same classes, perhaps in another order.
+        table = {v: to if to == VOID else labels.names.index(found.names[to]) for v, to in table.items()}
+    if table:  # A class that training ignored stays ignored.
+        table = {value: VOID if to == labels.ignore_index else to for value, to in table.items()}
+        table = _with_ignore_index(dataclasses.replace(labels, table=table), labels.ignore_index).table
+    if table == labels.table:
+        return labels, []
+    return dataclasses.replace(labels, table=table), [f"These masks are read with the label map {name}."]
+
+
+def _class_names(data: ConfigDict) -> tuple[str, ...]:
+    """The names that the user gave, once they and the numbers beside them are found sound."""
+    names = tuple(map(str, data.class_names))
+    if (count := data.num_classes or len(names)) and not 2 <= count <= MAX_CLASSES:
+        raise Refusal(f"--num_classes can't be {count}. Count the background too: 2 to {MAX_CLASSES:,}.")
+    if names and len(names) != count:
+        raise Refusal(f"config.data.class_names has {len(names)} names, but --num_classes is {count}.")
+    if repeated := [name for number, name in enumerate(names) if name in names[:number]]:
+        raise Refusal(f"config.data.class_names has {repeated[0]!r} twice. Give each class its own name.")
+    if abs(data.ignore_index) >= COLOUR:
+        raise Refusal(f"--ignore_index can't be {data.ignore_index}: keep it within ±{COLOUR - 1:,}.")
+    return names
+
+
+def _label_map(name: str, given: int, ignore_index: int, folder: Path, pairs: list[Pair]) -> Labels:
+    if name in PUBLISHED:
+        return PUBLISHED[name]
+    if name in ("none", "zero_is_void"):
+        first = int(name == "zero_is_void")
+        count = given or max(_highest_class(pairs, ignore_index) + 1 - first, 2)
+        table = {0: VOID} | {number + 1: number for number in range(count)} if first else None
+        return Labels(tuple(map(str, range(count))), ignore_index, table)
+    if name in _TWO_CLASSES:
+        labels = Labels(("background", "foreground"), table=_TWO_CLASSES[name])
+    elif path := next((path for path in (folder / name, Path(name).expanduser()) if path.is_file()), None):
+        labels = read_colour_table(path, given, ignore_index)
+    else:
+        raise Refusal(
+            f"the label map {name!r} is not a file, nor a name that Keel knows. {suggest(name, NAMES)}"
+        )
+    if given not in (0, len(labels.names)):
+        raise Refusal(f"the label map {name} has {len(labels.names)} classes, but {given} are asked for.")
+    return labels
+
+
+def _with_ignore_index(labels: Labels, ignore_index: int) -> Labels:
+    """`ignore_index` is a value in the mask files, so it never drops a class that the map renumbered.
+
+    ADE20K's users say 0, meaning the files' 0. That must not drop class 0, which the files call 1.
+    """
+    if labels.table is None:
+        return labels
+    table, count = dict(labels.table), len(labels.names)
+    if table.get(ignore_index) == ignore_index:
+        table[ignore_index] = VOID
+        return dataclasses.replace(labels, ignore_index=ignore_index, table=table)
+    if not labels.by_colour:
+        table.setdefault(ignore_index, VOID)
+    outside = max(255, count) if 0 <= ignore_index < count else ignore_index
+    return dataclasses.replace(labels, ignore_index=outside, table=table)
+
+
+def _highest_class(pairs: list[Pair], ignore_index: int) -> int:
+    """The highest value that is credibly a class. The checks then report any above it, with a fix."""
+    pixels = pixels_by_value(pair for pair in pairs if not pair.lossy)
+    if published.look_like_label_ids(pixels):
+        return 18
+    values = sorted(value for value in pixels if 0 <= value < MAX_CLASSES and value != ignore_index)
+    # A few far-flung values, such as 0, 128 and 255, are grey levels and not the last of 256 classes.
+    return max((value for rank, value in enumerate(values, 1) if value < max(32, 4 * rank)), default=0)
+
+
+def _in_colour(pairs: list[Pair]) -> bool:
+    return any(is_colour(pair.values[0]) for pair in pairs)
+
+
+def _usual_table(folder: Path, pairs: list[Pair]) -> str:
+    return next((name for name in USUAL_NAMES if (folder / name).is_file()), "") if _in_colour(pairs) else ""
+
+
+def _published_name(pairs: list[Pair], given: int) -> str:
+    """The public data set that the masks are from, or "none"."""
+    if not pairs or _in_colour(pairs):
+        return "none"
+    for name, pattern in published.OWN_NAMES.items():
+        if all(pattern.search(pair.sample.mask) for pair in pairs):
+            return name
+    highest = max(pixels_by_value(pairs).keys() - {255}, default=0)
+    for name, pattern in published.OWN_FOLDERS.items():
+        labels = PUBLISHED[name]
+        last = max(value for value in labels.table or () if value < 255)
+        fits = given == len(labels.names) if given else highest == last
+        if fits and all(pattern.search(pair.sample.mask) for pair in pairs):
+            return name
+    return "none"
+
+
+def _hold_train_ids(pairs: list[Pair]) -> bool:
+    name = _published_name(pairs, 0)
+    if name.startswith("cityscapes"):
+        return name == "cityscapes_train_ids"
+    return published.look_like_train_ids(pixels_by_value(pairs))
+
+
+def _other_map(labels: Labels, pairs: list[Pair]) -> str:
+    """The label map that these masks need, or "" if it is the one that the model was trained with."""
+    if not pairs or _in_colour(pairs):
+        return ""
+    count, pixels = len(labels.names), pixels_by_value(pairs)
+    name = _published_name(pairs, count)
+    if name in PUBLISHED and len(PUBLISHED[name].names) == count:
+        return "cityscapes_train_ids" if name == "cityscapes" and _hold_train_ids(pairs) else name
+    if count == 19 and published.look_like_label_ids(pixels):
+        return "cityscapes"
+    if _reads_label_ids(labels.table) and published.look_like_train_ids(pixels):
+        return "cityscapes_train_ids"
+    if labels.by_colour and not _fit(labels, pairs):
+        return "none"
+    return ""
+
+
+def _reads_label_ids(table: Mapping[int, int] | None) -> bool:
+    return table is not None and table.items() >= dict(PUBLISHED["cityscapes"].table or {}).items()
+
+
+def _fit(labels: Labels, pairs: list[Pair]) -> bool:
+    return all(labels.lookup(pair.values, pair.palette).min() >= VOID for pair in pairs)

@@ -1,0 +1,39 @@
+"""What every layout is read into."""
+
+import dataclasses
+import re
+
+from common.findings import Finding
+
+UNSPLIT = "all"  # The one split of a data set that has none.
+
+_SPLITS = {
+    "train": "train(ing)?",
+    "val": "val|valid|validation|dev",
+    "test": "test(ing)?",
+    "trainval": "trainval",
+}
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Sample:
+    image: str
+    mask: str
+    height: int = 0  # In pixels, after EXIF rotation. 0 until the files have been checked.
+    width: int = 0
+    where: str = ""  # The list and line that named it, as "train.txt:12".
+
+
+@dataclasses.dataclass
+class Listing:
+    """One split's pairs, before any image is opened."""
+
+    source: str  # The list or the folders, for messages.
+    samples: list[Sample] = dataclasses.field(default_factory=list)
+    problems: list[Finding] = dataclasses.field(default_factory=list)  # One for each broken pair.
+    warnings: list[Finding] = dataclasses.field(default_factory=list)
+
+
+def split_named(name: str) -> str | None:
+    """The split that a file, folder or cell such as `Validation` stands for, if any."""
+    return next((split for split, names in _SPLITS.items() if re.fullmatch(names, name.lower())), None)

@@ -1,0 +1,81 @@
+"""A model's classes, and how the values in mask files turn into them."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from segmentation.images import COLOUR, is_colour, pack, unpack
+
+VOID = -1  # In a table, and from `lookup`: the pixel is ignored.
+UNKNOWN = -2  # From `lookup`: the value is neither a class nor ignored.
+
+
+@dataclasses.dataclass(frozen=True)
+class Labels:
+    """The classes are 0..len(names)-1. If `ignore_index` is one of them, that class is never a target."""
+
+    names: tuple[str, ...]
+    ignore_index: int = 255
+    # From a mask's value, or colour, to its class or VOID. With none, the values are the classes.
+    table: Mapping[int, int] | None = dataclasses.field(default=None, hash=False)
+    palette: tuple[int, ...] = ()  # Each class's 0xRRGGBB in overlays. With none, those of Pascal VOC.
+
+    @property
+    def colours(self) -> np.ndarray:
+        """(classes, 3) uint8 RGB."""
+        if self.palette:
+            return unpack(np.array(self.palette))
+        # Pascal VOC deals a class number's bits to the three channels in turn, from the top bit down.
+        bits = np.arange(len(self.names))[:, None] >> np.arange(24) & 1
+        return (bits.reshape(-1, 8, 3) << np.arange(7, -1, -1)[:, None]).sum(axis=1).astype(np.uint8)
+
+    @functools.cached_property
+    def by_colour(self) -> bool:
+        """Whether masks are read by how they look, so that a grey level or an index stands for its colour."""
+        return self.table is not None and all(map(is_colour, self.table))
+
+    def lookup(self, values: np.ndarray, palette: np.ndarray | None = None) -> np.ndarray:
+        """The int32 class, VOID or UNKNOWN for each of a mask's `values`, given its `palette` if any."""
+        if values.dtype == np.uint8 and values.size > 256:
+            return self.lookup(np.arange(256), palette)[values]
+        if self.by_colour and palette is not None:
+            values = palette[values]
+        elif self.by_colour:
+            grey = (values >= 0) & (values < 256)
+            values = np.where(grey, pack(np.broadcast_to(values[..., None], (*values.shape, 3))), values)
+        keys, classes = self._sorted_table
+        index = np.searchsorted(keys, values).clip(max=len(keys) - 1)
+        return np.where(keys[index] == values, classes[index], np.int32(UNKNOWN))
+
+    @functools.cached_property
+    def _sorted_table(self) -> tuple[np.ndarray, np.ndarray]:
+        table = self.table or {
+            **{number: number for number in range(len(self.names))},
+            self.ignore_index: VOID,
+        }
+        keys = sorted(table)
+        return np.array(keys, np.int32), np.array([table[key] for key in keys], np.int32)
+
+    def to_json(self) -> dict[str, Any]:
+        """As `{"names": ["road"], "ignore_index": 255, "table": {"7": 0, "#000000": null}}`."""
+        stored: dict[str, Any] = {"names": list(self.names), "ignore_index": self.ignore_index}
+        if self.table:
+            stored["table"] = {
+                f"#{value - COLOUR:06x}" if is_colour(value) else str(value): None if to == VOID else to
+                for value, to in sorted(self.table.items())
+            }
+        if self.palette:
+            stored["palette"] = [f"#{colour:06x}" for colour in self.palette]
+        return stored
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        table = {
+            COLOUR | int(value[1:], 16) if value.startswith("#") else int(value): VOID if to is None else to
+            for value, to in stored.get("table", {}).items()
+        }
+        palette = tuple(int(colour[1:], 16) for colour in stored.get("palette", ()))
+        return cls(tuple(stored["names"]), stored["ignore_index"], table or None, palette)
