@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import io
 import os
-import re
 import stat
 import subprocess
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ import numpy as np
 import soundfile
 import soxr
 
-from asr import archives
+from asr import archives, headers
 from common.errors import BadFile
 
 MAX_SECONDS = 3600.0  # Of one clip. The recording that it is cut from may be longer.
@@ -23,9 +22,8 @@ MAX_OVERSHOOT = 0.25  # Seconds by which a segment may end after its recording, 
 
 _COMMAND_SECONDS = 600
 _BLOCK_SAMPLES = 1 << 20
-_UNKNOWN_LENGTH = 2**63 - 1
-_STREAMED_SIZE = 0x7F000000  # Programs that write to a pipe put this or more in the header.
-_SHORT_CHUNK = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
+_MP3_RUN_UP_SECONDS = 2
+_MP3_TRAILER = 2048  # Bytes: room for a last frame and a tag.
 
 
 class Clip(NamedTuple):
@@ -82,21 +80,21 @@ class _Sound(soundfile.SoundFile):
 def _open(clip: Clip) -> Iterator[_Sound]:
     try:
         with _bytes(clip) as file:
-            head = _head(file)
+            head, last_page = headers.read_ends(file)
             if not head:
                 raise BadFile(clip.path, "empty audio", "the file is empty.")
             try:
                 # By descriptor, libsndfile reads without the GIL and goes by content, not by name.
                 sound = _Sound(file if isinstance(file, io.BytesIO) else os.dup(file.fileno()))
             except soundfile.LibsndfileError as error:
-                raise BadFile(clip.path, "not audio", _why_not_audio(head, error)) from error
+                raise BadFile(clip.path, "not audio", headers.why_not_audio(head, error)) from error
             with sound:
-                sound.exact = sound.frames != _UNKNOWN_LENGTH and (
-                    sound.format != "MP3" or b"Xing" in head[:64] or b"Info" in head[:64]
-                )
-                if reason := _why_truncated(sound, head):
+                sound.exact = headers.states_length(sound, head)
+                if reason := headers.why_truncated(sound, head, last_page):
                     raise BadFile(clip.path, "truncated audio", f"it is truncated: {reason}. Copy it again.")
                 yield sound
+                if sound.format == "MP3" and not sound.exact and sound.tell() == sound.frames:
+                    _expect_end(file, clip)
     except soundfile.LibsndfileError as error:
         reason = f"it is truncated or damaged ({error.error_string.rstrip('.')}). Copy it again."
         raise BadFile(clip.path, "truncated audio", reason) from error
@@ -134,40 +132,11 @@ def _output(command: str) -> bytes:
     return done.stdout
 
 
-def _head(file: BinaryIO) -> bytes:
-    """The first bytes after any ID3 tag. Leaves `file` at its start."""
-    head = file.read(1024)
-    if head.startswith(b"ID3") and len(head) >= 10:
-        file.seek(10 + sum(byte << shift for byte, shift in zip(head[6:10], (21, 14, 7, 0), strict=True)))
-        head = file.read(1024) or head
-    file.seek(0)
-    return head
-
-
-def _why_not_audio(head: bytes, error: soundfile.LibsndfileError) -> str:
-    if head.startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer, not audio. Fetch the audio with git lfs pull."
-    if head.startswith(b"NIST_1A") and b"shorten" in head:
-        return "it is sphere audio compressed with shorten. Convert it with sph2pipe -f wav."
-    if head[4:8] == b"ftyp" or head.startswith(b"\x1a\x45\xdf\xa3"):
-        return "it is MP4, M4A or WebM, which Keel can't decode. Convert it: ffmpeg -i FILE out.flac."
-    return f"it is not audio, or its header is damaged ({error.error_string.rstrip('.')})."
-
-
-def _why_truncated(sound: _Sound, head: bytes) -> str:
-    """libsndfile shortens these formats to what the file holds, and at most mentions it in its log."""
-    if sound.format == "NIST":
-        count = re.search(rb"sample_count -i (\d+)", head)
-        if count and int(count[1]) > sound.frames:
-            return f"the header promises {int(count[1]):,} samples and the file holds {sound.frames:,}"
-    elif sound.format == "OGG":
-        if not sound.exact or "lacks an end-of-stream" in sound.extra_info:
-            return "the Ogg stream has no last page"
-    elif chunk := _SHORT_CHUNK.search(sound.extra_info):
-        promised, held = int(chunk[1]), int(chunk[2])
-        if held + 1 < promised < _STREAMED_SIZE:  # Some writers count a padding byte that they omit.
-            return f"the header promises {promised:,} bytes of samples and the file holds {held:,}"
-    return ""
+def _expect_end(file: BinaryIO, clip: Clip) -> None:
+    """libsndfile guesses a headerless MP3's length from its first frame, and stops there whatever is left."""
+    if len(file.read(_MP3_TRAILER + 1)) > _MP3_TRAILER:
+        reason = "this MP3 has a varying bit rate but no length header. Convert it: ffmpeg -i FILE out.flac."
+        raise BadFile(clip.path, "unreadable file", reason)
 
 
 def _blocks(sound: _Sound, clip: Clip) -> Iterator[np.ndarray]:
@@ -178,10 +147,13 @@ def _blocks(sound: _Sound, clip: Clip) -> Iterator[np.ndarray]:
     available = min(wanted, sound.frames - start)
     if clip.channel is not None and clip.channel >= sound.channels:
         raise BadFile(clip.path, "missing channel", f"it has no channel {clip.channel}, counting from 0.")
-    if available > limit and sound.frames != _UNKNOWN_LENGTH:
+    if available > limit and sound.exact:
         raise _too_long(clip)
     if start and available > 0:
-        sound.seek(start)
+        # An MP3 frame borrows bits from earlier ones, so the first few after a seek decode as silence.
+        run_up = min(start, _MP3_RUN_UP_SECONDS * rate) if sound.format == "MP3" else 0
+        sound.seek(start - run_up)
+        sound.read(run_up, "float32")
     done = 0
     while done < available:
         block = sound.read(min(available - done, _BLOCK_SAMPLES // sound.channels), "float32", always_2d=True)

@@ -29,7 +29,7 @@ def read_checked(
     """
     utterances = read_corpus(manifest, config.data.root, config.data.allow_commands)
     clips = [utterance.clip for utterance in utterances if not utterance.fault]
-    results = iter(scan(clips, audio.measure, files=_files, cache_name="audio-1", label="Checking audio"))
+    results = iter(scan(clips, audio.measure, files=_files, cache_name="audio-2", label="Checking audio"))
     normalize, tolerance = Normalizer(**config.text), config.data.duration_tolerance
 
     def checked(listed: Utterance) -> Utterance:

@@ -59,8 +59,8 @@ class Normalizer:
         return " ".join(text.split())
 
     def _word_mark(self, found: re.Match[str]) -> str:
-        before, after = found.string[: found.start()][-1:], found.string[found.end() : found.end() + 1]
-        inside = before and unicodedata.category(before)[0] in "LMN" and after.isalpha()
+        text, at = found.string, found.start()
+        inside = at > 0 and unicodedata.category(text[at - 1])[0] in "LMN" and text[at + 1 : at + 2].isalpha()
         return found[0] if inside or found[0] in self.keep else _GAP
 
 

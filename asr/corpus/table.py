@@ -71,15 +71,7 @@ def _rows(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[tuple[in
     """
     held: list[tuple[int, str]] = []
     for number, line in lines:
-        if len(held) == _MAX_ROW_LINES or (
-            held and _AUDIO_CELL.search(line) and any(_AUDIO_CELL.search(text) for _, text in held)
-        ):
-            yield from held
-            held = []
-        if not held and not _ends_in_quotes(line, delimiter):
-            yield number, line
-            continue
-        if held and line.count(delimiter) == held[0][1].count(delimiter) > 0 and not _AUDIO_CELL.search(line):
+        if held and (len(held) == _MAX_ROW_LINES or _starts_row(line, held[0][1], delimiter)):
             yield from held
             held = []
         held.append((number, line))
@@ -88,6 +80,12 @@ def _rows(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[tuple[in
             yield held[0][0], row
             held = []
     yield from held
+
+
+def _starts_row(line: str, opening: str, delimiter: str) -> bool:
+    """Whether `line` is a row of its own, and not more of the row whose first line is `opening`."""
+    named = [bool(_AUDIO_CELL.search(text)) for text in (opening, line)]
+    return all(named) if any(named) else line.count(delimiter) == opening.count(delimiter) > 0
 
 
 def _ends_in_quotes(row: str, delimiter: str) -> bool:
