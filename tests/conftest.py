@@ -27,5 +27,7 @@ def real_data():
     """The folder of public corpora: `$KEEL_TEST_DATA`, or `../shared/data`."""
     folder = Path(os.environ.get("KEEL_TEST_DATA", ROOT.parent / "shared" / "data"))
     if not folder.is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no real data at {folder}: set KEEL_TEST_DATA")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            f"no real data at {folder}: set KEEL_TEST_DATA"
+        )
     return folder

@@ -1,0 +1,48 @@
+"""Inspects a speech corpus as training would, and exits with status 2 where training would refuse.
+
+python -m asr.check --manifest=train.jsonl [--dev_manifest=dev.jsonl] [--config=configs/ds2.py]
+"""
+
+import sys
+
+from asr import settings
+from common import command, launch
+from common.config import require
+from common.errors import Refusal
+
+FLAGS = command.new_flags()
+CONFIG = launch.ConfigFlags(
+    FLAGS,
+    "asr",
+    settings.RECIPE,
+    {
+        "manifest": launch.Short(
+            "data.train_manifest", "The corpus, file or folder. It may repeat.", repeats=True
+        ),
+        **settings.CORPUS_FLAGS,
+        **launch.DATA_ROOT,
+    },
+)
+
+
+def main(_: list[str]) -> command.Outcome:
+    config = CONFIG.read()
+    require(config, settings.RULES)
+    if not config.data.train_manifest:
+        raise Refusal("--manifest is needed: the corpus to inspect, file or folder.")
+    from asr.data import describe
+    from asr.task import check_data, model_subsampling
+    from common import devices
+
+    devices.start("cpu")  # Only shapes are needed, and a login node has no accelerator.
+    data, subsampling = check_data(config, hold_out=False), model_subsampling(config)
+    data.findings.facts |= {"subsampling": subsampling, "tokens": "characters"}
+    assumed = (
+        f"Assumed, from {FLAGS.config}: character tokens, subsampling by {subsampling} (a frame every "
+        f"{subsampling * config.features.hop_ms:g} ms), and speeds up to {max(config.augment.speeds):g}."
+    )
+    return launch.checked(data.findings, [assumed, *data.notes, *describe(data)])
+
+
+if __name__ == "__main__":
+    sys.exit(command.run(main, FLAGS, __doc__))

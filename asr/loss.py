@@ -1,0 +1,38 @@
+"""The CTC loss, guarded against the ways in which `optax.ctc_loss` fails silently."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+
+def within(lengths: jax.Array, size: int) -> jax.Array:
+    """(rows, size): True before each row's length."""
+    return jnp.arange(size) < lengths[:, None]
+
+
+def alignable(frames: jax.Array, labels: jax.Array, label_count: jax.Array) -> jax.Array:
+    """(rows,): whether there is a frame for each label, and for a blank between equal neighbours."""
+    repeats = (labels[:, 1:] == labels[:, :-1]) & within(label_count, labels.shape[1])[:, 1:]
+    return frames >= label_count + repeats.sum(1)
+
+
+def ctc_loss(
+    logits: jax.Array, frames: jax.Array, labels: jax.Array, label_count: jax.Array, blank: int = 0
+) -> jax.Array:
+    """(rows,) negative log-likelihoods in nats, in float32.
+
+    logits is (rows, frames, symbols) and labels is (rows, labels), both padded at the end with
+    anything. A row that is not `alignable` gets no loss and no gradient, where optax would give it
+    a loss near 1e5 and a real gradient.
+    """
+    usable = alignable(frames, labels, label_count)
+    has_frame = within(jnp.where(usable, frames, 0), logits.shape[1])
+    has_label = within(jnp.where(usable, label_count, 0), labels.shape[1])
+    # optax masks by multiplying, which would let a NaN in the padding spread.
+    logits = jnp.where(has_frame[..., None], logits.astype(jnp.float32), 0)
+    # It also looks labels up with a matrix product, which accelerators would round to 16 bits.
+    with jax.default_matmul_precision("highest"):
+        losses = optax.ctc_loss(
+            logits, 1.0 - has_frame, jnp.where(has_label, labels, blank), 1.0 - has_label, blank_id=blank
+        )
+    return jnp.where(usable, losses, 0)

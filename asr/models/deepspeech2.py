@@ -1,0 +1,74 @@
+"""DeepSpeech2 (Amodei et al., 2016): convolutions, bidirectional recurrence, and a linear output."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from asr.loss import within
+from asr.models.recurrent import CELLS, Bidirectional, clipped_relu
+from common.errors import Refusal, choose
+from common.layers import BatchNorm, Conv, Dense, dropout
+from common.mode import Mode
+
+
+class ConvBlock(nnx.Module):
+    def __init__(
+        self, inputs: int, outputs: int, size: tuple[int, int], stride: tuple[int, int], *, rngs: nnx.Rngs
+    ) -> None:
+        self.conv = Conv(inputs, outputs, size, stride, rngs=rngs)
+        self.norm = BatchNorm(outputs)
+
+    def __call__(self, x: jax.Array, mask: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+        # Zeros past the end are just what a clip alone would be padded with.
+        x = self.conv(jnp.where(mask[..., None, None], x, 0))
+        mask = mask[:, :: self.conv.stride[0]]
+        return clipped_relu(self.norm(x, mode, mask)), mask
+
+
+class DeepSpeech2(nnx.Module):
+    def __init__(
+        self,
+        *,
+        bins: int,
+        symbols: int,
+        conv_channels: int,
+        conv_kernels: Sequence[tuple[int, int]],
+        conv_strides: Sequence[tuple[int, int]],
+        cell: str,
+        rnn_layers: int,
+        rnn_width: int,
+        residual: bool,
+        dropout: float,
+        rngs: nnx.Rngs,
+    ) -> None:
+        if len(conv_kernels) != len(conv_strides):
+            raise Refusal(
+                "config.model.conv_kernels and conv_strides must each have one pair for each layer."
+            )
+        self.subsampling = math.prod(stride for stride, _ in conv_strides)
+        self.residual, self.dropout = residual, dropout
+        self.convs, self.rnns = nnx.List[ConvBlock](), nnx.List[Bidirectional]()
+        channels = 1
+        for size, stride in zip(conv_kernels, conv_strides, strict=True):
+            self.convs.append(ConvBlock(channels, conv_channels, size, stride, rngs=rngs))
+            channels, bins = conv_channels, -(-bins // stride[1])
+        width = channels * bins
+        for _ in range(rnn_layers):
+            self.rnns.append(Bidirectional(width, rnn_width, choose(CELLS, cell, "model.cell"), rngs=rngs))
+            width = 2 * rnn_width
+        self.output = Dense(width, symbols, rngs=rngs)
+
+    def __call__(self, features: jax.Array, frames: jax.Array, mode: Mode) -> jax.Array:
+        """(rows, frames, bins) with each row's true length -> (rows, frames / subsampling, symbols) logits."""
+        x = features[..., None].astype(mode.dtype)
+        mask = within(frames, x.shape[1]) & mode.real_rows(len(x))[:, None]
+        for block in self.convs:
+            x, mask = block(x, mask, mode)
+        x = x.reshape(*x.shape[:2], -1)
+        for number, rnn in enumerate(self.rnns):
+            y = dropout(rnn(x, mask, mode), self.dropout, mode, f"rnn{number}")
+            x = x + y if self.residual and number else y
+        return self.output(x)

@@ -1,0 +1,92 @@
+"""Word and character error rates, from sums over a whole set."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from rapidfuzz.distance import Levenshtein
+
+from asr.batches import Clip
+from asr.decoding import greedy
+from asr.loss import alignable, ctc_loss
+from asr.models import output_frames
+from asr.text import Normalizer, Vocabulary
+from common.mode import Mode
+from common.task import Row, Rows, Sums
+
+_COLLAPSED = 0.02  # Characters predicted for each one in the references.
+
+
+def edits(reference: str, hypothesis: str) -> Sums:
+    """For normalised text. Spaces count as characters, as in jiwer."""
+    words = reference.split()
+    return {
+        "word_errors": Levenshtein.distance(words, hypothesis.split()),
+        "words": len(words),
+        "character_errors": Levenshtein.distance(reference, hypothesis),
+        "characters": len(reference),
+    }
+
+
+def error_rates(totals: Sums) -> dict[str, float]:
+    return {
+        "wer": totals["word_errors"] / max(totals["words"], 1),
+        "cer": totals["character_errors"] / max(totals["characters"], 1),
+    }
+
+
+class SpeechScorer:
+    goal, higher_is_better = "wer", False
+
+    def __init__(self, vocabulary: Vocabulary, normalize: Normalizer) -> None:
+        self._vocabulary, self._normalize = vocabulary, normalize
+
+    def infer(self, model: Any, rows: Rows, mode: Mode) -> Rows:
+        logits = model(rows["features"], rows["frames"], mode)
+        targets = output_frames(rows["frames"], model.subsampling), rows["labels"], rows["label_count"]
+        return {
+            "best": logits.argmax(-1),
+            "frames": targets[0],
+            "loss": ctc_loss(logits, *targets, self._vocabulary.blank),
+            "labels": jnp.where(alignable(*targets), jnp.maximum(rows["label_count"], 1), 0),
+        }
+
+    def score(self, item: Clip, row: Row, output: Row | None) -> tuple[Sums, str]:
+        reference = item.utterance.text
+        if output is None:  # Unheard words are wrong words. Leaving them out would flatter the model.
+            return edits(reference, "") | {"utterances": 1}, ""
+        best, blank = output["best"][: output["frames"]], self._vocabulary.blank
+        hypothesis = self._normalize(self._vocabulary.decode(greedy(best, blank)))
+        sums = edits(reference, hypothesis)
+        line = f"  label: {reference}\n  heard: {hypothesis}  (CER {error_rates(sums)['cer']:.0%})"
+        sums |= {"utterances": 1, "predicted": len(hypothesis), "frames": len(best)}
+        sums |= {
+            "blanks": int((best == blank).sum()),
+            "loss": float(output["loss"]),
+            "labels": int(output["labels"]),
+        }
+        return sums, line
+
+    def metrics(self, totals: Sums) -> dict[str, Any]:
+        return {
+            **error_rates(totals),
+            "utterances": totals["utterances"],
+            "loss": totals["loss"] / max(totals["labels"], 1),
+            "blank_share": totals["blanks"] / max(totals["frames"], 1),
+            "length_ratio": totals["predicted"] / max(totals["characters"], 1),
+        }
+
+    def headline(self, metrics: Mapping[str, Any]) -> str:
+        return (
+            f"WER {metrics['wer']:.2%}, CER {metrics['cer']:.2%}, {metrics['blank_share']:.0%} blank frames"
+        )
+
+    def collapse(self, metrics: Mapping[str, Any]) -> str:
+        if metrics["length_ratio"] >= _COLLAPSED:
+            return ""
+        return (
+            f"the model predicts almost nothing: {metrics['blank_share']:.0%} of its frames are blank.\n"
+            "  CTC always starts like this, and usually leaves it within some hundreds of steps, so first train\n"
+            "  for longer. If it lasts, lower --learning_rate, start on shorter clips (--max_duration), and\n"
+            "  listen to a few to check that the transcripts belong to the audio."
+        )

@@ -1,0 +1,37 @@
+"""Prints the text of each audio file, after its name and a tab.
+
+python -m asr.transcribe --model=runs/ds2 one.wav two.flac
+"""
+
+import sys
+
+from common import command, launch
+from common.errors import BadFile, Refusal
+
+FLAGS = command.new_flags()
+launch.define_model_flags(FLAGS)
+
+
+def main(files: list[str]) -> command.Outcome:
+    if not files:
+        raise Refusal("name one or more audio files to transcribe.")
+    from asr.audio import read_audio
+    from asr.recognizer import Recognizer
+    from common import devices
+
+    recognizer = Recognizer(FLAGS.model, devices.start(FLAGS.platform))
+    results, lines, faults = [], [], []
+    for file in files:
+        try:
+            text = recognizer.transcribe(read_audio(file, recognizer.frontend.sample_rate))
+        except BadFile as fault:
+            results.append({"file": file, "text": "", "error": fault.reason})
+            faults.append(fault)
+        else:
+            results.append({"file": file, "text": text})
+            lines.append(f"{file}\t{text}")
+    return launch.each_file({"results": results}, lines, faults)
+
+
+if __name__ == "__main__":
+    sys.exit(command.run(main, FLAGS, __doc__, takes_arguments=True))

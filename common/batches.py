@@ -1,0 +1,82 @@
+"""From plans to padded batches on the devices, read by Grain while the previous step runs."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import grain
+import jax
+import numpy as np
+
+from common import sharding
+from common.errors import BadFile
+from common.task import Batches, Plan
+
+
+class Batch(NamedTuple):
+    """Every array starts with the axes (devices, micro-batches, rows)."""
+
+    rows: dict[str, Any]
+    real: Any  # False for padding, and for an example whose file is broken.
+    row_numbers: Any  # Each row's place in the global batch.
+
+
+class Loaded(NamedTuple):
+    plan: Plan
+    batch: Batch  # On the host.
+    placed: Batch  # On the devices.
+    broken: list[BadFile]
+
+
+def assemble(
+    batches: Batches, index: int, devices: Sequence[jax.Device], micro_batches: int = 1, seed: int = 0
+) -> Loaded:
+    """Batch `index`. A row's contents depend on (seed, index, global row), and not on the devices."""
+    plan = batches.plan(index)
+    grid = sharding.row_grid(plan.rows, len(devices), micro_batches)
+    rows = {
+        name: np.broadcast_to(blank, grid.shape + blank.shape).copy() for name, blank in plan.blank.items()
+    }
+    real, broken = np.zeros(grid.shape, bool), []
+    for place, number in np.ndenumerate(grid):
+        if number >= len(plan.items):
+            continue
+        try:
+            row = batches.load(plan.items[number], np.random.default_rng([seed, index, number]))
+        except BadFile as fault:
+            broken.append(fault)
+            continue
+        real[place] = True
+        for name, array in row.items():
+            rows[name][(*place, *map(slice, array.shape))] = array
+    batch = Batch(rows, real, np.ascontiguousarray(grid))
+    return Loaded(plan, batch, sharding.split(batch, devices), broken)
+
+
+@contextlib.contextmanager
+def stream(
+    batches: Batches,
+    indices: range,
+    devices: Sequence[jax.Device],
+    micro_batches: int = 1,
+    seed: int = 0,
+    *,
+    threads: int = 2,
+    prefetch: int = 4,
+) -> Iterator[Iterator[Loaded]]:
+    """The batches with these indices, in order, read ahead of their use."""
+    if not indices:
+        yield iter(())
+        return
+    dataset = grain.MapDataset.range(indices.start, indices.stop).map(
+        lambda index: assemble(batches, index, devices, micro_batches, seed)
+    )
+    options = grain.ReadOptions(num_threads=min(threads, prefetch), prefetch_buffer_size=prefetch)
+    with contextlib.closing(iter(dataset.to_iter_dataset(options))) as iterator:
+        yield iterator
+
+
+def padded_size(size: int, steps_per_doubling: int = 4) -> int:
+    """Rounds up to a ladder (64, 80, 96, 112, 128, 160...), so that many sizes share few compilations."""
+    step = max(1 << (size.bit_length() - 1), 64) // steps_per_doubling
+    return max(-(-size // step) * step, 64)

@@ -1,0 +1,155 @@
+"""Loads a recipe, changes its fields from text, and compares two configs.
+
+ml_collections' own config flag can't name a misspelt field's neighbour, fall back to a packaged
+recipe or read a bare `a,b` list, so fields are set here.
+"""
+
+import ast
+import inspect
+import json
+import math
+import runpy
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+import configs
+from common.errors import Refusal, suggest
+
+PACKAGED = Path(configs.__file__).parent
+
+Rule = tuple[Callable[[Any], bool], str]
+POSITIVE: Rule = (lambda value: value > 0, "above 0")
+NOT_NEGATIVE: Rule = (lambda value: value >= 0, "0 or more")
+SHARE: Rule = (lambda value: 0 <= value <= 1, "from 0 to 1")
+BELOW_ONE: Rule = (lambda value: 0 <= value < 1, "at least 0 and below 1")
+
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", tuple: "a list, such as 1,2"}
+
+
+def load_recipe(spec: str) -> ConfigDict:
+    """The config of `FILE[:variant]`. A `configs/NAME.py` that isn't on disk is the packaged one."""
+    file, marker, variant = spec.rpartition(".py:")
+    path, variant = (Path(f"{file}.py"), variant) if marker else (Path(spec), "")
+    if not path.is_file() and path.parent == Path("configs"):
+        path = PACKAGED / path.name
+    if not path.is_file():
+        known = [f"configs/{p.name}" for p in PACKAGED.glob("*.py") if p.stem not in ("__init__", "base")]
+        raise Refusal(f"there is no recipe {spec}. {suggest(spec, known)}")
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        if get_config is None:
+            raise Refusal(f"{path} is not a recipe: it has no get_config(). See configs/ds2.py for one.")
+        if variant and not inspect.signature(get_config).parameters:
+            raise Refusal(f"{path} has no variants. Leave out :{variant}.")
+        config = get_config(variant) if variant else get_config()
+    except Refusal:
+        raise
+    except Exception as error:  # The user's own code: point at their line, without our frames.
+        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+        where = f"{path}:{lines[-1]}" if lines else path
+        raise Refusal(f"{where}: {type(error).__name__}: {error}") from error
+    if not isinstance(config, ConfigDict) or "task" not in config:
+        raise Refusal(f"{path}: get_config() must return a ConfigDict derived from a recipe in configs/.")
+    config.workdir = config.workdir or str(Path("runs", "-".join(filter(None, [path.stem, variant]))))
+    return config.lock()
+
+
+def fields(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every (dotted name, value)."""
+    for name, value in config.items():
+        if isinstance(value, Mapping | ConfigDict):
+            yield from fields(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def set_field(config: ConfigDict, name: str, value: Any) -> None:
+    """Sets a dotted field. Text is read as the type that the field already has."""
+    known = dict(fields(config))
+    if name not in known:
+        raise Refusal(f"there is no field config.{name}. {_nearest_field(name, list(known))}")
+    if isinstance(value, str):
+        try:
+            value = _parse(value, known[name])
+        except (ValueError, KeyError, TypeError, OverflowError) as error:
+            raise Refusal(f"config.{name} takes {_describe(known[name])}, not {value!r}.") from error
+    *sections, leaf = name.split(".")
+    for section in sections:
+        config = config[section]
+    config[leaf] = tuple(value) if isinstance(value, list) else value
+
+
+def require(config: ConfigDict, rules: Mapping[str, Rule]) -> None:
+    """Refuses the first field that breaks its rule."""
+    values = dict(fields(config))
+    for name, (holds, wanted) in rules.items():
+        try:
+            fine = name not in values or holds(values[name])
+        except (TypeError, ValueError):
+            fine = False
+        if not fine:
+            raise Refusal(f"config.{name} must be {wanted}, not {values[name]!r}.")
+
+
+def differences(old: Mapping[str, Any] | ConfigDict, new: ConfigDict) -> dict[str, str]:
+    """For each field that both have and that differs, a line that shows how."""
+    before = {name: json.dumps(value) for name, value in fields(old)}
+    after = {name: json.dumps(value, default=str) for name, value in fields(new)}
+    changed = [name for name in after if name in before and before[name] != after[name]]
+    return {name: f"  config.{name}: {before[name]} -> {after[name]}" for name in changed}
+
+
+def from_json(value: Any) -> Any:
+    """Undoes what JSON did to a config: lists become tuples again."""
+    if isinstance(value, dict):
+        return ConfigDict({name: from_json(item) for name, item in value.items()})
+    return tuple(map(from_json, value)) if isinstance(value, list) else value
+
+
+def _nearest_field(name: str, known: list[str]) -> str:
+    if inside := [field for field in known if field.startswith(f"{name}.")]:
+        return f"It is a section, with {', '.join(inside)}."
+    # The right name in the wrong section is a likelier slip than a name that is spelt alike.
+    leaf = name.rpartition(".")[2]
+    candidates = [field for field in known if field.rpartition(".")[2] == leaf] or known
+    if len(candidates) == 1:
+        return f"Did you mean config.{candidates[0]}?"
+    return suggest(name, candidates).replace("mean ", "mean config.")
+
+
+def _describe(example: Any) -> str:
+    if isinstance(example, tuple) and example:
+        return f"a list, such as {str(example).replace(' ', '')!r}"
+    return _KINDS.get(type(example), "text")
+
+
+def _parse(text: str, like: Any) -> Any:
+    if isinstance(like, str):
+        return text
+    if isinstance(like, bool):
+        return _BOOLEANS[text.lower()]
+    try:
+        value = ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        value = tuple(part.strip() for part in text.split(",") if text) if isinstance(like, tuple) else text
+    if isinstance(like, tuple) and not isinstance(value, tuple | list):
+        value = (value,)
+    return _conform(value, like)
+
+
+def _conform(value: Any, like: Any) -> Any:
+    """`value` in the shape of `like`: an int may stand for a float, and a whole float for an int."""
+    if isinstance(like, tuple):
+        if not isinstance(value, tuple | list):
+            raise TypeError(value)
+        return tuple(_conform(item, like[0]) if like else item for item in value)
+    if isinstance(like, int | float):
+        if not math.isfinite(value) or (isinstance(like, int) and value != int(value)):
+            raise ValueError(value)
+        return type(like)(value)
+    return value

@@ -1,0 +1,72 @@
+"""Scores a set, counting each example exactly once."""
+
+import collections
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from common import sharding
+from common.batches import Batch, Loaded, stream
+from common.console import Progress
+from common.devices import Hardware
+from common.errors import BadFile
+from common.mode import Mode
+from common.network import Network, Weights
+from common.task import Batches, Rows, Scorer, Sums
+
+_SAMPLES = 3
+
+
+class Evaluation(NamedTuple):
+    metrics: dict[str, Any]
+    samples: list[str]  # A few examples from across the set, with their predictions.
+    broken: list[BadFile]
+
+
+class Evaluator:
+    """Keeps its compiled shapes from one evaluation to the next."""
+
+    def __init__(self, network: Network, scorer: Scorer, hardware: Hardware) -> None:
+        def infer(weights: Weights, batch: Batch) -> Rows:
+            rows, real, _ = jax.tree.map(lambda x: x[0], batch)
+            return scorer.infer(network.bind(weights), rows, Mode(dtype=hardware.dtype, real=real))
+
+        self._scorer, self._devices = scorer, hardware.devices
+        self._infer = sharding.parallel_rows(infer, hardware.devices)
+
+    def __call__(self, weights: Weights, batches: Batches, progress: Progress | None = None) -> Evaluation:
+        weights = sharding.replicate(weights, self._devices)
+        totals: Sums = collections.defaultdict(int)
+        lines, broken = [], []
+        with stream(batches, range(len(batches)), self._devices) as loader:
+            for loaded, outputs in self._outputs(weights, loader):
+                broken += loaded.broken
+                for sums, line in self._scores(loaded, outputs):
+                    lines.append(line)
+                    for name, value in sums.items():
+                        totals[name] += value
+                if progress:
+                    progress.advance()
+        lines = [line for line in lines if line]
+        picks = sorted({(2 * n + 1) * len(lines) // (2 * _SAMPLES) for n in range(_SAMPLES)}) if lines else []
+        return Evaluation(self._scorer.metrics(totals), [lines[pick] for pick in picks], broken)
+
+    def _outputs(self, weights: Weights, loader: Iterable[Loaded]) -> Iterator[tuple[Loaded, Rows]]:
+        """Runs one batch ahead, so that the devices work while the host scores."""
+        running: collections.deque[tuple[Loaded, Rows]] = collections.deque()
+        for loaded in loader:
+            running.append((loaded, self._infer(weights, loaded.placed)))
+            if len(running) > 1:
+                yield running.popleft()
+        yield from running
+
+    def _scores(self, loaded: Loaded, outputs: Rows) -> Iterator[tuple[Sums, str]]:
+        on_host = jax.device_get(outputs)
+        for (device, _, position), number in np.ndenumerate(loaded.batch.row_numbers):
+            if number < len(loaded.plan.items):
+                row = {name: array[device, 0, position] for name, array in loaded.batch.rows.items()}
+                output = {name: array[device, position] for name, array in on_host.items()}
+                read = loaded.batch.real[device, 0, position]
+                yield self._scorer.score(loaded.plan.items[number], row, output if read else None)

@@ -1,0 +1,106 @@
+"""Layers that give the same result on any number of devices, with any padding.
+
+Arrays are channels-last. Weights are float32, and are cast to the input's type where they are used.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from common.mode import Mode
+from common.ops import conv, norm
+
+
+def random_kernel(rngs: nnx.Rngs, shape: tuple[int, ...], variance: float) -> nnx.Param:
+    """Uniform weights around 0."""
+    bound = math.sqrt(3 * variance)
+    return nnx.Param(
+        jax.random.uniform(rngs.params(), (math.prod(shape),), jnp.float32, -bound, bound).reshape(shape)
+    )
+
+
+class Dense(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, *, bias: bool = True, rngs: nnx.Rngs) -> None:
+        self.kernel = random_kernel(rngs, (inputs, outputs), 1 / (3 * inputs))
+        self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = conv.pointwise(x, self.kernel[...].astype(x.dtype))
+        return y if self.bias is None else y + self.bias[...].astype(x.dtype)
+
+
+class Conv(nnx.Module):
+    """A 2-D convolution with no bias, padded as in PyTorch: an axis of n becomes ceil(n / stride)."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        size: int | tuple[int, int] = 1,
+        stride: int | tuple[int, int] = 1,
+        dilation: int = 1,
+        *,
+        rngs: nnx.Rngs,
+    ) -> None:
+        size = _pair(size)
+        self.kernel = random_kernel(rngs, (*size, inputs, outputs), 1 / (math.prod(size) * inputs))
+        self.stride, self.dilation = _pair(stride), dilation
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return conv.dense(x, self.kernel[...].astype(x.dtype), self.stride, self.dilation)
+
+
+class DepthwiseConv(nnx.Module):
+    """A 3x3 convolution of each channel on its own."""
+
+    def __init__(self, channels: int, stride: int = 1, dilation: int = 1, *, rngs: nnx.Rngs) -> None:
+        self.kernel = random_kernel(rngs, (3, 3, 1, channels), 1 / 9)
+        self.stride, self.dilation = _pair(stride), dilation
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return conv.depthwise(x, self.kernel[...].astype(x.dtype), self.stride, self.dilation)
+
+
+class BatchNorm(nnx.Module):
+    """Normalises by the statistics of the real positions on all devices.
+
+    It pools sums and counts. Flax's averages the devices' means, which uneven padding biases.
+    """
+
+    def __init__(
+        self, channels: int, *, scale: float = 1.0, momentum: float = 0.9, epsilon: float = 1e-5
+    ) -> None:
+        self.scale, self.bias = nnx.Param(jnp.full(channels, scale)), nnx.Param(jnp.zeros(channels))
+        self.mean, self.variance = nnx.BatchStat(jnp.zeros(channels)), nnx.BatchStat(jnp.ones(channels))
+        self.momentum, self.epsilon = momentum, epsilon
+
+    def __call__(self, x: jax.Array, mode: Mode, mask: jax.Array | None = None) -> jax.Array:
+        """`mask` covers the leading axes of x, and by default marks the real rows.
+
+        Positions outside it must be finite, and their outputs mean nothing.
+        """
+        scale, bias = self.scale[...], self.bias[...]
+        if not mode.training:
+            gain = scale * jax.lax.rsqrt(self.variance[...] + self.epsilon)
+            return ((x - self.mean[...]) * gain + bias).astype(x.dtype)
+        mask = mode.real_rows(len(x)) if mask is None else mask
+        y, (mean, variance, count) = norm.batch_norm(x, scale, bias, mask, self.epsilon, mode.axis)
+        # A single value has no spread, so it must not pull the running statistics.
+        rate = jnp.where(count > 1, 1 - self.momentum, 0)
+        self.mean[...] += rate * (mean - self.mean[...])
+        self.variance[...] += rate * (variance * count / jnp.maximum(count - 1, 1) - self.variance[...])
+        return y
+
+
+def dropout(x: jax.Array, rate: float, mode: Mode, stream: str) -> jax.Array:
+    """Dropout for x with rows first. Each use in a model needs a `stream` name of its own."""
+    if not mode.training or rate == 0:
+        return x
+    keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))(mode.row_keys(stream))
+    return jnp.where(keep, x / (1 - rate), 0)
+
+
+def _pair(value: int | tuple[int, int]) -> tuple[int, int]:
+    return (value, value) if isinstance(value, int) else (value[0], value[1])

@@ -1,0 +1,39 @@
+"""What a layer needs to know about the pass that it is part of."""
+
+import dataclasses
+import zlib
+from typing import Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+Tree = TypeVar("Tree")
+
+
+@dataclasses.dataclass(frozen=True)
+class Mode:
+    """`Mode()` is float32 inference on one device. The engine fills in the rest for training."""
+
+    training: bool = False
+    dtype: jax.typing.DTypeLike = jnp.float32  # Of activations.
+    real: jax.Array | None = None  # (rows,): False for a row that only pads the batch.
+    key: jax.Array | None = None  # From the seed and the step.
+    row_numbers: jax.Array | None = None  # (rows,): each row's place in the global batch.
+    axis: str | None = None  # Names the devices, for collectives.
+
+    def pool(self, tree: Tree) -> Tree:
+        """Sums over the devices."""
+        return tree if self.axis is None else jax.lax.psum(tree, self.axis)
+
+    def row_keys(self, stream: str) -> jax.Array:
+        """(rows,) random keys that depend on (seed, step, stream, global row), and not on the device."""
+        assert self.key is not None and self.row_numbers is not None, "only training has random keys"
+        key = jax.random.fold_in(self.key, zlib.crc32(stream.encode()))
+        return jax.vmap(lambda row: jax.random.fold_in(key, row))(self.row_numbers)
+
+    def real_rows(self, rows: int) -> jax.Array:
+        return jnp.ones(rows, bool) if self.real is None else self.real
+
+    def keeping(self, rows: jax.Array) -> Self:
+        """The same pass, with every row that isn't in the mask `rows` treated as padding."""
+        return dataclasses.replace(self, real=self.real_rows(len(rows)) & rows)

@@ -1,0 +1,68 @@
+"""Batch normalisation in training, over the masked positions of all devices."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+class Moments(NamedTuple):
+    mean: jax.Array  # (channels,)
+    variance: jax.Array  # (channels,), biased.
+    positions: jax.Array  # How many values each channel had.
+
+
+def plain(
+    x: jax.Array, scale: jax.Array, bias: jax.Array, mask: jax.Array, epsilon: float, axis: str | None
+) -> tuple[jax.Array, Moments]:
+    """The definition. x is (..., channels), and `mask` covers its leading axes."""
+    weight = _weight(x, mask)
+    count = _pool(weight.sum() * (x[..., 0].size // weight.size), axis)
+    # Two passes, because the mean square less the squared mean can round below zero.
+    mean = _pool(_total(x * weight), axis) / jnp.maximum(count, 1)
+    variance = _pool(_total(jnp.square(x - mean) * weight), axis) / jnp.maximum(count, 1)
+    y = (x - mean) * (scale * lax.rsqrt(variance + epsilon)) + bias
+    return (y * weight).astype(x.dtype), Moments(mean, variance, count)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+def batch_norm(
+    x: jax.Array, scale: jax.Array, bias: jax.Array, mask: jax.Array, epsilon: float, axis: str | None
+) -> tuple[jax.Array, Moments]:
+    """`plain`, with a gradient in closed form that keeps only x. The moments carry no gradient."""
+    return plain(x, scale, bias, mask, epsilon, axis)
+
+
+def _weight(x: jax.Array, mask: jax.Array) -> jax.Array:
+    return mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)).astype(jnp.float32)
+
+
+def _total(x: jax.Array) -> jax.Array:
+    return x.reshape(-1, x.shape[-1]).sum(0)
+
+
+def _pool(x: jax.Array, axis: str | None) -> jax.Array:
+    return x if axis is None else lax.psum(x, axis)
+
+
+def _forward(
+    x: jax.Array, scale: jax.Array, bias: jax.Array, mask: jax.Array, epsilon: float, axis: str | None
+) -> tuple[tuple[jax.Array, Moments], tuple]:
+    y, moments = plain(x, scale, bias, mask, epsilon, axis)
+    return (y, moments), (x, scale, mask, moments)
+
+
+def _backward(epsilon: float, axis: str | None, saved: tuple, cotangents: tuple) -> tuple:
+    x, scale, mask, (mean, variance, count) = saved
+    weight, inverse = _weight(x, mask), lax.rsqrt(variance + epsilon)
+    dy, unit = cotangents[0] * weight, (x - mean) * inverse
+    d_bias, d_scale = _total(dy), _total(dy * unit)
+    # The statistics are everyone's, so x needs the pooled sums. The engine pools d_scale and d_bias.
+    shift, stretch = _pool(jnp.stack([d_bias, d_scale]), axis) / jnp.maximum(count, 1)
+    dx = (dy - shift - unit * stretch) * (scale * inverse) * weight
+    return dx.astype(x.dtype), d_scale, d_bias, None
+
+
+batch_norm.defvjp(_forward, _backward)

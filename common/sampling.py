@@ -1,0 +1,43 @@
+"""Which examples an epoch holds, and how they are dealt into batches. All of it is pure."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+# Keeps these draws apart from those of the rows, which are seeded by (seed, step, row).
+_ORDER, _EPOCH = 2**32 - 1, 2**32 - 2
+
+
+def epoch_rng(seed: int, epoch: int) -> np.random.Generator:
+    return np.random.default_rng([seed, _EPOCH, epoch])
+
+
+def epoch_examples(sizes: Sequence[int], weights: Sequence[float], seed: int, epoch: int) -> np.ndarray:
+    """One epoch's sum(sizes) examples, shuffled, as indices into the sets laid end to end.
+
+    Without weights each example comes once. With them each set supplies its share, and goes
+    through all its examples before it repeats one, over as many epochs as that takes.
+    """
+    total, first, chosen = sum(sizes), 0, []
+    shares = np.cumsum(weights or sizes, dtype=float)
+    quotas = np.diff(np.round(shares / shares[-1] * total).astype(int), prepend=0)
+    for number, (size, quota) in enumerate(zip(sizes, quotas, strict=True)):
+        laps, places = np.divmod(np.arange(epoch * quota, (epoch + 1) * quota), size)
+        for lap in np.unique(laps):
+            order = np.random.default_rng([seed, _ORDER, number, lap]).permutation(size)
+            chosen.append(first + order[places[laps == lap]])
+        first += size
+    return np.random.default_rng([seed, _ORDER, len(sizes), epoch]).permutation(np.concatenate(chosen))
+
+
+def batch_count(examples: int, batch_size: int) -> int:
+    return -(-examples // batch_size)
+
+
+def deal(examples: np.ndarray, batch_size: int) -> list[np.ndarray]:
+    """Cuts an epoch into batches whose sizes differ by one at most.
+
+    A last batch of one or two examples would give them a whole update's weight, and give
+    BatchNorm poor statistics.
+    """
+    return np.array_split(examples, batch_count(len(examples), batch_size))

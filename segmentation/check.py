@@ -1,0 +1,29 @@
+"""Inspects a segmentation data set as training would, and exits with status 2 where it would refuse.
+
+python -m segmentation.check --dataset_path=data/mine [--num_classes=5]
+"""
+
+import sys
+
+from common import command, launch
+from common.config import require
+from common.errors import Refusal
+from segmentation import settings
+
+FLAGS = command.new_flags()
+CONFIG = launch.ConfigFlags(FLAGS, "segmentation", settings.RECIPE, settings.DATASET_FLAGS | launch.DATA_ROOT)
+
+
+def main(_: list[str]) -> command.Outcome:
+    config = CONFIG.read()
+    require(config, settings.RULES)
+    if not config.data.path:
+        raise Refusal("--dataset_path is needed: the folder of the data set to inspect.")
+    from segmentation.data import describe, load_data
+
+    data = load_data(config, hold_out=False)
+    return launch.checked(data.findings, [*data.notes, *describe(data)])
+
+
+if __name__ == "__main__":
+    sys.exit(command.run(main, FLAGS, __doc__))

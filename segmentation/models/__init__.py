@@ -1,0 +1,41 @@
+"""Segmentation models: a backbone and a head, each by name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from common.errors import choose
+from common.mode import Mode
+from segmentation.models.blocks import upsample
+from segmentation.models.deeplab import DeepLabV3Plus
+from segmentation.models.resnet import ResNet18
+
+BACKBONES = {"resnet18": ResNet18}
+HEADS = {"deeplabv3plus": DeepLabV3Plus}
+
+
+class SegmentationModel(nnx.Module):
+    def __init__(
+        self,
+        *,
+        name: str,
+        backbone: str,
+        classes: int,
+        output_stride: int,
+        pixel_mean: Sequence[float],
+        pixel_std: Sequence[float],
+        rngs: nnx.Rngs,
+        **head: Any,
+    ) -> None:
+        self.pixel_mean, self.pixel_std = tuple(pixel_mean), tuple(pixel_std)
+        self.backbone = choose(BACKBONES, backbone, "model.backbone")(output_stride, rngs=rngs)
+        self.head = choose(HEADS, name, "model.name")(self.backbone.channels, classes, **head, rngs=rngs)
+
+    def __call__(self, images: jax.Array, mode: Mode) -> jax.Array:
+        """(rows, height, width, 3) RGB in 0..255 -> (rows, height, width, classes) float32 logits."""
+        x = (images / 255 - jnp.array(self.pixel_mean)) / jnp.array(self.pixel_std)
+        logits = self.head(self.backbone(x.astype(mode.dtype), mode), mode)
+        return upsample(logits.astype(jnp.float32), images.shape[1:3])

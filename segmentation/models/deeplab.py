@@ -1,0 +1,56 @@
+"""The DeepLabv3+ head (Chen et al., 2018)."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from common.layers import Dense, dropout
+from common.mode import Mode
+from segmentation.models.blocks import Pointwise, Separable, upsample
+
+_DETAIL_CHANNELS = 48
+
+
+class ASPP(nnx.Module):
+    """Atrous spatial pyramid pooling: context at several dilations, and from the whole image."""
+
+    def __init__(self, inputs: int, width: int, rates: Sequence[int], *, rngs: nnx.Rngs) -> None:
+        self.pooled = Pointwise(inputs, width, rngs=rngs)
+        atrous = [Separable(inputs, width, rate, rngs=rngs) for rate in rates]
+        self.branches = nnx.List([Pointwise(inputs, width, rngs=rngs), *atrous])
+        self.project = Pointwise((len(rates) + 2) * width, width, rngs=rngs)
+
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
+        branches = [branch(x, mode) for branch in self.branches]
+        pooled = jnp.broadcast_to(self.pooled(x.mean((1, 2), keepdims=True), mode), branches[0].shape)
+        return self.project(jnp.concatenate([pooled, *branches], -1), mode)
+
+
+class DeepLabV3Plus(nnx.Module):
+    def __init__(
+        self,
+        channels: Sequence[int],
+        classes: int,
+        *,
+        width: int,
+        rates: Sequence[int],
+        dropout: float,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.aspp, self.dropout = ASPP(channels[-1], width, rates, rngs=rngs), dropout
+        self.detail = Pointwise(channels[0], _DETAIL_CHANNELS, rngs=rngs)
+        self.decoder = nnx.List(
+            [Separable(inputs, width, rngs=rngs) for inputs in (width + _DETAIL_CHANNELS, width)]
+        )
+        self.classifier = Dense(width, classes, rngs=rngs)
+
+    def __call__(self, features: Sequence[jax.Array], mode: Mode) -> jax.Array:
+        """Logits at the stride of the first features."""
+        context = dropout(self.aspp(features[-1], mode), self.dropout, mode, "aspp")
+        detail = self.detail(features[0], mode)
+        x = jnp.concatenate([upsample(context, detail.shape[1:3]), detail], -1)
+        for unit in self.decoder:
+            x = unit(x, mode)
+        return self.classifier(x)

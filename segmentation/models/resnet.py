@@ -1,0 +1,63 @@
+"""ResNet (He et al., 2016), dilated for dense prediction."""
+
+import jax
+from flax import nnx
+
+from common.layers import BatchNorm, Conv
+from common.mode import Mode
+from segmentation.models.blocks import max_pool
+
+
+class Shortcut(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, *, rngs: nnx.Rngs) -> None:
+        self.conv, self.bn = Conv(inputs, outputs, 1, stride, rngs=rngs), BatchNorm(outputs)
+
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
+        return self.bn(self.conv(x), mode)
+
+
+class BasicBlock(nnx.Module):
+    def __init__(
+        self, inputs: int, outputs: int, stride: int, dilations: tuple[int, int], *, rngs: nnx.Rngs
+    ) -> None:
+        self.conv1, self.bn1 = Conv(inputs, outputs, 3, stride, dilations[0], rngs=rngs), BatchNorm(outputs)
+        # A scale of zero starts each block as the identity, which trains faster from scratch.
+        self.conv2, self.bn2 = (
+            Conv(outputs, outputs, 3, 1, dilations[1], rngs=rngs),
+            BatchNorm(outputs, scale=0.0),
+        )
+        self.downsample = Shortcut(inputs, outputs, stride, rngs=rngs) if inputs != outputs else None
+
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
+        y = jax.nn.relu(self.bn1(self.conv1(x), mode))
+        y = self.bn2(self.conv2(y), mode)
+        return jax.nn.relu(y + (x if self.downsample is None else self.downsample(x, mode)))
+
+
+class ResNet18(nnx.Module):
+    channels = (64, 128, 256, 512)
+
+    def __init__(self, output_stride: int, *, rngs: nnx.Rngs) -> None:
+        self.conv1, self.bn1 = Conv(3, 64, 7, 2, rngs=rngs), BatchNorm(64)
+        self.stages = nnx.List[nnx.List[BasicBlock]]()
+        inputs, dilation = 64, 1
+        for number, outputs in enumerate(self.channels):
+            # Past the output stride, dilation takes the place of each stride. The convolution that
+            # would have strided keeps the old dilation, so pretrained features stay exactly as they were.
+            dilates = 4 << number > output_stride
+            stride, before, dilation = 1 if dilates or number == 0 else 2, dilation, dilation << dilates
+            first = BasicBlock(inputs, outputs, stride, (before, dilation), rngs=rngs)
+            self.stages.append(
+                nnx.List([first, BasicBlock(outputs, outputs, 1, (dilation, dilation), rngs=rngs)])
+            )
+            inputs = outputs
+
+    def __call__(self, x: jax.Array, mode: Mode) -> list[jax.Array]:
+        """Each stage's features: the first at stride 4, the last at the output stride."""
+        x = max_pool(jax.nn.relu(self.bn1(self.conv1(x), mode)))
+        features = []
+        for stage in self.stages:
+            for block in stage:
+                x = block(x, mode)
+            features.append(x)
+        return features

@@ -1,0 +1,76 @@
+"""Segmentation as the engine sees it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flax import nnx
+from ml_collections import ConfigDict
+
+from common.console import count, log
+from common.mode import Mode
+from common.network import Weights, replace_weights
+from common.stored import is_workdir, open_model
+from common.task import Batches, Losses, Rows
+from segmentation.batches import EvaluationBatches, Padding, TrainingBatches
+from segmentation.data import load_data
+from segmentation.loss import cross_entropy
+from segmentation.metrics import SceneScorer
+from segmentation.models import SegmentationModel
+from segmentation.models.timm import read_resnet
+
+
+class SegmentationTask:
+    def __init__(self, config: ConfigDict) -> None:
+        data = load_data(config)
+        data.findings.raise_refusal()
+        self._config, self._data = config, data
+        self._padding = Padding(config.model.pixel_mean, data.labels.ignore_index)
+        self.labels, self.findings = data.labels, data.findings
+        self.assets = {"labels": data.labels.to_json()}
+        self.scorer = SceneScorer(data.labels)
+        self.batches = TrainingBatches(
+            data.train,
+            data.read,
+            self._padding,
+            batch_size=config.batch_size,
+            augment=config.augment.to_dict(),
+            seed=config.seed,
+        )
+        height, width = self.batches.crop
+        self.summary = [
+            f"Data: {config.data.path}",
+            *(f"  {note}" for note in data.notes),
+            f"Train: {count(len(data.train), 'image')}, in crops of {width} x {height}",
+            f"Dev: {count(len(data.dev), 'image')}, at full size",
+            f"Classes: {len(data.labels.names)}",
+        ]
+
+    def build_model(self, rngs: nnx.Rngs) -> nnx.Module:
+        return SegmentationModel(**self._config.model, classes=len(self.labels.names), rngs=rngs)
+
+    def loss(self, model: Any, rows: Rows, mode: Mode) -> Losses:
+        # A padding row's mask is all ignored, so it needs no care here.
+        logits = model(rows["image"], mode)
+        return Losses({"cross_entropy": cross_entropy(logits, rows["mask"], self.labels.ignore_index)})
+
+    def dev_sets(self, devices: int) -> Mapping[str, Batches]:
+        return {"val": EvaluationBatches(self._data.dev, self._data.read, self._padding, devices)}
+
+    def warm_start(self, weights: Weights, source: str) -> Weights:
+        """From timm, the backbone. From Keel, everything but a classifier for other classes."""
+        if not is_workdir(source):
+            arrays = {f"backbone.{name}": array for name, array in read_resnet(source).items()}
+            weights = replace_weights(weights, arrays, source, fresh=("head.",))
+            log.info(f"The backbone starts from {source}, and the head afresh.")
+            return weights
+        stored = open_model(source, "segmentation")
+        stored.require_same(self._config, "model.pixel_")
+        same = tuple(stored.assets["labels"]["names"]) == self.labels.names
+        weights = replace_weights(
+            weights, stored.arrays, stored.name, fresh=() if same else ("head.classifier.",)
+        )
+        log.info(
+            f"Starting from {stored.name}"
+            + ("." if same else "; the classes differ, so the classifier starts afresh.")
+        )
+        return weights
