@@ -47,7 +47,10 @@ class Split:
 class _Surveyed:
     listing: Listing
     pairs: list[Pair]
-    source: str  # Where it is, for messages.
+
+    @property
+    def path(self) -> str:
+        return str(self.listing.path)
 
 
 def load_data(config: ConfigDict, *, hold_out: bool = True) -> SceneData:
@@ -58,34 +61,31 @@ def load_data(config: ConfigDict, *, hold_out: bool = True) -> SceneData:
     if not 0 <= config.data.dev_fraction < 1:
         raise Refusal(f"config.data.dev_fraction can't be {config.data.dev_fraction}: it is a share below 1.")
     dataset = find_dataset(config.data.path, config.data.root)
-    # `check` may be shown a lone val or test split. Training on one would be a mistake.
-    training = _training_split(dataset) or (None if hold_out else next(iter(dataset.splits)))
-    if not training:
-        raise Refusal(f"{dataset.folder} has no train split, only: {', '.join(dataset.splits)}.")
-    splits = {
-        name: _survey(dataset, name) for name in dict.fromkeys([training, "val"]) if name in dataset.splits
-    }
+    no_training = f"{dataset.folder} has no train split, only: {', '.join(dataset.splits)}."
+    if hold_out and not _training_split(dataset):
+        raise Refusal(no_training)
+    training = _training_split(dataset) or next(iter(dataset.splits))  # A lone test split can be checked.
+    names = dict.fromkeys([training, "val"] if "val" in dataset.splits else [training])
+    splits = {name: _survey(dataset, name) for name in names}
     pairs = [pair for split in splits.values() for pair in split.pairs]
     labels, label_notes = choose_labels(config.data, dataset.folder, pairs)
     usable, findings = _check(splits, labels, config.data.max_unusable, training=True)
-    if not _training_split(dataset):
-        findings.refusals.append(f"{dataset.folder} has no train split, only: {', '.join(dataset.splits)}.")
+    findings.refusals += [] if _training_split(dataset) else [no_training]
 
     notes = _notes(splits, usable) + label_notes
     train, dev = usable.pop(training), usable.get("val", [])
-    if hold_out and "val" not in splits:
+    lacks_dev = hold_out and "val" not in splits
+    if lacks_dev:
         train, dev = _hold_out(train, config.data.dev_fraction)
         notes.append(
-            f"There is no val split, so {count(len(dev), 'image')} of {len(train) + len(dev):,} will be held out."
+            f"There is no val split, so training holds out {count(len(dev), 'image')} to score on."
             if dev
             else "There is no val split and nothing is held out, so scores are on the training images."
         )
-    checks.check_classes(train, labels, findings, splits[training].source, training=True)
-    if "val" in usable:
-        checks.check_classes(dev, labels, findings, splits["val"].source, training=False)
+    checks.check_classes(train, labels, findings, splits[training].path, training=True)
+    checks.check_classes(dev, labels, findings, splits.get("val", splits[training]).path, training=False)
     findings.facts = _facts(train, dev, labels)
-    if hold_out and "val" not in splits:
-        dev = dev or train
+    dev = train if lacks_dev and not dev else dev
     read = functools.partial(read_pair, labels)
     return SceneData(_samples(train), _samples(dev), labels, findings, notes, read)
 
@@ -98,7 +98,9 @@ def load_split(config: ConfigDict, split: str, labels: Labels, label_map: str = 
     dataset = find_dataset(config.data.path, config.data.root)
     name = _split_to_score(dataset, split)
     surveyed = _survey(dataset, name)
-    labels, label_notes = adapt_labels(labels, label_map, dataset.folder, surveyed.pairs)
+    labels, label_notes = adapt_labels(
+        labels, config.data.label_map, label_map, dataset.folder, surveyed.pairs
+    )
     usable, findings = _check({name: surveyed}, labels, config.data.max_unusable, training=False)
     pairs, notes = usable[name], _notes({name: surveyed}, usable) + label_notes
     if split == HELD_OUT != name:
@@ -106,12 +108,12 @@ def load_split(config: ConfigDict, split: str, labels: Labels, label_map: str = 
         findings.usable = len(pairs)
         notes.append(f"Scoring the {count(len(pairs), 'image')} that training holds out.")
         if not pairs:
-            findings.refusals.append(f"training holds nothing out of {surveyed.source}. Use --split={name}.")
+            findings.refusals.append(f"training holds nothing out of {surveyed.path}. Use --split={name}.")
     elif name == UNSPLIT:
         notes.append(
             f"It has no splits, so all of it is scored. If the model trained on it, use --split={HELD_OUT}."
         )
-    checks.check_classes(pairs, labels, findings, surveyed.source, training=False)
+    checks.check_classes(pairs, labels, findings, surveyed.path, training=False)
     return Split(_samples(pairs), findings, notes, functools.partial(read_pair, labels))
 
 
@@ -173,11 +175,10 @@ def _split_to_score(dataset: Dataset, split: str) -> str:
 
 def _survey(dataset: Dataset, name: str) -> _Surveyed:
     listing = dataset.splits[name]()
-    source = f"{dataset.folder} ({listing.source})"
     if not listing.samples and not listing.problems:
-        raise Refusal(f"the {name} split of {source} has no images. Add some, or remove it.")
+        raise Refusal(f"the {name} split ({listing.path}) has no images. Add some, or remove it.")
     pairs, problems = survey(listing.samples, f"Checking {name}")
-    return _Surveyed(dataclasses.replace(listing, problems=listing.problems + problems), pairs, source)
+    return _Surveyed(dataclasses.replace(listing, problems=listing.problems + problems), pairs)
 
 
 def _check(
@@ -190,7 +191,7 @@ def _check(
         findings.problems += listing.problems
         findings.warnings += listing.warnings
         findings.limit_unusable(
-            split.source, listing.problems, len(split.pairs) + len(listing.problems), max_unusable
+            split.path, listing.problems, len(split.pairs) + len(listing.problems), max_unusable
         )
     pairs = [pair for split in splits.values() for pair in split.pairs]
     stray = checks.check_labels(pairs, labels, findings, training=training)
@@ -201,10 +202,9 @@ def _check(
 
 
 def _notes(splits: dict[str, _Surveyed], usable: dict[str, list[Pair]]) -> list[str]:
-    notes = [
-        f"{name}: {count(len(pairs), 'pair')} from {splits[name].listing.source}"
-        for name, pairs in usable.items()
-    ]
+    notes = []
+    for name, pairs in usable.items():
+        notes.append(f"{name.capitalize()}: {count(len(pairs), 'pair')} from {splits[name].listing.source}")
     if turned := sum(pair.turned for pairs in usable.values() for pair in pairs):
         notes.append(
             f"EXIF tags turn {count(turned, 'image')}. Their masks are taken to match them as viewed."

@@ -32,11 +32,11 @@ def check_labels(pairs: list[Pair], labels: Labels, findings: Findings, *, train
             _warn(findings, pair, "JPEG mask", "JPEG changes labels along edges. Export it again as a PNG.")
     flag = _TRAINING_FLAG if training else _SCORING_FLAG
     if stray:
-        first = next(iter(stray))
+        first, values = next(iter(stray.items()))
+        where = f" ({first.sample.where})" if first.sample.where else ""
         lines = [
             f"{len(stray):,} of {count(len(pairs), 'mask')} hold labels outside {expected(labels)}.",
-            f"first: {Finding(first.sample.mask, '', '', first.sample.where)}".removesuffix(": ")
-            + f" has {stray[first]}",
+            f"first: {first.sample.mask}{where} has {values}",
             *_likely_fix(pairs, list(stray), labels, flag, training),
         ]
         findings.refusals.append("\n  ".join(lines))
@@ -85,12 +85,16 @@ def check_classes(
     pairs: list[Pair], labels: Labels, findings: Findings, source: str, *, training: bool
 ) -> None:
     """Refuses a split with nothing to learn or score, and warns of classes that training will never see."""
-    present = class_pixels(pairs, labels) > 0
+    pixels = class_pixels(pairs, labels)
+    present, labelled = pixels > 0, pixels.sum() / max(sum(pair.counts.sum() for pair in pairs), 1)
     if pairs and not present.any():
         findings.refusals.append(
             f"every pixel of every mask in {source} is ignored; first: {pairs[0].sample.mask}\n"
             "  Use a split that has labels, or check --ignore_index and the label map."
         )
+    elif 0 < labelled < 1 / 2:
+        reason = f"{1 - labelled:.0%} of the pixels are ignored. If that is not meant, check the label map."
+        findings.warnings.append(Finding(source, "mostly ignored", reason))
     absent = [name for n, name in enumerate(labels.names) if not present[n] and n != labels.ignore_index]
     if training and present.any() and absent:
         reason = f"{len(absent)} of {len(present)} classes never occur, so they can't be learned: "
@@ -146,8 +150,8 @@ def _likely_fix(pairs: list[Pair], stray: list[Pair], labels: Labels, flag: str,
         if training and classes != 19:
             return [*fixes, "That map has 19 classes, so leave out --num_classes."]
         return fixes + [f"If every value is a class of your own, add --num_classes={highest + 1}."] * training
-    if pixels.keys() <= {0, 1, 255} and classes == 2:
-        return [f"These look like binary masks with 255 as the foreground. Add {flag}=binary."]
+    if pixels.keys() <= {0, 0xFF, 0xFFFF} and classes == 2:
+        return [f"These look like binary masks with {highest} as the foreground. Add {flag}=binary."]
     fixes = []
     if unknown == {classes} and labels.table is None:
         fixes.append(f"If 0 means void and the classes are 1..{classes}, add {flag}=zero_is_void.")
@@ -175,7 +179,7 @@ def _check_foreground(pairs: list[Pair], labels: Labels, findings: Findings, fla
     if pixels_by_value(pairs).keys() == {0, 255}:
         first = next(pair for pair in white + pairs if pair.values[-1] == 255)
         findings.refusals.append(
-            "the masks hold only 0 and 255, and 255 is the ignore label, so all the foreground would be ignored.\n"
+            "the masks hold only 0 and 255. As 255 is the ignore label, the foreground would be ignored.\n"
             f"  first: {first.sample.mask} has {list_values(first.values, first.counts)}\n"
             f"  Add {flag}=binary, which reads 255 as class 1."
         )

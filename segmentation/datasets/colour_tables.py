@@ -1,5 +1,6 @@
 """Files that give each class the colour that it has in the masks."""
 
+import csv
 import dataclasses
 import json
 import re
@@ -14,9 +15,17 @@ from segmentation.labels import VOID, Labels
 USUAL_NAMES = ("class_dict.csv", "label_colors.txt", "labelmap.txt", "colours.txt", "colors.txt")
 
 _VOID_NAME = re.compile(r"_*(void|ignored?|unlabell?ed)_*", re.I)
+_DELIMITERS = ",;|\t"
+_MAX_LINE = 10_000
 _HEX = re.compile(r"#([0-9a-f]{2})([0-9a-f]{2})([0-9a-f]{2})\b", re.I)
 _NUMBER = re.compile(r"-?[0-9]{1,9}(\.0+)?")
-_CHANNELS = {"r": "r", "red": "r", "g": "g", "green": "g", "b": "b", "blue": "b"}
+_COLUMNS = {
+    "name": re.compile(r"(class|label|category)?[ _]?name|class|label|category"),
+    "id": re.compile(r"(class|label|category)?[ _]?(id|index|number)"),
+    "red": re.compile("r|red"),
+    "green": re.compile("g|green"),
+    "blue": re.compile("b|blue"),
+}
 _FORM = "Give each line a class and its colour in 0..255, as `road 128 64 128` or `road #804080`."
 
 
@@ -30,14 +39,16 @@ class _Row:
 def read_colour_table(path: Path, num_classes: int = 0, ignore_index: int = 255) -> Labels:
     """Classes in the order of their rows, or of their numbers. Rows with one name are one class.
 
-    A row named void, ignore or unlabelled is ignored, unless `num_classes` counts it.
+    A row named void, ignore or unlabelled is ignored, unless `num_classes` counts it or one class is left.
     """
     rows = _rows(path)
-    if len(rows) < 2:
-        raise Refusal(f"{path} is not a table of two or more colours. {_FORM}")
-    rows = _in_class_order(rows, ignore_index)
+    rows = _in_class_order(rows, ignore_index) if rows else []
     every_name = list(dict.fromkeys(row.name for row in rows))
-    names = [name for name in every_name if num_classes == len(every_name) or not _VOID_NAME.fullmatch(name)]
+    if len(every_name) < 2:
+        raise Refusal(f"{path} is not a table of two or more classes. {_FORM}")
+    names = [name for name in every_name if not _VOID_NAME.fullmatch(name)]
+    if len(names) < 2 or num_classes == len(every_name):
+        names = every_name
     table: dict[int, int] = {}
     palette: dict[int, int] = {}
     for row in rows:
@@ -56,24 +67,21 @@ def read_colour_table(path: Path, num_classes: int = 0, ignore_index: int = 255)
 
 def _rows(path: Path) -> list[_Row]:
     rows: list[_Row] = []
-    order = "rgb"
+    columns: dict[str, int] = {}
     for where, line in _lines(path):
-        if line.lstrip().startswith("#") and not _HEX.match(line.lstrip()):
+        if len(line) > _MAX_LINE:
+            raise Refusal(f"{where} is longer than {_MAX_LINE:,} characters. {_FORM}")
+        line = unicodedata.normalize("NFC", line.strip(" "))
+        if (line.startswith("#") and not _HEX.match(line)) or not line.strip(_DELIMITERS + '" '):
             continue
-        cells = _cells(_HEX.sub(lambda found: " ".join(str(int(part, 16)) for part in found.groups()), line))
-        numbers = [int(float(cell)) for cell in cells if _NUMBER.fullmatch(cell)]
-        words = [cell for cell in cells if not _NUMBER.fullmatch(cell)]
-        channels = "".join(_CHANNELS.get(word.lower(), "") for word in words)
-        if sorted(channels) == ["b", "g", "r"] and not numbers:
-            order = channels
-        elif len(numbers) == len(rows[0].numbers if rows else numbers) and len(numbers) in (3, 4):
-            rows.append(_Row(where, unicodedata.normalize("NFC", " ".join(words)), numbers))
-        elif (rows and cells) or (len(numbers) > 1 and len(words) < 2) or len(numbers) > 4:  # Else a title.
+        if header := _header(line):
+            columns = header
+            continue
+        name, numbers = _by_column(line, columns) if columns else _by_sight(line)
+        if len(numbers) in ([len(rows[0].numbers)] if rows else [3, 4]):
+            rows.append(_Row(where, name, numbers))
+        elif rows or columns or len(numbers) > 1:  # Else it is a title.
             raise Refusal(f"{where} can't be read as a class and its colour: {line[:80]!r}. {_FORM}")
-    if order != "rgb":
-        raise Refusal(
-            f"{path} has its channels in the order {order.upper()}. Put red, green and blue in that order."
-        )
     return rows
 
 
@@ -89,14 +97,44 @@ def _lines(path: Path) -> list[tuple[str, str]]:
     return [(f"{path} ({name})", f"{name}\t{json.dumps(colour)}") for name, colour in members]
 
 
-def _cells(line: str) -> list[str]:
-    """The line's fields. A number is a field of its own, unless delimiters keep it in a name: `zone 1,0,0,9`."""
-    fields = [field.strip().strip("'\"()[] ") for field in re.split(r"[,;:|\t]", line)]
+def _fields(line: str) -> list[str]:
+    delimiter = max(_DELIMITERS, key=line.count)
+    if delimiter not in line:
+        return line.split()
+    return [field.strip() for field in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+
+
+def _header(line: str) -> dict[str, int]:
+    """The position of each known column, if the line names the three channels."""
+    columns: dict[str, int] = {}
+    for position, field in enumerate(_fields(line.lower())):
+        for column, pattern in _COLUMNS.items():
+            if pattern.fullmatch(field):
+                columns[column] = position
+    return columns if columns.keys() >= {"red", "green", "blue"} else {}
+
+
+def _by_column(line: str, columns: dict[str, int]) -> tuple[str, list[int]]:
+    """A row's name and numbers, or no numbers if one of them is not whole."""
+    fields = dict(enumerate(_fields(line)))
+    texts = [
+        fields.get(columns[column], "") for column in ("id", "red", "green", "blue") if column in columns
+    ]
+    others = [text for position, text in fields.items() if text and position not in columns.values()]
+    name = fields.get(columns["name"], "") if "name" in columns else " ".join(others)
+    return name, [int(float(text)) for text in texts] if all(map(_NUMBER.fullmatch, texts)) else []
+
+
+def _by_sight(line: str) -> tuple[str, list[int]]:
+    """A row's name and numbers. Delimiters keep a number inside a name, as in `zone 1,0,0,9`."""
+    line = _HEX.sub(lambda found: " ".join(str(int(part, 16)) for part in found.groups()), line)
+    fields = [field.strip("'\"()[] ") for field in re.split(f"[:{_DELIMITERS}]", line)]
     cells = []
     for field in filter(None, fields):
         parts = [part.strip("'\"()[]") for part in field.split()]
         cells += parts if sum(map(bool, fields)) == 1 or all(map(_NUMBER.fullmatch, parts)) else [field]
-    return cells
+    words = [cell for cell in cells if not _NUMBER.fullmatch(cell)]
+    return " ".join(words), [int(float(cell)) for cell in cells if _NUMBER.fullmatch(cell)]
 
 
 def _in_class_order(rows: list[_Row], ignore_index: int) -> list[_Row]:

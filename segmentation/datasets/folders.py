@@ -77,7 +77,7 @@ def find_folders(root: Path) -> dict[str, Folders]:
 def pair_folders(folders: Folders, root: Path) -> Listing:
     """Every image with its mask. A file with no partner is a problem."""
     images, masks = _index(folders)
-    listing = Listing(_source(folders, root))
+    listing = Listing(folders.masks, _source(folders, root))
     for key in sorted(images.keys() | masks.keys()):
         _add_pair(listing, folders, images.get(key, []), masks.get(key, []))
     return listing
@@ -86,14 +86,19 @@ def pair_folders(folders: Folders, root: Path) -> Listing:
 def pair_names(path: Path, folders: Folders, root: Path) -> Listing:
     """The pairs in `folders` that the list at `path` names, one a line, as Pascal VOC's lists do."""
     images, masks = _index(folders)
-    listing = Listing(f"{_source(folders, root)}, named in {path.name}")
+    listing = Listing(path, f"{_source(folders, root)}, named in {path.name}")
     for number, line in read_lines(path):
         name, where = re.split("[,;\t]", line)[0].strip().strip('"'), f"{path}:{number}"
         stems = _stem(line.strip()), _stem(name), _stem(name).rpartition("/")[2]
         keys = [*stems, *(_IMAGE_MARK.sub("", stem) for stem in stems)]
         if key := next((key for key in keys if key in images or key in masks), None):
             _add_pair(listing, folders, images.get(key, []), masks.get(key, []), where)
-        elif not (name.startswith("#") or _NAME_HEADER.fullmatch(name)):
+        elif name.startswith("#") or _NAME_HEADER.fullmatch(name):
+            continue
+        elif " " in name and not listing.samples and not listing.problems:
+            reason = f"{name[:60]!r} names no image, so it is taken for a title."
+            listing.warnings.append(Finding(str(path), "skipped line", reason, where))
+        else:
             reason = f"no image or mask is named {name[:120]!r}."
             listing.problems.append(Finding(str(folders.images / name[:255]), "missing file", reason, where))
     return listing

@@ -17,7 +17,7 @@ from segmentation.labels import VOID, Labels
 MAX_CLASSES = 65_535
 
 _TWO_CLASSES = {
-    "binary": {0: 0, 1: 1, 255: 1},
+    "binary": {0: 0, 1: 1, 0xFF: 1, 0xFFFF: 1},
     "threshold": {COLOUR | grey * 0x010101: int(grey > 127) for grey in range(256)},
 }
 NAMES = ("auto", "none", "zero_is_void", *_TWO_CLASSES, *PUBLISHED)
@@ -51,11 +51,16 @@ def choose_labels(data: ConfigDict, folder: Path, pairs: list[Pair]) -> tuple[La
     return dataclasses.replace(labels, names=names or labels.names), notes
 
 
-def adapt_labels(labels: Labels, name: str, folder: Path, pairs: list[Pair]) -> tuple[Labels, list[str]]:
-    """A trained model's `labels`, set to read masks that may be stored unlike those that it learned from."""
+def adapt_labels(
+    labels: Labels, trained_with: str, name: str, folder: Path, pairs: list[Pair]
+) -> tuple[Labels, list[str]]:
+    """A trained model's `labels`, set to read masks that may be stored unlike those that it learned from.
+
+    `trained_with` is the label map in its config, and `name` the one asked for now.
+    """
     count = len(labels.names)
     if name == "auto":
-        name = _other_map(labels, pairs)
+        name = "" if trained_with == "none" and _fit(labels, pairs) else _other_map(labels, pairs)
     if not name:
         return labels, []
     found = _label_map(name, count, labels.ignore_index, folder, pairs)
@@ -146,24 +151,34 @@ def _published_name(pairs: list[Pair], given: int) -> str:
     """The public data set that the masks are from, or "none"."""
     if not pairs or _in_colour(pairs):
         return "none"
-    for name, pattern in published.OWN_NAMES.items():
-        if all(pattern.search(pair.sample.mask) for pair in pairs):
-            return name
-    highest = max(pixels_by_value(pairs).keys() - {255}, default=0)
+    pixels = pixels_by_value(pairs)
+    named = {
+        name: sum(bool(pattern.search(pair.sample.mask)) for pair in pairs)
+        for name, pattern in published.OWN_NAMES.items()
+    }
+    if named["cityscapes"] and named["cityscapes_train_ids"]:
+        raise Refusal(
+            f"{named['cityscapes']:,} masks are Cityscapes labelIds and {named['cityscapes_train_ids']:,} "
+            "are labelTrainIds, which number the classes differently. Use one kind for every split."
+        )
+    # ADE20K has no 255. Masks that do were renumbered from 0 by another toolkit, and keep their names.
+    candidates = [name for name in PUBLISHED if not (name == "ade20k" and 255 in pixels)]
+    if name := next((name for name in candidates if named[name] == len(pairs)), ""):
+        return name
+    highest = max(pixels.keys() - {255}, default=0)
     for name, pattern in published.OWN_FOLDERS.items():
-        labels = PUBLISHED[name]
-        last = max(value for value in labels.table or () if value < 255)
-        fits = given == len(labels.names) if given else highest == last
-        if fits and all(pattern.search(pair.sample.mask) for pair in pairs):
+        last = max(value for value in PUBLISHED[name].table or () if value < 255)
+        fits = given == len(PUBLISHED[name].names) if given else highest == last
+        if name in candidates and fits and all(pattern.search(pair.sample.mask) for pair in pairs):
             return name
     return "none"
 
 
 def _hold_train_ids(pairs: list[Pair]) -> bool:
-    name = _published_name(pairs, 0)
-    if name.startswith("cityscapes"):
-        return name == "cityscapes_train_ids"
-    return published.look_like_train_ids(pixels_by_value(pairs))
+    if all(published.OWN_NAMES["cityscapes"].search(pair.sample.mask) for pair in pairs):
+        return False
+    pixels = pixels_by_value(pairs)
+    return _published_name(pairs, 0) == "cityscapes_train_ids" or published.look_like_train_ids(pixels)
 
 
 def _other_map(labels: Labels, pairs: list[Pair]) -> str:
@@ -174,17 +189,24 @@ def _other_map(labels: Labels, pairs: list[Pair]) -> str:
     name = _published_name(pairs, count)
     if name in PUBLISHED and len(PUBLISHED[name].names) == count:
         return "cityscapes_train_ids" if name == "cityscapes" and _hold_train_ids(pairs) else name
+    if count == 150 and 255 in pixels and published.OWN_NAMES["ade20k"].search(pairs[0].sample.mask):
+        return "none"
     if count == 19 and published.look_like_label_ids(pixels):
         return "cityscapes"
     if _reads_label_ids(labels.table) and published.look_like_train_ids(pixels):
         return "cityscapes_train_ids"
-    if labels.by_colour and not _fit(labels, pairs):
+    if labels.by_colour and (not _fit(labels, pairs) or (count == 2 and _hold_zero_and_one(pairs))):
         return "none"
     return ""
 
 
 def _reads_label_ids(table: Mapping[int, int] | None) -> bool:
     return table is not None and table.items() >= dict(PUBLISHED["cityscapes"].table or {}).items()
+
+
+def _hold_zero_and_one(pairs: list[Pair]) -> bool:
+    """Whether the masks are class numbers, which would all look black."""
+    return pixels_by_value(pair for pair in pairs if pair.palette is None).keys() == {0, 1}
 
 
 def _fit(labels: Labels, pairs: list[Pair]) -> bool:

@@ -12,7 +12,7 @@ from segmentation.datasets.pair_lists import holds_pairs, read_pair_list
 from segmentation.datasets.sample import UNSPLIT, Listing, split_named
 
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")  # In order of preference.
-_LIST_FOLDERS = (".", "ImageSets/Segmentation", "splits")
+_LIST_FOLDERS = (".", "ImageSets/Segmentation", "splits", "lists", "list")
 _WHOLE_LISTS = ("metadata", "pairs")
 _MAX_WRAPPERS = 2  # Archives unpack to folders such as VOCdevkit/VOC2012.
 
@@ -58,24 +58,26 @@ def _search(folder: Path, data_root: str, depth: int) -> list[Dataset]:
 def _recognise(root: Path, data_root: str) -> Dataset | None:
     """Lists come before folders: whoever wrote one chose which pairs to use."""
     folders = find_folders(root)
+    splits: dict[str, Callable[[], Listing]] = {
+        split: functools.partial(pair_folders, pair, root) for split, pair in folders.items()
+    }
     for place in _LIST_FOLDERS if folders else _LIST_FOLDERS[:1]:
-        lists: dict[str, Path] = {}
+        listed: dict[str, Callable[[], Listing]] = {}
         for file in _lists_in(root / place):
             if split := split_named(re.sub("[_-](list|pairs)$", "", file.stem)):
-                lists.setdefault(split, file)
-        if lists:
-            read = functools.partial(_read_split, root, folders, data_root)
-            return Dataset(
-                root, {split: functools.partial(read, split, file) for split, file in lists.items()}
-            )
+                listed.setdefault(
+                    split, functools.partial(_read_split, file, split, root, folders, data_root)
+                )
+        if listed:
+            splits.pop(UNSPLIT, None)
+            return Dataset(root, splits | listed)
     for file in _lists_in(root):
         if file.stem.lower() in _WHOLE_LISTS and holds_pairs(file):
             dataset = _whole_list(file, data_root)
             # A list that doesn't tell the splits apart must not mix folders that do.
             if UNSPLIT not in dataset.splits or folders.keys() <= {UNSPLIT}:
                 return dataset
-    splits = {split: functools.partial(pair_folders, pair, root) for split, pair in folders.items()}
-    return Dataset(root, dict(splits)) if splits else None
+    return Dataset(root, splits) if splits else None
 
 
 def _lists_in(folder: Path) -> list[Path]:
@@ -88,10 +90,10 @@ def _whole_list(path: Path, data_root: str) -> Dataset:
     return Dataset(path.parent, {split: functools.partial(splits.__getitem__, split) for split in splits})
 
 
-def _read_split(root: Path, folders: dict[str, Folders], data_root: str, split: str, path: Path) -> Listing:
+def _read_split(path: Path, split: str, root: Path, folders: dict[str, Folders], data_root: str) -> Listing:
     if (among := folders.get(split) or folders.get(UNSPLIT)) and not holds_pairs(path):
         return pair_names(path, among, root)
-    listings = read_pair_list(path, data_root)
+    listings = read_pair_list(path, data_root, root)
     if len(listings) > 1:
         raise Refusal(
             f"{path} is named for one split, but its rows name several: {', '.join(listings)}. "

@@ -16,7 +16,7 @@ MAX_LINE = 20_000  # Characters. Linux allows a path 4,096 bytes.
 
 _DELIMITERS = "\t;,|"
 _MASK_WORDS = re.compile(r"mask|label|annot|seg|target|truth|(?<![a-z])(gt|ann)(?![a-z])")
-_IMAGE_WORDS = re.compile(r"image|img|photo|picture|input|rgb|frame")
+_IMAGE_WORDS = re.compile(r"image|img|photo|picture|input|rgb|frame|file|path")
 _SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 _SUFFIX = "|".join(map(re.escape, SUFFIXES))
 # Between spaces, a name is quoted, or runs up to the first image suffix that ends a word.
@@ -35,11 +35,11 @@ def holds_pairs(path: Path) -> bool:
     return any(len(_pictures(_cells(line, f"{path}:{number}"))) > 1 for number, line in read_lines(path))
 
 
-def read_pair_list(path: Path, data_root: str = "") -> dict[str, Listing]:
-    """The list's pairs by the value of its `split` column; without one, all under UNSPLIT."""
-    resolve = _resolver(path.parent, data_root)
+def read_pair_list(path: Path, data_root: str = "", home: Path | None = None) -> dict[str, Listing]:
+    """The list's pairs by split, or all under UNSPLIT. `home` is the data set's folder, if another."""
+    resolve = _resolver(path.parent, home or path.parent, data_root)
     splits: dict[str, Listing] = {}
-    header, prose = None, []
+    header, warnings = None, []
     for number, line in read_lines(path):
         where = f"{path}:{number}"
         cells = _cells(line, where, header)
@@ -48,11 +48,15 @@ def read_pair_list(path: Path, data_root: str = "") -> dict[str, Listing]:
             if found := _header(line):
                 header = found
             elif splits and line.strip(_DELIMITERS + ' "') and not _is_comment(line):
-                prose.append(Finding(str(path), "skipped line", f"{line[:60]!r} names no image.", where))
+                warnings.append(Finding(str(path), "skipped line", f"{line[:60]!r} names no image.", where))
             continue
         if _is_comment(line) and not (pictures and Path(resolve(cells[pictures[0]])).is_file()):
             continue
-        listing = splits.setdefault(_split(cells, header, where), Listing(path.name))
+        split = _split(cells, header, where)
+        if split not in splits and split != UNSPLIT and not split_named(split):
+            reason = f"rows of the split {split!r} are not trained on, as it is not train or val."
+            warnings.append(Finding(str(path), "unknown split", reason, where))
+        listing = splits.setdefault(split, Listing(path, path.name))
         if len(pictures) > 1:
             image, mask = _roles(pictures, header, where)
             listing.samples.append(Sample(resolve(cells[image]), resolve(cells[mask]), where=where))
@@ -66,14 +70,14 @@ def read_pair_list(path: Path, data_root: str = "") -> dict[str, Listing]:
         raise Refusal(
             f"{path} lists no images. Give each line an image and its mask: images/1.jpg masks/1.png"
         )
-    next(iter(splits.values())).warnings += prose
+    next(iter(splits.values())).warnings += warnings
     return splits
 
 
-def _resolver(folder: Path, data_root: str) -> Callable[[str], str]:
-    resolver = Resolver(folder, data_root)
+def _resolver(folder: Path, home: Path, data_root: str) -> Callable[[str], str]:
+    usual, from_home = Resolver(folder, data_root), Resolver(home)
     # The lists of the Caffe DeepLab start with a slash, yet are relative: /JPEGImages/1.jpg.
-    return lambda name: resolver.find(name) or Resolver(folder).find(name.lstrip("/")) or resolver(name)
+    return lambda name: usual.find(name) or from_home.find(name.lstrip("/")) or usual(name)
 
 
 def _is_comment(line: str) -> bool:
@@ -86,7 +90,7 @@ def _pictures(cells: list[str]) -> list[int]:
 
 def _delimited(line: str, delimiter: str) -> list[str]:
     cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    if len(_pictures(cells)) < len(_pictures(line.split(delimiter))):  # A stray quote swallowed a column.
+    if line.count('"') % 2:  # A lone quote is text, and must not swallow the columns after it.
         cells = line.split(delimiter)
     return [cell[1:-1] if cell[:1] == cell[-1:] == "'" else cell for cell in map(str.strip, cells)]
 
@@ -95,9 +99,8 @@ def _cells(line: str, where: str, header: _Header | None = None) -> list[str]:
     """The line cut at whichever delimiter sets two image names apart, so that paths may hold the others."""
     if len(line) > MAX_LINE:
         raise Refusal(f"{where} is longer than {MAX_LINE:,} characters. Put one pair on each line.")
-    if header and header.delimiter and header.delimiter in line:
-        return _delimited(line, header.delimiter)
-    readings = [_delimited(line, delimiter) for delimiter in _DELIMITERS if delimiter in line]
+    delimiters = dict.fromkeys((header.delimiter if header else "") + _DELIMITERS)
+    readings = [_delimited(line, delimiter) for delimiter in delimiters if delimiter in line]
     # Rows that a spreadsheet kept in one cell end in empty columns.
     readings.append(["".join(groups) for groups in _SPACED.findall(line.strip().rstrip(_DELIMITERS))])
     return max(readings, key=lambda cells: min(len(_pictures(cells)), 2))
@@ -109,15 +112,14 @@ def _header(line: str) -> _Header | None:
     delimiter = max(_DELIMITERS, key=line.count)
     if delimiter in line:
         names = _delimited(line, delimiter)
-        is_header = sum(map(bool, names)) > 1
     else:
         delimiter, names = "", line.replace('"', "").split()
-        roles = [
-            _MASK_WORDS.search(name) or _IMAGE_WORDS.search(name) or name in _SPLIT_COLUMNS for name in names
-        ]
-        is_header = len(names) > 1 and all(roles)
-    has_role = any(_MASK_WORDS.search(name) or name in _SPLIT_COLUMNS for name in names)
-    return _Header(delimiter, names) if is_header and has_role else None
+    masks = [name for name in names if _MASK_WORDS.search(name)]
+    images = [name for name in names if name not in masks and _IMAGE_WORDS.search(name)]
+    splits = [name for name in names if name in _SPLIT_COLUMNS]
+    if not delimiter and len(masks + images + splits) < len(names):
+        return None
+    return _Header(delimiter, names) if (masks and images) or (splits and len(names) > 2) else None
 
 
 def _roles(pictures: list[int], header: _Header | None, where: str) -> tuple[int, int]:
@@ -142,7 +144,7 @@ def _split(cells: list[str], header: _Header | None, where: str) -> str:
     names = header.names if header else []
     column = next((names.index(name) for name in _SPLIT_COLUMNS if name in names), None)
     if column is None:
-        return UNSPLIT
+        return UNSPLIT if header else next(filter(None, map(split_named, cells)), UNSPLIT)
     if column >= len(cells) or not cells[column] or column in _pictures(cells):
         raise Refusal(
             f"{where} has no value in its `{names[column]}` column. "

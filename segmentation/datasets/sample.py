@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from pathlib import Path
 
 from common.findings import Finding
 
@@ -28,7 +29,8 @@ class Sample:
 class Listing:
     """One split's pairs, before any image is opened."""
 
-    source: str  # The list or the folders, for messages.
+    path: Path  # The list, or else the folder of masks.
+    source: str  # The list or the folders in a few words, for the start-up summary.
     samples: list[Sample] = dataclasses.field(default_factory=list)
     problems: list[Finding] = dataclasses.field(default_factory=list)  # One for each broken pair.
     warnings: list[Finding] = dataclasses.field(default_factory=list)

@@ -40,7 +40,9 @@ def survey(samples: list[Sample], label: str) -> tuple[list[Pair], list[Finding]
     pairs, problems = [], []
     for sample, result in zip(samples, results, strict=True):
         if isinstance(result, BadFile):
-            problems.append(Finding(result.file, result.kind, result.reason, sample.where))
+            moved = " If the list is from another machine, add --data_root." if sample.where else ""
+            reason = result.reason + (moved if result.kind == "missing file" else "")
+            problems.append(Finding(result.file, result.kind, reason, sample.where))
         else:
             pairs.append(_pair(sample, **result))
     return pairs, problems
