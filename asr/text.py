@@ -27,6 +27,7 @@ _UNSPACED = "\u3005\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"  # Han and k
 
 _GAP = "\0"  # Stands where punctuation was, until its neighbours decide whether that is a space.
 _GAP_IN_UNSPACED = re.compile(f"(?<=[{_UNSPACED}]){_GAP}+(?=[{_UNSPACED}])")
+_TERMINAL_COLOUR = re.compile(r"\x1b\[[\d;]*m")  # In transcripts that a program printed.
 _WORD_MARK = re.compile(f"[{_WORD_MARKS}]")
 _LOOSE_JOINERS = re.compile(f"(?<![^ ])[{_JOINERS}]+")
 
@@ -45,7 +46,7 @@ class Normalizer:
     language: str = ""
 
     def __call__(self, text: str) -> str:
-        text = unicodedata.normalize("NFC", text.translate(_PLAIN))
+        text = unicodedata.normalize("NFC", _TERMINAL_COLOUR.sub("", text).translate(_PLAIN))
         if self.lowercase:
             if self.language.lower().replace("_", "-").partition("-")[0] in ("tr", "az"):
                 text = text.replace("I", "ı")

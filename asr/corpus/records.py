@@ -25,6 +25,7 @@ NAMES = {
         "speaker": "speaker speaker_id client_id spk spk_id",
     }.items()
 }
+_GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
 def plain_name(key: str) -> str:
@@ -40,31 +41,30 @@ def roles(keys: tuple[str, ...]) -> dict[str, str]:
 
 
 class Records:
-    """Reads the records of the list at `path`."""
+    """Reads the records of the list at `path`. `decimal_commas` settles that 1,250 is not over a thousand."""
 
-    def __init__(self, path: Path, data_root: str) -> None:
+    def __init__(self, path: Path, data_root: str, *, decimal_commas: bool = False) -> None:
         self._path, self._resolve = path, Resolver(path.parent, data_root)
         # Common Voice and LJSpeech list bare names, and keep the audio in a folder beside the list.
         places = [path.parent, Path(data_root)] if data_root else [path.parent]
         self._folders = [f"{name}/" for name in ("clips", "wavs") if any((p / name).is_dir() for p in places)]
+        self._decimal_commas = decimal_commas
         self._tarred = path.name.startswith("tarred_audio")
 
     def utterance(self, record: Mapping[str, Any], where: str) -> Utterance:
-        fields = {role: record[key] for role, key in roles(tuple(record)).items()}
+        keys = roles(tuple(record))
+        fields = {role: record[key] for role, key in keys.items()}
         audio, text, speaker = fields.get("audio"), fields.get("text"), fields.get("speaker")
         if isinstance(audio, dict):  # Hugging Face's {"path": ..., "bytes": ...}.
             audio = audio.get("path")
         if not isinstance(audio, str) or not audio.strip():
             unnamed = Utterance(str(self._path), text if isinstance(text, str) else "", where=where)
-            return unnamed.failed("malformed line", _lacks("audio path", "audio_filepath", record))
+            return unnamed.failed("malformed line", _lacks("audio", record))
         file = self._locate(audio.strip(), record.get("shard_id"))
         if not isinstance(text, str):
-            return Utterance(file, where=where).failed("no transcript", _lacks("transcript", "text", record))
+            return Utterance(file, where=where).failed("no transcript", _lacks("text", record))
         try:
-            start, end, duration = (
-                None if fields.get(role) in (None, "") else seconds(fields[role], role)
-                for role in ("start", "end", "duration")
-            )
+            start, end, duration = self._times(record, keys)
         except ValueError as error:
             return Utterance(file, text, where=where).failed("bad time", str(error))
         utterance = Utterance(file, text, duration or 0.0, str(speaker or "").strip(), where)
@@ -84,6 +84,17 @@ class Records:
                 if path := self._resolve.find(folder + name + suffix):
                     return path
         return self._resolve(name if "/" in name or not self._folders else self._folders[0] + name)
+
+    def _times(self, record: Mapping[str, Any], keys: dict[str, str]) -> list[float | None]:
+        """The start, end and duration, each None where the record gives none."""
+        times: list[float | None] = []
+        for role in "start", "end", "duration":
+            value = record[keys[role]] if role in keys else None
+            # A misread duration is caught against the audio. A misread start would just cut other speech.
+            if value and role != "duration" and not self._decimal_commas and _GROUPED.fullmatch(str(value)):
+                raise ValueError(f"its {keys[role]} {value} could be decimals or thousands. Write a point.")
+            times.append(None if value in (None, "") else seconds(value, keys[role]))
+        return times
 
     def _locate(self, name: str, shard: object) -> str:
         if (shard is None and not self._tarred) or not self._shards:
@@ -111,6 +122,8 @@ class Records:
         return holders
 
 
-def _lacks(what: str, example: str, record: Mapping[str, Any]) -> str:
+def _lacks(role: str, record: Mapping[str, Any]) -> str:
+    if key := roles(tuple(record)).get(role):
+        return f"its {key} is empty, or is not a string."
     keys = ", ".join(list(record)[:12])[:200] or "none"
-    return f"the line has no {what}. Give it as a string named {example}; the line's fields are: {keys}."
+    return f"the line has no {role} field. Name it {NAMES[role][0]}; the line's fields are: {keys}."

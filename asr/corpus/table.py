@@ -8,6 +8,7 @@ from pathlib import Path
 
 from asr.corpus.records import NAMES, Records, plain_name, roles
 from asr.corpus.utterance import AUDIO_SUFFIXES, Utterance, is_audio_name
+from common.console import count
 from common.errors import Refusal
 from common.lists import read_lines
 
@@ -21,7 +22,7 @@ def read(path: Path, data_root: str) -> Iterator[Utterance]:
     lines = read_lines(path)
     top = list(itertools.islice(lines, _MAX_TITLE_LINES))
     delimiter, header, skip = _layout(path, top)
-    records, needed = Records(path, data_root), roles(tuple(header))
+    records, needed = Records(path, data_root, decimal_commas=delimiter != ","), roles(tuple(header))
     narrowest = 1 + max(header.index(needed[role]) for role in needed if role != "speaker")
     named = 1 + max(index for index, name in enumerate(header) if name.strip())
     widest = 0
@@ -35,9 +36,8 @@ def read(path: Path, data_root: str) -> Iterator[Utterance]:
             yield records.utterance(dict(zip(header, cells, strict=False)), where)
         else:
             file = next((records.locate(cell) for cell in cells if is_audio_name(cell)), str(path))
-            reason = (
-                f"the row has {len(cells)} cells, not {len(header)}. Quote a cell that holds {delimiter!r}."
-            )
+            size = count(len(cells), "cell")
+            reason = f"the row has {size}, not {len(header)}. Quote a cell that holds {delimiter!r}."
             yield Utterance(file, where=where).failed("malformed line", reason)
 
 

@@ -151,6 +151,11 @@ def test_an_unquoted_delimiter_never_shortens_a_transcript(folder):
     assert [kind for _, kind in pairs(got)] == ["fine", *["malformed line"] * 3]
 
 
+def test_a_comma_that_could_mark_thousands_is_not_guessed_at(folder):
+    assert read(folder, "path;text;offset\na.wav;a;1,250")[0].offset == 1.25
+    assert "offset 1,250 could be" in read(folder, 'path,text,offset\na.wav,a,"1,250"')[0].fault.reason
+
+
 def test_tables_without_a_header(tmp_path):
     assert pairs(read(tmp_path, "a.wav\tyes, please\nb.wav\tno")) == [
         ("a.wav", "yes, please"),

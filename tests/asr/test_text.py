@@ -28,6 +28,7 @@ AWKWARD = st.text(st.sampled_from("aIİiıΣß '’·.-,\u0301\u0307\u200c\u200d
         ("ශ්\u200dරී", "ශ්\u200dරී"),
         ("你好，世界。ＡＢＣ１２　ｶﾞｰ", "你好世界 abc12 ガー"),
         ("안녕, 세상", "안녕 세상"),
+        ("\x1b[32mgreen\x1b[0m", "green"),
         ("Col·legi", "col·legi"),
         ("Ինչպե՞ս", "ինչպես"),
         ("soft\u00adware 10²", "software 10²"),
