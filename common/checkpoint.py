@@ -29,6 +29,7 @@ class Checkpoints:
         best = policies.BestN(get_metric_fn=_score, n=1, keep_checkpoints_without_metrics=False)
         options = ocp.CheckpointManagerOptions(
             preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(keep), best]),
+            best_fn=_score,  # Orbax stores no metrics without one.
             create=keep is not None,
             cleanup_tmp_directories=keep is not None,
         )

@@ -89,8 +89,11 @@ class BatchNorm(nnx.Module):
         y, (mean, variance, count) = norm.batch_norm(x, scale, bias, mask, self.epsilon, mode.axis)
         # A single value has no spread, so it must not pull the running statistics.
         rate = jnp.where(count > 1, 1 - self.momentum, 0)
-        self.mean[...] += rate * (mean - self.mean[...])
-        self.variance[...] += rate * (variance * count / jnp.maximum(count - 1, 1) - self.variance[...])
+        for running, measured in (
+            (self.mean, mean),
+            (self.variance, variance * count / jnp.maximum(count - 1, 1)),
+        ):
+            running.set_value(running[...] + rate * (measured - running[...]))
         return y
 
 

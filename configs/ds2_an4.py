@@ -15,4 +15,6 @@ def get_config() -> ConfigDict:
     config = ds2.get_config()
     config.num_epoch = 80
     config.eval_every = config.checkpoint_every = 500
+    config.augment.time_masks = 2.0
+    config.model.dropout = 0.2
     return config

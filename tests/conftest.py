@@ -1,10 +1,17 @@
 """Four fake CPU devices, caches of the tests' own, and the real data where it is at hand."""
 
+import contextlib
+import io
+import json
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 from hypothesis import settings
+
+from common import command
+from common.console import log
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -31,3 +38,41 @@ def real_data():
             f"no real data at {folder}: set KEEL_TEST_DATA"
         )
     return folder
+
+
+class Ran(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture(scope="session")
+def keel():
+    """Runs a command's module in this process, which spares each test the import of JAX."""
+
+    def run(module, *argv, status=0):
+        out, err = io.StringIO(), io.StringIO()
+        takes_arguments = module.__name__.endswith(("transcribe", "predict"))
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            code = command.run(
+                module.main,
+                module.FLAGS,
+                module.__doc__,
+                list(map(str, argv)),
+                takes_arguments=takes_arguments,
+            )
+        assert code == status, err.getvalue()
+        return Ran(code, out.getvalue(), err.getvalue())
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def _quiet_again():
+    """A command takes over Keel's logger, which `caplog` in a later test needs back."""
+    yield
+    log.handlers, log.propagate = [], True

@@ -77,13 +77,19 @@ def _forward(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int) -> 
 def _backward(stride: Stride, dilation: int, saved: tuple, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, kernel = saved
     x, dy = lax.optimization_barrier((x, dy))
-    sums = [jnp.sum(tap * dy, (0, 1, 2)) for _, _, tap in _taps(x, kernel, stride, dilation)]
+
+    def row_gradient(row: tuple[jax.Array, jax.Array]) -> jax.Array:
+        taps = _taps(row[0][None], kernel, stride, dilation)
+        return jnp.stack([jnp.sum(tap * row[1], (0, 1, 2)) for _, _, tap in taps])
+
+    # XLA copies each tap before it sums it. A row at a time, the copies stay in the CPU's cache.
+    d_kernel = lax.map(row_gradient, (x, dy)).sum(0).reshape(kernel.shape)
     # The input's gradient is the same convolution with the kernel flipped, once dy is spread out
     # to the places that the stride picked.
     gaps = [(0, (n - 1) % step, step - 1) for n, step in zip(x.shape[1:3], stride, strict=True)]
     spread = lax.pad(dy, jnp.zeros((), dy.dtype), [(0, 0, 0), *gaps, (0, 0, 0)])
     dx = _shifted_depthwise(spread, kernel[::-1, ::-1], (1, 1), dilation)
-    return dx, jnp.stack(sums).reshape(kernel.shape)
+    return dx, d_kernel
 
 
 _shifted_depthwise.defvjp(_forward, _backward)

@@ -1,0 +1,193 @@
+"""The speech commands, as a user runs them."""
+
+import json
+
+import jiwer
+import numpy as np
+import pytest
+import soundfile
+import soxr
+
+from asr import check, demo, evaluate, train, transcribe
+from common.stored import open_model
+from tests.toy import metrics_lines
+
+TINY = [
+    f"--config.{field}"
+    for field in ["model.conv_channels=4", "model.rnn_width=32", "model.rnn_layers=1", "data.buckets=1"]
+]
+CLIPS = [
+    clip | {"audio_filepath": str(demo.FOLDER / clip["audio_filepath"])}
+    for clip in map(json.loads, demo.TRAIN.read_text().splitlines()[:12])
+]
+
+
+def manifest(path, clips):
+    path.write_text("".join(json.dumps(clip) + "\n" for clip in clips))
+    return path
+
+
+@pytest.fixture(scope="module")
+def run(keel, tmp_path_factory):
+    """A model that has learnt six clips by heart, from two sets, and is also scored on six others."""
+    folder = tmp_path_factory.mktemp("speech")
+    parts = {"a": CLIPS[:2], "b": CLIPS[2:6], "seen": CLIPS[:6], "unseen": CLIPS[6:]}
+    a, b, seen, unseen = (manifest(folder / f"{name}.jsonl", clips) for name, clips in parts.items())
+    ran = keel(
+        train,
+        *TINY,
+        *[f"--train_manifest={a}", f"--train_manifest={b}", "--train_weights=1,2"],
+        *[f"--dev_manifest={seen}", f"--dev_manifest={unseen}", f"--workdir={folder / 'run'}"],
+        *["--total_step=300", "--batch_size=6", "--learning_rate=0.02", "--config.augment.speeds=1"],
+    )
+    assert "Train: a, 2 utterances" in ran.err and "33% of each epoch" in ran.err
+    assert "label: " in ran.err and "blank frames" in ran.err and "predicts almost nothing" not in ran.err
+    return folder / "run"
+
+
+def test_each_dev_set_is_scored_on_its_own(run):
+    seen, unseen = metrics_lines(run, "eval")[-2:]
+    assert (seen["set"], unseen["set"], seen["step"], unseen["step"]) == ("seen", "unseen", 300, 300)
+    assert seen["cer"] < 0.1 < unseen["cer"]
+
+
+def test_evaluate_agrees_with_training_and_with_jiwer_on_the_transcripts(keel, run, tmp_path):
+    shouted = manifest(
+        tmp_path / "m.jsonl", [clip | {"text": clip["text"].upper() + "."} for clip in CLIPS[6:]]
+    )
+    scores = keel(evaluate, f"--model={run}:last", f"--manifest={shouted}", "--json").json
+    files = [clip["audio_filepath"] for clip in CLIPS[6:]]
+    results = keel(transcribe, f"--model={run}:last", "--json", *files).json["results"]
+    assert [result["file"] for result in results] == files
+    texts = [clip["text"] for clip in CLIPS[6:]], [result["text"] for result in results]
+    assert (scores["wer"], scores["cer"], scores["utterances"]) == pytest.approx(
+        (jiwer.wer(*texts), jiwer.cer(*texts), 6)
+    )
+    assert scores["cer"] == metrics_lines(run, "eval")[-1]["cer"]
+
+
+def test_a_reference_without_audio_counts_as_errors(keel, run, tmp_path):
+    lost = {"audio_filepath": "lost.wav", "text": "one two three"}
+    whole, holed = (
+        keel(evaluate, f"--model={run}", f"--manifest={manifest(tmp_path / 'm.jsonl', clips)}", "--json")
+        for clips in (CLIPS, [*CLIPS, lost])
+    )
+    words = sum(len(clip["text"].split()) for clip in CLIPS)
+    assert holed.json["wer"] == pytest.approx((whole.json["wer"] * words + 3) / (words + 3))
+    assert holed.json["utterances"] == 13 and "lost.wav" in holed.err
+
+
+def test_transcribe_takes_any_rate_and_goes_on_past_a_bad_file(keel, run, tmp_path):
+    samples, rate = soundfile.read(CLIPS[0]["audio_filepath"])
+    soundfile.write(tmp_path / "stereo.flac", np.stack([soxr.resample(samples, rate, 44100)] * 2, 1), 44100)
+    files = tmp_path / "gone.wav", tmp_path / "stereo.flac", CLIPS[0]["audio_filepath"]
+    ran = keel(transcribe, f"--model={run}", *files, status=2)
+    resampled, original = (line.split("\t")[1] for line in ran.out.splitlines())
+    assert resampled == original and jiwer.cer(CLIPS[0]["text"], original) < 0.2
+    assert "1 of 3 files can't be read" in ran.err and "gone.wav" in ran.err
+
+
+def test_fine_tuning_follows_each_symbol_to_its_new_place(keel, run, tmp_path):
+    other = manifest(tmp_path / "m.jsonl", [clip | {"text": f"0 {clip['text']}"} for clip in CLIPS[:3]])
+    flags = (
+        f"--train_manifest={other}",
+        f"--init_from_pretrained_model={run}",
+        "--total_step=1",
+        "--learning_rate=1e-9",
+    )
+    assert "'0' start afresh" in keel(train, *TINY, *flags, f"--workdir={tmp_path / 'tuned'}").err
+    old, new = (open_model(str(path), "asr") for path in (run, tmp_path / "tuned"))
+    places = [model.assets["symbols"].index("e") for model in (old, new)]
+    assert places[0] != places[1] or len(old.assets["symbols"]) != len(new.assets["symbols"])
+    np.testing.assert_allclose(
+        old.arrays["output.kernel"][:, places[0]], new.arrays["output.kernel"][:, places[1]], atol=1e-6
+    )
+    np.testing.assert_allclose(old.arrays["rnns.0.kernel"], new.arrays["rnns.0.kernel"], atol=1e-6)
+    assert (
+        "config.model.rnn_width: 32 -> 128"
+        in keel(train, *flags, f"--workdir={tmp_path / 'wide'}", status=2).err
+    )
+
+
+def test_the_demo_says_what_it_is_and_what_to_run_next(keel, tmp_path):
+    ran = keel(train, *TINY, f"--workdir={tmp_path}", "--total_step=2")
+    assert "synthetic" in ran.err and ran.out.count("heard:") == 4 and "--train_manifest=" in ran.out
+
+
+def test_the_demo_is_small_and_its_dev_sentences_are_held_out():
+    assert sum(path.stat().st_size for path in demo.FOLDER.rglob("*") if path.is_file()) < 3e6
+    training, dev = (
+        {json.loads(line)["text"] for line in path.read_text().splitlines()}
+        for path in (demo.TRAIN, demo.DEV)
+    )
+    assert len(dev) == 60 and not training & dev
+
+
+def test_awkward_clips_train_with_every_step_finite(keel, tmp_path):
+    """45 s with 700 labels, silence, an empty transcript and one frame. An hour of blanks is explained."""
+    noise = 0.1 * np.random.default_rng(0).standard_normal(45 * 16000)
+    texts = {"long": ("abcdef " * 100)[:-1] + "a", "silent": "a b", "wordless": "", "frame": "a"}
+    audio = {"long": noise, "silent": np.zeros(16000), "wordless": noise[:9000], "frame": noise[:100]}
+    for name, samples in audio.items():
+        soundfile.write(tmp_path / f"{name}.wav", samples, 16000)
+    clips = manifest(
+        tmp_path / "m.jsonl",
+        [{"audio_filepath": f"{name}.wav", "text": text} for name, text in texts.items()],
+    )
+    flags = f"--train_manifest={clips}", f"--dev_manifest={clips}", f"--workdir={tmp_path / 'run'}"
+    assert (
+        "Train: m, 4 utterances" in keel(train, *TINY, *flags, "--total_step=3", "--config.log_every=1").err
+    )
+    for line in metrics_lines(tmp_path / "run", "train"):
+        assert line["loss"] > 0 and line["skipped_steps"] == line["unalignable"] == 0
+
+
+def test_an_all_blank_model_is_explained(keel, tmp_path):
+    clips = manifest(
+        tmp_path / "m.jsonl", [clip | {"text": "" if n else clip["text"]} for n, clip in enumerate(CLIPS)]
+    )
+    flags = f"--train_manifest={clips}", f"--dev_manifest={manifest(tmp_path / 'dev.jsonl', CLIPS[1:])}"
+    ran = keel(
+        train, *TINY, *flags, f"--workdir={tmp_path / 'run'}", "--total_step=12", "--learning_rate=0.03"
+    )
+    assert "predicts almost nothing: 100% of its frames are blank" in ran.err
+
+
+def test_check_and_training_agree_on_what_is_usable(keel, tmp_path):
+    wordy = CLIPS[0] | {"text": "far too many words " * 5}
+    mostly, hardly = (
+        manifest(tmp_path / "mostly.jsonl", [*CLIPS[1:], wordy]),
+        manifest(tmp_path / "hardly.jsonl", [CLIPS[1], wordy]),
+    )
+    report = keel(check, f"--manifest={mostly}", "--json").json
+    assert (report["usable"], report["subsampling"]) == (11, 4)
+    assert [problem["file"] for problem in report["problems"]] == [wordy["audio_filepath"]]
+    assert "subsampling by 4" in keel(check, f"--manifest={mostly}").out
+    ran = keel(train, *TINY, f"--train_manifest={mostly}", f"--workdir={tmp_path / 'run'}", "--dry_run")
+    assert "held out" in ran.err.lower() or "holding out" in ran.err.lower()
+    assert json.loads((tmp_path / "run/data_report.json").read_text())["problems"] == report["problems"]
+
+    assert keel(check, f"--manifest={hardly}", "--json", status=2).json["usable"] == 1
+    assert (
+        "1 of 2 examples"
+        in keel(train, f"--train_manifest={hardly}", f"--workdir={tmp_path / 'no'}", status=2).err
+    )
+    assert (
+        keel(check, f"--manifest={hardly}", "--config.model.conv_strides=(1,2),(1,2)", "--json").json[
+            "usable"
+        ]
+        == 2
+    )
+
+
+def test_an4_and_librispeech_train_together(keel, real_data, tmp_path):
+    an4, librispeech = real_data / "an4/etc/an4_train.fileids", real_data / "librispeech/dev-clean"
+    flags = (
+        f"--train_manifest={an4}",
+        f"--train_manifest={librispeech}",
+        "--max_duration=4",
+        "--total_step=20",
+    )
+    keel(train, *TINY, *flags, f"--workdir={tmp_path}", "--config.log_every=10")
+    first, last = metrics_lines(tmp_path, "train")
+    assert last["loss"] < first["loss"] and metrics_lines(tmp_path, "eval")[0]["utterances"] > 10

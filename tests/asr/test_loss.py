@@ -1,0 +1,82 @@
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import log_softmax, logsumexp
+
+from asr.decoding import greedy
+from asr.loss import alignable, ctc_loss
+from tests.toy import assert_close
+
+FRAMES, SYMBOLS = 5, 3
+
+
+def collapse(path, blank):
+    return tuple(symbol for symbol, _ in itertools.groupby(path) if symbol != blank)
+
+
+@jax.jit(static_argnums=4)
+def losses_and_gradient(logits, frames, labels, counts, blank=0):
+    losses, backward = jax.vjp(lambda x: ctc_loss(x, frames, labels, counts, blank), logits)
+    return losses, backward(jnp.ones_like(losses))[0]
+
+
+@pytest.mark.parametrize("blank", [0, 2])
+def test_loss_gradient_and_alignability_equal_brute_force_enumeration(blank):
+    """Every transcript of up to 4 labels against every length of up to 5 frames, padded with rubbish."""
+    letters = [symbol for symbol in range(SYMBOLS) if symbol != blank]
+    texts = [text for size in range(5) for text in itertools.product(letters, repeat=size)]
+    cases = list(itertools.product(texts, range(1, FRAMES + 1)))
+    logits = 2 * np.random.default_rng(0).standard_normal((len(cases), FRAMES, SYMBOLS), np.float32)
+    labels = np.array([[*text, *[text[-1] if text else 99] * (4 - len(text))] for text, _ in cases])
+    frames, counts = np.array([(size, len(text)) for text, size in cases]).T
+
+    expected, gradient, possible = np.zeros(len(cases)), np.zeros(logits.shape), []
+    for row, (text, size) in enumerate(cases):
+        log_probs = log_softmax(logits[row, :size].astype(float), -1)
+        paths = [
+            path for path in itertools.product(range(SYMBOLS), repeat=size) if collapse(path, blank) == text
+        ]
+        possible.append(bool(paths))
+        if paths:
+            scores = log_probs[np.arange(size), paths].sum(1)
+            expected[row] = -logsumexp(scores)
+            occupancy = np.einsum(
+                "p,ptk->tk", np.exp(scores + expected[row]), np.eye(SYMBOLS)[np.array(paths)]
+            )
+            gradient[row, :size] = np.exp(log_probs) - occupancy
+        logits[row, size:] = np.nan
+
+    assert 0 < sum(possible) < len(cases)
+    assert alignable(frames, labels, counts).tolist() == possible
+    actual = losses_and_gradient(logits, frames, labels, counts, blank)
+    np.testing.assert_allclose(actual[0], expected, atol=1e-4)
+    np.testing.assert_allclose(actual[1], gradient, atol=1e-4)
+
+
+def test_1100_labels_give_pytorchs_gradient():
+    torch = pytest.importorskip("torch")
+    rng = np.random.default_rng(0)
+    logits, labels = rng.standard_normal((1, 1500, 29), np.float32), rng.integers(1, 29, (1, 1100))
+    theirs = torch.tensor(logits, dtype=torch.float64, requires_grad=True)
+    log_probs = theirs.log_softmax(-1).transpose(0, 1)
+    loss = torch.nn.functional.ctc_loss(log_probs, torch.tensor(labels), [1500], [1100], reduction="sum")
+    loss.backward()
+    losses, gradient = losses_and_gradient(logits, np.array([1500]), labels, np.array([1100]))
+    assert losses[0] == pytest.approx(loss.item(), rel=1e-5)
+    assert_close(gradient, theirs.grad.numpy(), 5e-3)
+
+
+def test_bfloat16_logits_give_a_float32_loss():
+    logits = jnp.asarray(np.random.default_rng(0).standard_normal((1, 300, 5)), jnp.bfloat16)
+    targets = np.array([300]), np.array([[1, 2, 2, 4]]), np.array([4])
+    loss = ctc_loss(logits, *targets)
+    assert loss.dtype == jnp.float32 and loss == ctc_loss(logits.astype(jnp.float32), *targets)
+
+
+@pytest.mark.parametrize("blank", [0, 2])
+def test_greedy_decoding_is_the_collapse_of_the_path(blank):
+    for path in itertools.product(range(SYMBOLS), repeat=4):
+        assert tuple(greedy(np.array(path), blank)) == collapse(path, blank)

@@ -1,0 +1,22 @@
+import collections
+
+import jiwer
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asr.scoring import edits, error_rates
+
+
+def sentences(least):
+    return st.lists(st.text("abé語", min_size=1, max_size=3), min_size=least, max_size=6).map(" ".join)
+
+
+@given(st.lists(st.tuples(sentences(1), sentences(0)), min_size=1, max_size=5))
+def test_a_sets_error_rates_equal_jiwer(pairs):
+    totals = collections.Counter()
+    for pair in pairs:
+        totals.update(edits(*pair))
+    references, hypotheses = map(list, zip(*pairs, strict=True))
+    expected = {"wer": jiwer.wer(references, hypotheses), "cer": jiwer.cer(references, hypotheses)}
+    assert error_rates(totals) == pytest.approx(expected)

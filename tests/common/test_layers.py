@@ -1,0 +1,59 @@
+import jax
+import numpy as np
+import pytest
+
+from common.layers import BatchNorm, dropout
+from common.mode import Mode
+from common.ops import norm
+from tests.toy import assert_close
+
+RNG = np.random.default_rng(0)
+X = (5 + 3 * RNG.standard_normal((4, 6, 2, 3))).astype(np.float32)
+MASK = np.arange(6) < np.array([6, 1, 0, 3])[:, None]
+
+
+def test_batch_norm_equals_pytorch_on_the_real_positions():
+    torch = pytest.importorskip("torch")
+    layer, reference = BatchNorm(3), torch.nn.BatchNorm1d(3)
+    real = torch.tensor(X[MASK].reshape(-1, 3))
+    trained = layer(X, Mode(training=True), MASK)[MASK].reshape(-1, 3)
+    assert_close(trained, reference(real).detach().numpy())
+    assert_close(layer(X, Mode())[MASK].reshape(-1, 3), reference.eval()(real).detach().numpy())
+
+
+def test_batch_norm_over_uneven_and_empty_devices_has_the_definitions_gradient():
+    scale, bias = RNG.standard_normal((2, 3), np.float32)
+    direction = RNG.standard_normal(X.shape, np.float32)
+
+    def gradients(operation, axis, x, mask, direction):
+        def total(x, scale, bias):
+            return (operation(x, scale, bias, mask, 1e-5, axis)[0] * direction).sum()
+
+        return jax.grad(total, (0, 1, 2))(x, scale, bias)
+
+    spread = jax.pmap(lambda *parts: gradients(norm.batch_norm, "i", *parts), "i")
+    dx, d_scale, d_bias = jax.device_get(spread(X[:, None], MASK[:, None], direction[:, None]))
+    assert_close((dx[:, 0], d_scale.sum(0), d_bias.sum(0)), gradients(norm.plain, None, X, MASK, direction))
+
+
+def test_batch_norm_keeps_its_statistics_when_there_is_nothing_to_measure():
+    layer = BatchNorm(3)
+    assert np.isfinite(layer(X, Mode(training=True), np.zeros_like(MASK))).all()
+    assert (layer.mean[...] == 0).all() and (layer.variance[...] == 1).all()
+
+
+def test_a_large_mean_does_not_swamp_the_variance():
+    y = BatchNorm(3)(X + 1e4, Mode(training=True))
+    np.testing.assert_allclose(y.std((0, 1, 2)), 1, atol=1e-3)
+
+
+def test_dropout_follows_the_global_row_and_the_stream():
+    def drop(rows, stream="a"):
+        mode = Mode(training=True, key=jax.random.key(0), row_numbers=np.array(rows))
+        return np.asarray(dropout(np.ones((len(rows), 4000), np.float32), 0.25, mode, stream))
+
+    both = drop([0, 7])
+    assert (both[1] == drop([7])[0]).all()
+    assert (both[0] != both[1]).any() and (both != drop([0, 7], "b")).any()
+    assert (both == 0).mean() == pytest.approx(0.25, abs=0.02)
+    assert both.mean() == pytest.approx(1, abs=0.03)

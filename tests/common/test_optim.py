@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+
+from common import optim
+from tests import toy
+
+
+@pytest.mark.parametrize(("name", "midway"), [("cosine", 0.5), ("polynomial", 0.5**0.9), ("constant", 1)])
+@pytest.mark.parametrize("steps", [100, 5000])
+def test_schedules_scale_with_the_run(name, midway, steps):
+    config = toy.get_config()
+    config.learning_rate, config.schedule.name = 2.0, name
+    rate = optim.make_optimizer(config, steps).rate
+    assert 0 < rate(0) < rate(steps // 20) < rate(steps // 10) == 2
+    assert rate(steps * 55 // 100) == pytest.approx(2 * midway, rel=1e-4)
+
+
+def test_a_run_of_one_step_learns_at_the_peak_rate():
+    assert optim.make_optimizer(toy.get_config(), 1).rate(0) == pytest.approx(0.05)
+
+
+@pytest.mark.parametrize("name", ["adamw", "sgd"])
+def test_updates_equal_pytorch_with_clipping_and_decay_on_kernels_only(name):
+    torch = pytest.importorskip("torch")
+    config, rng = toy.get_config(), np.random.default_rng(0)
+    config.optimizer.update(name=name, weight_decay=0.3, clip_norm=1.0)
+    direction = optim.make_optimizer(config, 3).direction
+    params = {key: rng.standard_normal(4, np.float32) for key in ("a.kernel", "a.bias")}
+    theirs = {key: torch.tensor(value, requires_grad=True) for key, value in params.items()}
+    groups = [
+        {"params": [theirs[key]], "weight_decay": decay} for key, decay in [("a.kernel", 0.3), ("a.bias", 0)]
+    ]
+    reference = torch.optim.AdamW(groups, 0.1) if name == "adamw" else torch.optim.SGD(groups, 0.1, 0.9)
+    state = direction.init(params)
+    for _ in range(3):
+        grads = {key: rng.standard_normal(4, np.float32) for key in params}
+        updates, state = direction.update(grads, state, params)
+        params = {key: params[key] - 0.1 * updates[key] for key in params}
+        for key, tensor in theirs.items():
+            tensor.grad = torch.tensor(grads[key])
+        torch.nn.utils.clip_grad_norm_(theirs.values(), 1.0)
+        reference.step()
+    toy.assert_close(params, {key: tensor.detach().numpy() for key, tensor in theirs.items()})

@@ -1,0 +1,83 @@
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from common.errors import Refusal
+from common.hub import read_safetensors
+from common.mode import Mode
+from common.network import Network, replace_weights
+from segmentation.models.blocks import upsample
+from segmentation.models.resnet import ResNet18
+from segmentation.models.timm import read_resnet
+
+HUB_NAME = "timm/resnet18.a1_in1k"
+
+
+@pytest.fixture(scope="module")
+def pretrained(request):
+    request.getfixturevalue("real_data")  # Where that is at hand, so is the hub or its cache.
+    return read_safetensors(HUB_NAME)
+
+
+def pytorch_features(arrays, images):
+    """The standard ResNet-18, at stride 32, straight from timm's arrays."""
+    torch = pytest.importorskip("torch")
+    F, weights = torch.nn.functional, {name: torch.tensor(array) for name, array in arrays.items()}
+
+    def unit(x, conv, norm, stride=1):
+        kernel = weights[f"{conv}.weight"]
+        statistics = (weights[f"{norm}.{part}"] for part in ("running_mean", "running_var", "weight", "bias"))
+        return F.batch_norm(F.conv2d(x, kernel, None, stride, kernel.shape[-1] // 2), *statistics)
+
+    x, features = (
+        F.max_pool2d(unit(torch.tensor(images).permute(0, 3, 1, 2), "conv1", "bn1", 2).relu(), 3, 2, 1),
+        [],
+    )
+    for stage in range(1, 5):
+        for block in (f"layer{stage}.0", f"layer{stage}.1"):
+            stride = 2 if f"{block}.downsample.0.weight" in weights else 1
+            y = unit(
+                unit(x, f"{block}.conv1", f"{block}.bn1", stride).relu(), f"{block}.conv2", f"{block}.bn2"
+            )
+            x = (
+                y + (unit(x, f"{block}.downsample.0", f"{block}.downsample.1", 2) if stride == 2 else x)
+            ).relu()
+        features.append(x.permute(0, 2, 3, 1).numpy())
+    return features
+
+
+@pytest.mark.parametrize("output_stride", [8, 16, 32])
+def test_pretrained_features_equal_pytorch(pretrained, output_stride):
+    """A dilated network computes the standard one's features, and those in between."""
+    images = np.random.default_rng(0).standard_normal((2, 97, 128, 3), np.float32)
+    network = Network(lambda rngs: ResNet18(output_stride, rngs=rngs))
+    weights = replace_weights(network.shapes, read_resnet(HUB_NAME), HUB_NAME)
+    features = jax.jit(lambda weights: network.bind(weights)(images, Mode()))(weights)
+    assert features[-1].shape[2] == 128 // output_stride
+    for stage, (ours, theirs) in enumerate(zip(features, pytorch_features(pretrained, images), strict=True)):
+        step = max((4 << stage) // output_stride, 1)
+        np.testing.assert_allclose(ours[:, ::step, ::step], theirs, atol=1e-3)
+
+
+def test_weights_that_do_not_fit_are_refused_by_name(pretrained, tmp_path):
+    arrays = pretrained | {"layer2.0.conv1.weight": np.zeros((128, 64, 1, 1), np.float32)}
+    safetensors.numpy.save_file(arrays, tmp_path / "model.safetensors")
+    network = Network(lambda rngs: ResNet18(16, rngs=rngs))
+    with pytest.raises(Refusal, match=r"stages\.1\.0\.conv1\.kernel is \(1, 1, 64, 128\)"):
+        replace_weights(network.shapes, read_resnet(str(tmp_path)), "it")
+
+
+def test_a_cut_or_missing_file_is_refused(tmp_path):
+    (tmp_path / "cut.safetensors").write_bytes(safetensors.numpy.save({"a": np.zeros(100)})[:200])
+    with pytest.raises(Refusal, match=r"can't read .*cut\.safetensors"):
+        read_safetensors(str(tmp_path / "cut.safetensors"))
+    with pytest.raises(Refusal, match="there is no model at"):
+        read_safetensors(str(tmp_path / "gone"))
+
+
+def test_upsampling_equals_pytorch():
+    torch = pytest.importorskip("torch")
+    x = np.random.default_rng(0).standard_normal((2, 5, 7, 3), np.float32)
+    expected = torch.nn.functional.interpolate(torch.tensor(x).permute(0, 3, 1, 2), (17, 28), mode="bilinear")
+    np.testing.assert_allclose(upsample(x, (17, 28)), expected.permute(0, 2, 3, 1), atol=1e-5)

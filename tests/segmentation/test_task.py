@@ -1,0 +1,171 @@
+"""The real train and evaluation steps, and the commands, on a few small scenes."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn.metrics import accuracy_score, jaccard_score
+
+from common.config import load_recipe, set_field
+from common.devices import Hardware
+from common.evaluation import Evaluator
+from common.network import Network
+from common.stored import open_model
+from segmentation import check, evaluate, predict, train
+from segmentation.task import SegmentationTask
+from tests import toy
+
+TINY = {
+    "batch_size": "6",
+    "augment.crop_size": "48",
+    "model.width": "16",
+    "model.rates": "2",
+    "model.dropout": "0.3",
+}
+FLAGS = [f"--config.{name}={value}" for name, value in TINY.items()]
+COLOURS = np.array([(200, 40, 40), (40, 200, 40), (40, 40, 200)])
+
+
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    """Three colours in blocks, of mixed sizes, each with a void band."""
+    folder, rng = tmp_path_factory.mktemp("scenes"), np.random.default_rng(0)
+    for split, size in ("train", 11), ("val", 5):
+        for n in range(size):
+            mask = np.kron(rng.integers(0, 3, (3, 3)), np.ones((20, 20), int))[: 50 + n, : 60 - n].astype(
+                np.uint8
+            )
+            image = COLOURS[mask] + rng.integers(-30, 30, (*mask.shape, 3))
+            mask[:5] = 255
+            Image.fromarray(image.astype(np.uint8)).save(folder / f"{split}{n}.png")
+            Image.fromarray(mask).save(folder / f"{split}{n}_mask.png")
+        (folder / f"{split}.txt").write_text(
+            "".join(f"{split}{n}.png {split}{n}_mask.png\n" for n in range(size))
+        )
+    return folder
+
+
+@pytest.fixture
+def config(scenes):
+    config = load_recipe("configs/deeplab.py")
+    for name, value in (TINY | {"data.path": str(scenes)}).items():
+        set_field(config, name, value)
+    return config
+
+
+@pytest.fixture(scope="module")
+def run(keel, scenes, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("run")
+    keel(
+        train,
+        *FLAGS,
+        f"--dataset_path={scenes}",
+        "--num_classes=3",
+        "--total_step=40",
+        "--learning_rate=0.01",
+        f"--workdir={workdir}",
+    )
+    return workdir
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_one_and_four_devices_give_the_same_loss_gradients_and_statistics(config, index):
+    """Batches of 6 and 5 rows, so that one of the four devices holds only padding."""
+    one, four = (
+        jax.device_get(toy.one_step(SegmentationTask(config), config, devices, index)) for devices in (1, 4)
+    )
+    assert one[0].applied and all(np.abs(gradient).max() > 0 for gradient in one[1].values())
+    assert four[0].loss == pytest.approx(one[0].loss, rel=1e-5)
+    toy.assert_close(four, one, 2e-3)
+
+
+def test_one_and_four_devices_give_the_same_metrics(config, run):
+    task = SegmentationTask(config)
+    network = Network(task.build_model)
+    weights = open_model(str(run), "segmentation").weights(network)
+    one, four = (
+        Evaluator(network, task.scorer, Hardware(jax.devices()[:devices]))(
+            weights, task.dev_sets(devices)["val"]
+        ).metrics
+        for devices in (1, 4)
+    )
+    assert four.pop("loss") == pytest.approx(one.pop("loss"), rel=1e-5)
+    assert four == one and one["images"] == 5
+
+
+def test_an_all_ignored_batch_gives_zero(config, monkeypatch):
+    task = SegmentationTask(config)
+    load = task.batches.load
+    monkeypatch.setattr(
+        task.batches, "load", lambda *item: {"image": load(*item)["image"], "mask": np.full((48, 48), 255)}
+    )
+    report, gradients, _ = toy.one_step(task, config, 4)
+    assert report.applied and report.loss == 0 and not any(gradient.any() for gradient in gradients.values())
+
+
+def test_evaluate_equals_scikit_learn_on_the_predicted_files(keel, scenes, run, tmp_path):
+    scores = keel(evaluate, f"--model={run}", f"--dataset_path={scenes}", "--json").json
+    keel(predict, f"--model={run}", f"--output_dir={tmp_path}", *(scenes / f"val{n}.png" for n in range(5)))
+    truth, predicted = [], []
+    for n in range(5):
+        mask, classes = (
+            np.asarray(Image.open(scenes / f"val{n}_mask.png")),
+            np.asarray(Image.open(tmp_path / f"val{n}.png")),
+        )
+        assert (
+            classes.shape == mask.shape == np.asarray(Image.open(tmp_path / f"overlays/val{n}.png")).shape[:2]
+        )
+        truth += mask[mask != 255].tolist()
+        predicted += classes[mask != 255].tolist()
+    iou = jaccard_score(truth, predicted, average=None)
+    assert list(scores["iou"].values()) == pytest.approx(iou) and scores["miou"] == pytest.approx(iou.mean())
+    assert scores["pixel_accuracy"] == pytest.approx(accuracy_score(truth, predicted))
+    assert scores["images"] == 5 and scores["miou"] == toy.metrics_lines(run, "eval")[-1]["miou"] > 0.6
+
+
+def test_predict_never_overwrites_an_input_or_another_output(keel, scenes, run, tmp_path):
+    assert (
+        "would overwrite"
+        in keel(predict, f"--model={run}", f"--output_dir={scenes}", scenes / "val0.png", status=2).err
+    )
+    files = scenes / "val0.png", tmp_path / "val0.jpg"
+    assert (
+        "would both be written"
+        in keel(predict, f"--model={run}", f"--output_dir={tmp_path}", *files, status=2).err
+    )
+
+
+@pytest.mark.parametrize(("classes", "fresh"), [(3, False), (4, True)])
+def test_fine_tuning_keeps_the_classifier_only_for_the_same_classes(config, run, classes, fresh):
+    config.data.num_classes = classes
+    task = SegmentationTask(config)
+    start = toy.some_weights(Network(task.build_model))
+    tuned, stored = task.warm_start(start, str(run)).named(), open_model(str(run), "segmentation").arrays
+    for name, array in tuned.items():
+        assert (array == (start.named() if fresh and "classifier" in name else stored)[name]).all()
+
+
+def test_check_and_training_refuse_a_label_outside_the_classes_alike(keel, scenes, tmp_path):
+    assert keel(check, f"--dataset_path={scenes}", "--json").json["usable"] == 16
+    checked = keel(check, f"--dataset_path={scenes}", "--num_classes=2", "--json", status=2)
+    trained = keel(train, f"--dataset_path={scenes}", "--num_classes=2", f"--workdir={tmp_path}", status=2)
+    assert checked.json["refusals"][0] in trained.err and "_mask.png" in trained.err
+
+
+def test_the_demo_says_what_it_is_and_what_to_run_next(keel, tmp_path):
+    ran = keel(train, *FLAGS, f"--workdir={tmp_path}", "--total_step=1")
+    assert "synthetic" in ran.err and "--dataset_path=" in ran.out
+    assert len(list(tmp_path.glob("predictions/overlays/*.png"))) == 4
+
+
+def test_the_camvid_recipe_passes_a_dry_run(keel, real_data, tmp_path):
+    flags = (
+        "--config=configs/deeplab_camvid.py",
+        f"--dataset_path={real_data / 'camvid'}",
+        f"--workdir={tmp_path}",
+    )
+    assert "backbone starts from timm/resnet18.a1_in1k" in keel(train, *flags, "--dry_run").err
+    report = json.loads((tmp_path / "data_report.json").read_text())
+    assert (report["usable"], report["num_classes"], report["problems"]) == (367 + 101, 11, [])

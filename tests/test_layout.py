@@ -1,0 +1,47 @@
+"""The rules of the code's layout."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PACKAGES = ["asr", "common", "configs", "segmentation"]
+
+
+def imported(package):
+    names = set()
+    for file in (ROOT / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                names.add(node.module)
+    assert names
+    return {name.split(".")[0] for name in names}
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_no_package_imports_a_task_or_another_framework(package):
+    assert not imported(package) & ({"asr", "segmentation", "torch", "tensorflow"} - {package})
+
+
+def test_only_sharding_calls_pmap():
+    files = [file for package in PACKAGES for file in (ROOT / package).rglob("*.py")]
+    assert [file.name for file in files if "jax.pmap(" in file.read_text()] == ["sharding.py"]
+
+
+@pytest.mark.parametrize(
+    "module",
+    ["asr.train", "asr.evaluate", "asr.transcribe", "asr.check"]
+    + [f"segmentation.{name}" for name in ("train", "evaluate", "predict", "check")],
+)
+def test_help_shows_an_example_without_importing_jax(module):
+    ran = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", module, "--help"], capture_output=True, text=True, cwd=ROOT
+    )
+    assert ran.returncode == 0
+    assert f"python -m {module}" in ran.stdout and "--json" in ran.stdout
+    assert "jaxlib" not in ran.stderr
