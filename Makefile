@@ -4,6 +4,7 @@ PYTHON ?= python3
 ACCELERATOR ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),cuda,cpu)
 VENV := .venv
 BIN := $(VENV)/bin
+COMMA := ,
 
 .PHONY: install demo test lint
 
@@ -32,6 +33,7 @@ $(BIN)/pip:
 $(VENV)/.installed: pyproject.toml
 	@$(MAKE) --no-print-directory install
 
+# PyTorch's own CUDA libraries can replace JAX's, so on a GPU machine the tests that compare with it skip.
 $(VENV)/.dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet --editable ".[dev,bench]"
+	$(BIN)/pip install --quiet --editable ".[dev$(if $(filter cuda,$(ACCELERATOR)),,$(COMMA)bench)]"
 	@touch $@

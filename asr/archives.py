@@ -9,8 +9,9 @@ import threading
 import unicodedata
 from pathlib import Path
 
-from common.errors import BadFile
-from common.files import cache_dir, write_atomically
+from common.errors import BadFile, Refusal
+from common.files import cache_dir
+from common.storage import write_file
 
 _indexing = threading.Lock()  # Threads that meet a new archive together index it once.
 
@@ -53,8 +54,8 @@ def _cached_index(archive: str, *stamp: int) -> dict[str, list[int]]:
     with contextlib.suppress(OSError, ValueError):
         return json.loads(saved.read_bytes())
     index = _index(archive)
-    with contextlib.suppress(OSError):
-        write_atomically(saved, json.dumps(index))
+    with contextlib.suppress(Refusal):
+        write_file(saved, json.dumps(index).encode())
     return index
 
 

@@ -112,11 +112,7 @@ def _bytes(clip: Clip) -> BinaryIO:
     path, member = archives.split(clip.path)
     if not stat.S_ISREG(Path(path).stat().st_mode):  # Opening a pipe would wait for ever.
         raise BadFile(clip.path, "not audio", "it is a folder, pipe or device, not a file.")
-    return (
-        Path(path).open("rb", buffering=0)
-        if member is None
-        else io.BytesIO(archives.read_member(path, member))
-    )
+    return Path(path).open("rb", buffering=0) if member is None else io.BytesIO(archives.read_member(path, member))
 
 
 def _output(command: str) -> bytes:
@@ -172,9 +168,7 @@ def _blocks(sound: _Sound, clip: Clip) -> Iterator[np.ndarray]:
         raise BadFile(clip.path, "truncated audio", reason)
     if (start and available <= 0) or (clip.duration is not None and wanted - done > MAX_OVERSHOOT * rate):
         span = f"{clip.offset:g} s" + (f" to {clip.offset + clip.duration:g} s" if clip.duration else "")
-        reason = (
-            f"the segment from {span} runs past the recording's end at {end:.2f} s. Times are in seconds."
-        )
+        reason = f"the segment from {span} runs past the recording's end at {end:.2f} s. Times are in seconds."
         raise BadFile(clip.path, "segment past the end", reason)
     if not done:
         raise BadFile(clip.path, "empty audio", "it is empty: it holds no samples.")

@@ -5,6 +5,7 @@ their true lengths `frames` and `label_count`.
 """
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from common.task import Plan, Row
 
 _EVAL_SECONDS = 120  # Of padded audio on each device, unless one clip is longer.
 _EVAL_ROWS = 16
+_SHORTEST_SECONDS = 0.5  # Advice to train on shorter clips than this would be of no use.
 
 
 class Clip(NamedTuple):
@@ -53,12 +55,14 @@ class _Bucketed:
             speeds,
         )
         # (speeds, utterances)
-        self._frames = np.array(
-            [[frontend.frames(u.duration / speed) for u in utterances] for speed in speeds]
-        )
+        self._frames = np.array([[frontend.frames(u.duration / speed) for u in utterances] for speed in speeds])
         self.edges = fit_buckets(self._frames.ravel(), buckets)
-        labels, shortest = np.array([len(u.text) for u in utterances]), self._frames.min(0)
-        self._label_room = [labels[shortest <= edge].max() // 8 * 8 + 8 for edge in self.edges]
+        self._label_counts, self._shortest = np.array([len(u.text) for u in utterances]), self._frames.min(0)
+        self._blanks = [self._blank(edge) for edge in self.edges]
+
+    def _blank(self, frames: int) -> Row:
+        labels = self._label_counts[self._shortest <= frames].max(initial=0) // 8 * 8 + 8
+        return _row(np.broadcast_to(np.float32(0), (frames, self._frontend.bins)), 0, np.zeros(labels, np.int32), 0)
 
     def _plan(self, examples: np.ndarray, speeds: np.ndarray, rows: int) -> Plan:
         frames = self._frames[speeds, examples]
@@ -67,8 +71,7 @@ class _Bucketed:
             Clip(self._utterances[example], int(length), self._speeds[speed])
             for example, length, speed in zip(examples, frames, speeds, strict=True)
         ]
-        features = np.zeros((self.edges[bucket], self._frontend.bins), np.float32)
-        return Plan(clips, rows, _row(features, 0, np.zeros(self._label_room[bucket], np.int32), 0))
+        return Plan(clips, rows, self._blanks[bucket])
 
     def _features(self, clip: Clip) -> np.ndarray:
         # Played at the model's rate, audio that was resampled to rate / speed runs at that speed.
@@ -100,6 +103,7 @@ class TrainingBatches(_Bucketed):
         super().__init__([u for one in sets for u in one], frontend, vocabulary, buckets, augment["speeds"])
         self._sizes, self._weights = [len(one) for one in sets], weights
         self._batch_size, self._sortagrad, self._seed = batch_size, sortagrad, seed
+        self.largest, self.most_micro_batches = self._blanks[-1], len(self._utterances) // len(self)
         self._epoch = functools.lru_cache(maxsize=2)(self._deal)
 
     def __len__(self) -> int:
@@ -112,6 +116,17 @@ class TrainingBatches(_Bucketed):
     def load(self, item: Clip, rng: np.random.Generator) -> Row:
         seconds = item.utterance.duration / item.speed
         return self._labelled(item, spec_augment(self._features(item), seconds, rng, **self._masks))
+
+    def shrink(self, row: Row, scale: float) -> Row:
+        return self._blank(max(int(scale * len(row["features"])) // 8 * 8, self._frontend.frames(_SHORTEST_SECONDS)))
+
+    def describe(self, row: Row) -> str:
+        return f"{len(row['features']) * self._frontend.hop / self._frontend.sample_rate:.1f} s"
+
+    def flag(self, row: Row) -> str:
+        """Allows for the slowest speed, and for a bucket being a little longer than its clips."""
+        seconds = (0.99 * len(row["features"]) - 9) * self._frontend.hop / self._frontend.sample_rate
+        return f"--max_duration={math.floor(10 * seconds * min(self._speeds)) / 10:g}"
 
     def _deal(self, epoch: int) -> list[np.ndarray]:
         """Each batch as rows of (utterance, speed)."""
@@ -136,13 +151,14 @@ class EvaluationBatches(_Bucketed):
         vocabulary: Vocabulary,
         buckets: int,
         devices: int,
+        share: float = 1.0,
     ) -> None:
         super().__init__(utterances, frontend, vocabulary, buckets)
         bucket_of = np.searchsorted(self.edges, self._frames[0])
         self._batches = []
         for bucket, edge in enumerate(self.edges):
             members = np.flatnonzero(bucket_of == bucket)
-            rows = devices * int(np.clip(frontend.frames(_EVAL_SECONDS) // edge, 1, _EVAL_ROWS))
+            rows = devices * max(int(share * min(frontend.frames(_EVAL_SECONDS) // edge, _EVAL_ROWS)), 1)
             self._batches += [(part, min(rows, len(members))) for part in sampling.deal(members, rows)]
 
     def __len__(self) -> int:

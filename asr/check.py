@@ -5,29 +5,31 @@ python -m asr.check --manifest=train.jsonl [--dev_manifest=dev.jsonl] [--config=
 
 import sys
 
+from absl import flags
+
 from asr import settings
 from common import command, launch
-from common.config import require
 from common.errors import Refusal
+from common.settings import DATA_ROOT, ConfigFlags, Short
 
 FLAGS = command.new_flags()
-CONFIG = launch.ConfigFlags(
+CONFIG = ConfigFlags(
     FLAGS,
     "asr",
     settings.RECIPE,
     {
-        "manifest": launch.Short(
-            "data.train_manifest", "The corpus, file or folder. It may repeat.", repeats=True
+        "manifest": Short(
+            "data.train_manifest", "The corpus, file or folder. It may repeat.", flags.DEFINE_multi_string
         ),
         **settings.CORPUS_FLAGS,
-        **launch.DATA_ROOT,
+        **DATA_ROOT,
     },
+    settings.RULES,
 )
 
 
 def main(_: list[str]) -> command.Outcome:
     config = CONFIG.read()
-    require(config, settings.RULES)
     if not config.data.train_manifest:
         raise Refusal("--manifest is needed: the corpus to inspect, file or folder.")
     from asr.data import describe

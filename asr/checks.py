@@ -19,9 +19,7 @@ SILENCE = 1e-4  # A peak under -80 dB of full scale: 3 steps of 16-bit audio.
 _OVERLOAD = 100.0  # A peak that no gain explains: integer samples saved as floats without scaling.
 
 
-def read_checked(
-    manifest: str, config: ConfigDict, warnings: list[Finding], *, training: bool
-) -> list[Utterance]:
+def read_checked(manifest: str, config: ConfigDict, warnings: list[Finding], *, training: bool) -> list[Utterance]:
     """Every entry of `manifest` with its text normalised and its audio measured, or with a `fault`.
 
     A wrong listed duration suggests the wrong audio, so it is a fault for `training`. A reference is
@@ -73,9 +71,7 @@ def _files(clip: audio.Clip) -> list[str]:
         return []
 
 
-def too_few_frames(
-    utterance: Utterance, output_frames: Callable[[float], int], speed: float
-) -> Finding | None:
+def too_few_frames(utterance: Utterance, output_frames: Callable[[float], int], speed: float) -> Finding | None:
     """Whether CTC can align the transcript when the clip is played at `speed`."""
     text, frames = utterance.text, output_frames(utterance.duration / speed)
     if frames > 2 * len(text) or frames >= (needed := max(frames_needed(text), 1)):
@@ -97,9 +93,7 @@ def unknown_characters(utterance: Utterance, vocabulary: Vocabulary, consequence
     if all(character.upper() in vocabulary.symbols for character in unknown):
         consequence += " The vocabulary is in capitals: add --config.text.lowercase=False."
     shown = ", ".join(map(show_character, unknown[:8])) + (", ..." if unknown[8:] else "")
-    return utterance.finding(
-        "characters outside the vocabulary", f"the vocabulary lacks {shown}. {consequence}"
-    )
+    return utterance.finding("characters outside the vocabulary", f"the vocabulary lacks {shown}. {consequence}")
 
 
 def show_character(character: str) -> str:

@@ -47,9 +47,7 @@ def load_data(
     is a stored model's; without it, that of `config.data.vocab_path` or of the training text.
     """
     if not 0 <= config.data.dev_fraction < 1:
-        raise Refusal(
-            f"config.data.dev_fraction is {config.data.dev_fraction}. Give a share from 0 to under 1."
-        )
+        raise Refusal(f"config.data.dev_fraction is {config.data.dev_fraction}. Give a share from 0 to under 1.")
     train_names = _names(config.data.train_manifest, "--train_manifest")
     dev_names = _names(config.data.dev_manifest, "--dev_manifest")
     if vocabulary is None and config.data.vocab_path:
@@ -66,9 +64,7 @@ def load_data(
     findings.warnings += checks.duplicates(itertools.chain(*train.values()))
     dev = {}
     for name, manifest in dev_names.items():
-        dev[name] = [
-            utterance for utterance in _references(manifest, config, findings) if not utterance.fault
-        ]
+        dev[name] = [utterance for utterance in _references(manifest, config, findings) if not utterance.fault]
         findings.warnings += checks.overlap(itertools.chain(*train.values()), dev[name])
     if hold_out and not dev and findings.usable:
         train, dev, note = holdout.split(train, config.data.dev_fraction)
@@ -216,8 +212,6 @@ def describe(data: SpeechData) -> list[str]:
         shown = "".join(list(characters)[:_SHOWN_CHARACTERS]) + " ..." * (len(characters) > _SHOWN_CHARACTERS)
         rarest = ", ".join(f"{checks.show_character(c)} x {n:,}" for c, n in list(characters.items())[:-6:-1])
         pace = sum(characters.values()) / (facts["hours"] * 3600)
-        lines.append(
-            f"Characters: {len(characters):,} kinds, {pace:.1f} a second. Commonest first: {shown!r}"
-        )
+        lines.append(f"Characters: {len(characters):,} kinds, {pace:.1f} a second. Commonest first: {shown!r}")
         lines.append(f"  Rarest: {rarest}")
     return lines

@@ -50,6 +50,4 @@ class Frontend:
         """Sparse, because a dense product would wake BLAS threads that fight the step for cores."""
         import librosa  # It takes a second, which linear features need not pay.
 
-        return scipy.sparse.csr_array(
-            librosa.filters.mel(sr=self.sample_rate, n_fft=self.window, n_mels=self.bins)
-        )
+        return scipy.sparse.csr_array(librosa.filters.mel(sr=self.sample_rate, n_fft=self.window, n_mels=self.bins))

@@ -20,12 +20,8 @@ from common.errors import Refusal, suggest
 
 FLAGS = command.new_flags()
 OUTPUT_DIR = flags.DEFINE_string("output_dir", "data", "Where the corpus goes.", flag_values=FLAGS)
-MIRROR = flags.DEFINE_string(
-    "mirror", "", "The URL of a folder that holds the same archives.", flag_values=FLAGS
-)
-MD5 = flags.DEFINE_string(
-    "md5", "", "The checksum to expect of one archive, if not Keel's.", flag_values=FLAGS
-)
+MIRROR = flags.DEFINE_string("mirror", "", "The URL of a folder that holds the same archives.", flag_values=FLAGS)
+MD5 = flags.DEFINE_string("md5", "", "The checksum to expect of one archive, if not Keel's.", flag_values=FLAGS)
 
 
 class Archive(NamedTuple):
@@ -53,9 +49,7 @@ LIBRISPEECH = dict(
         _librispeech("dev-clean-2", 31, "6d7ab67ac6a1d2c993d050e16d61080d"),
         _librispeech("dev-clean", 12, "42e2234ba48799c1f50f24a7926300a1"),
         _librispeech("test-clean", 12, "32fa31d27d2e1cad72775fee3f4849a9"),
-        *map(
-            _librispeech, ["train-clean-100", "train-clean-360", "train-other-500", "dev-other", "test-other"]
-        ),
+        *map(_librispeech, ["train-clean-100", "train-clean-360", "train-other-500", "dev-other", "test-other"]),
     ]
 )
 
@@ -67,9 +61,7 @@ def main(arguments: list[str]) -> command.Outcome:
     manifests = [manifest for archive in archives for manifest in _prepare(archive, folder)]
     lines = ["Ready:", *(f"  {manifest}" for manifest in manifests)]
     if any("train" in manifest.name for manifest in manifests):
-        uses = [
-            f"--{use}_manifest={path}" for path in manifests for use in ("train", "dev") if use in path.name
-        ]
+        uses = [f"--{use}_manifest={path}" for path in manifests for use in ("train", "dev") if use in path.name]
         recipe = "ds2_an4" if archives == [AN4] else "ds2"
         lines += ["To train:", f"  python -m asr.train --config=configs/{recipe}.py {shlex.join(uses)}"]
     return command.Outcome({"manifests": [str(manifest) for manifest in manifests]}, "\n".join(lines))
@@ -83,9 +75,7 @@ def _choose(arguments: list[str]) -> list[Archive]:
             if unknown := [part for part in parts if part not in LIBRISPEECH]:
                 raise Refusal(f"LibriSpeech has no part {unknown[0]!r}. {suggest(unknown[0], LIBRISPEECH)}")
             return [LIBRISPEECH[part] for part in dict.fromkeys(parts or ["train-clean-5", "dev-clean-2"])]
-    raise Refusal(
-        "name one corpus: python -m asr.prepare an4, or python -m asr.prepare librispeech [PART ...]."
-    )
+    raise Refusal("name one corpus: python -m asr.prepare an4, or python -m asr.prepare librispeech [PART ...].")
 
 
 def _prepare(archive: Archive, folder: Path) -> list[Path]:
@@ -100,9 +90,7 @@ def _prepare(archive: Archive, folder: Path) -> list[Path]:
         raise Refusal(f"can't write to {folder}: {error.strerror}. Choose another --output_dir.") from error
     manifests = [folder / archive.folder / manifest for manifest in archive.manifests]
     if missing := [manifest for manifest in manifests if not manifest.exists()]:
-        raise Refusal(
-            f"{folder / archive.folder} is there but lacks {missing[0].name}. Move it away and run again."
-        )
+        raise Refusal(f"{folder / archive.folder} is there but lacks {missing[0].name}. Move it away and run again.")
     return manifests
 
 

@@ -34,16 +34,14 @@ class Recognizer:
         network = Network(lambda rngs: models.build_model(**stored.config.model, **sizes, rngs=rngs))
         self._network, self._weights = (
             network,
-            sharding.replicate(stored.weights(network), hardware.devices[:1]),
+            sharding.replicate(stored.weights(network), sharding.local(hardware.devices)[:1]),
         )
 
         @jax.jit
         def emit(weights: Weights, features: jax.Array, frames: jax.Array) -> tuple[jax.Array, jax.Array]:
             model = network.bind(weights)
             logits = model(features[None], frames[None], Mode(dtype=hardware.dtype))[0]
-            return jax.nn.log_softmax(logits.astype(np.float32)), models.output_frames(
-                frames, model.subsampling
-            )
+            return jax.nn.log_softmax(logits.astype(np.float32)), models.output_frames(frames, model.subsampling)
 
         self._emit = emit
 
@@ -63,9 +61,7 @@ class Recognizer:
         utterances, findings = load_references(manifest, self.config)
         findings.raise_refusal()
         devices = len(self._hardware.devices)
-        batches = EvaluationBatches(
-            utterances, self.frontend, self.vocabulary, self.config.data.buckets, devices
-        )
+        batches = EvaluationBatches(utterances, self.frontend, self.vocabulary, self.config.data.buckets, devices)
         evaluator = Evaluator(self._network, SpeechScorer(self.vocabulary, self.normalize), self._hardware)
         with Progress("batch", len(batches)) as progress:
             result = evaluator(self._weights, batches, progress)

@@ -77,9 +77,7 @@ class SpeechScorer:
         }
 
     def headline(self, metrics: Mapping[str, Any]) -> str:
-        return (
-            f"WER {metrics['wer']:.2%}, CER {metrics['cer']:.2%}, {metrics['blank_share']:.0%} blank frames"
-        )
+        return f"WER {metrics['wer']:.2%}, CER {metrics['cer']:.2%}, {metrics['blank_share']:.0%} blank frames"
 
     def collapse(self, metrics: Mapping[str, Any]) -> str:
         if metrics["length_ratio"] >= _COLLAPSED:

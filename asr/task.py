@@ -1,5 +1,6 @@
 """Speech recognition as the engine sees it."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from asr.scoring import SpeechScorer
 from asr.text import Normalizer, Vocabulary
 from common.console import clock, count, log
 from common.errors import Refusal
+from common.examples import ExampleIndex
 from common.mode import Mode
 from common.network import Weights, replace_weights
 from common.stored import open_model
@@ -37,7 +39,7 @@ def check_data(config: ConfigDict, *, hold_out: bool = True) -> SpeechData:
 
 
 class SpeechTask:
-    def __init__(self, config: ConfigDict) -> None:
+    def __init__(self, config: ConfigDict, index: ExampleIndex) -> None:
         weights, manifests = config.data.train_weights, config.data.train_manifest
         if weights and len(weights) != len(manifests):
             raise Refusal(
@@ -46,11 +48,12 @@ class SpeechTask:
             )
         data = check_data(config)
         data.findings.raise_refusal()
+        data = _frozen(data, index, config)
         self._config, self._data, self._frontend = config, data, Frontend(**config.features)
         self.vocabulary, self.findings = data.vocabulary, data.findings
         self.assets = {"symbols": list(data.vocabulary.symbols), "blank": data.vocabulary.blank}
         self.scorer = SpeechScorer(data.vocabulary, Normalizer(**config.text))
-        self.batches = TrainingBatches(
+        self.batches = self.sizing = TrainingBatches(
             list(data.train.values()),
             self._frontend,
             data.vocabulary,
@@ -70,8 +73,8 @@ class SpeechTask:
     def loss(self, model: Any, rows: Rows, mode: Mode) -> Losses:
         return speech_loss(model, rows, mode, self.vocabulary.blank)
 
-    def dev_sets(self, devices: int) -> Mapping[str, Batches]:
-        shapes = self._frontend, self.vocabulary, self._config.data.buckets, devices
+    def dev_sets(self, devices: int, share: float = 1.0) -> Mapping[str, Batches]:
+        shapes = self._frontend, self.vocabulary, self._config.data.buckets, devices, share
         return {name: EvaluationBatches(utterances, *shapes) for name, utterances in self._data.dev.items()}
 
     def warm_start(self, weights: Weights, source: str) -> Weights:
@@ -79,17 +82,13 @@ class SpeechTask:
         stored = open_model(source, "asr")
         stored.require_same(self._config, "model.", "features.")
         theirs = _places(Vocabulary(tuple(stored.assets["symbols"]), stored.assets["blank"]))
-        shared = {
-            place: theirs[symbol] for symbol, place in _places(self.vocabulary).items() if symbol in theirs
-        }
+        shared = {place: theirs[symbol] for symbol, place in _places(self.vocabulary).items() if symbol in theirs}
         arrays = dict(stored.arrays)
         for name in ("output.kernel", "output.bias"):
             arrays[name] = np.array(weights.params[name])
             arrays[name][..., list(shared)] = stored.arrays[name][..., list(shared.values())]
         fresh = "".join(symbol for place, symbol in enumerate(self.vocabulary.symbols) if place not in shared)
-        log.info(
-            f"Starting from {stored.name}" + (f"; the symbols {fresh!r} start afresh." if fresh else ".")
-        )
+        log.info(f"Starting from {stored.name}" + (f"; the symbols {fresh!r} start afresh." if fresh else "."))
         return replace_weights(weights, arrays, stored.name)
 
 
@@ -102,6 +101,18 @@ def speech_loss(model: Any, rows: Rows, mode: Mode, blank: int = 0) -> Losses:
     losses = ctc_loss(logits, frames, rows["labels"], label_count, blank)
     term = Term(losses.sum(where=real & fits), jnp.maximum(label_count, 1).sum(where=real & fits))
     return Losses({"ctc": term}, {"unalignable": (real & ~fits).sum()})
+
+
+def _frozen(data: SpeechData, index: ExampleIndex, config: ConfigDict) -> SpeechData:
+    """The examples that the run started with, and their characters."""
+    found = {f"{part}/{name}": examples for part in ("train", "dev") for name, examples in getattr(data, part).items()}
+    sets = index.settle(found, lambda utterance: utterance.read(config.features.sample_rate))
+    if sets is found:
+        return data
+    train, dev = ({name: sets[f"{part}/{name}"] for name in getattr(data, part)} for part in ("train", "dev"))
+    texts = (utterance.text for utterances in train.values() for utterance in utterances)
+    vocabulary = data.vocabulary if config.data.vocab_path else Vocabulary.from_texts(texts)
+    return dataclasses.replace(data, train=train, dev=dev, vocabulary=vocabulary)
 
 
 def _places(vocabulary: Vocabulary) -> dict[str | None, int]:

@@ -6,51 +6,58 @@ python -m asr.train --train_manifest=train.jsonl --dev_manifest=dev.jsonl --work
 import sys
 from typing import TYPE_CHECKING
 
+from absl import flags
 from ml_collections import ConfigDict
 
 from asr import demo, settings
 from common import command, launch
-from common.config import require
 from common.console import log
+from common.settings import Short, define_training_flags
 
 if TYPE_CHECKING:
+    from common.devices import Hardware
+    from common.examples import ExampleIndex
     from common.task import Task
 
 FLAGS = command.new_flags()
-CONFIG = launch.define_training_flags(
+CONFIG = define_training_flags(
     FLAGS,
     "asr",
     settings.RECIPE,
     {
-        "train_manifest": launch.Short(
+        "train_manifest": Short(
             "data.train_manifest",
             "A corpus to train on, file or folder. Repeat it to mix several.",
-            repeats=True,
+            flags.DEFINE_multi_string,
         ),
-        "train_weights": launch.Short(
-            "data.train_weights", "Each corpus's share, as 3,1; by default its size."
-        ),
+        "train_weights": Short("data.train_weights", "Each corpus's share, as 3,1; by default its size."),
         **settings.CORPUS_FLAGS,
     },
+    settings.RULES,
 )
 
 
-def make_task(config: ConfigDict) -> "Task":
+def make_task(config: ConfigDict, index: "ExampleIndex") -> "Task":
     from asr.task import SpeechTask
 
-    return SpeechTask(config)
+    return SpeechTask(config, index)
+
+
+def configure() -> ConfigDict:
+    config = CONFIG.read()
+    if not config.data.train_manifest:
+        log.info("No --train_manifest, so this is the demo: synthetic speech from text-to-speech voices.")
+        config.data.train_manifest = (str(demo.TRAIN),)
+        config.data.dev_manifest = config.data.dev_manifest or (str(demo.DEV),)
+    return config
+
+
+def epilogue(config: ConfigDict, hardware: "Hardware") -> str:
+    return demo.epilogue(config.workdir, hardware) if config.data.train_manifest == (str(demo.TRAIN),) else ""
 
 
 def main(_: list[str]) -> command.Outcome:
-    config = CONFIG.read()
-    require(config, settings.RULES)
-    if config.data.train_manifest:
-        return launch.train(config, FLAGS, make_task)
-    log.info("No --train_manifest, so this is the demo: synthetic speech from text-to-speech voices.")
-    config.data.update(
-        train_manifest=(str(demo.TRAIN),), dev_manifest=config.data.dev_manifest or (str(demo.DEV),)
-    )
-    return launch.train(config, FLAGS, make_task, epilogue=demo.epilogue)
+    return launch.train(FLAGS, configure, make_task, epilogue)
 
 
 if __name__ == "__main__":

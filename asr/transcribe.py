@@ -5,11 +5,11 @@ python -m asr.transcribe --model=runs/ds2 one.wav two.flac
 
 import sys
 
-from common import command, launch
+from common import command, launch, settings
 from common.errors import BadFile, Refusal
 
 FLAGS = command.new_flags()
-launch.define_model_flags(FLAGS)
+settings.define_model_flags(FLAGS)
 
 
 def main(files: list[str]) -> command.Outcome:
@@ -17,9 +17,8 @@ def main(files: list[str]) -> command.Outcome:
         raise Refusal("name one or more audio files to transcribe.")
     from asr.audio import read_audio
     from asr.recognizer import Recognizer
-    from common import devices
 
-    recognizer = Recognizer(FLAGS.model, devices.start(FLAGS.platform))
+    recognizer = Recognizer(FLAGS.model, settings.start_hardware(FLAGS))
     results, lines, faults = [], [], []
     for file in files:
         try:

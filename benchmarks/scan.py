@@ -60,18 +60,12 @@ def start(manifest: Path, size: int) -> tuple[float, float, float]:
     data = load_data(config, lambda seconds: int(seconds * 3000))  # As many frames as 12 s would give.
     seconds = time.perf_counter() - began
     assert data.findings.usable == size, data.findings.summary()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e6 if sys.platform == "darwin" else 1e6 / 1024
-    )
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
     return seconds, sum(scanning), peak
 
 
 def main(sizes: list[int]) -> None:
-    print(
-        "| utterances | start | seconds | of that, the scan | µs an utterance | peak MB |\n"
-        + "|---" * 6
-        + "|"
-    )
+    print("| utterances | start | seconds | of that, the scan | µs an utterance | peak MB |\n" + "|---" * 6 + "|")
     for size in sizes:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["KEEL_CACHE"] = f"{folder}/cache"

@@ -14,7 +14,7 @@ from common.task import Batches, Plan
 
 
 class Batch(NamedTuple):
-    """Every array starts with the axes (devices, micro-batches, rows)."""
+    """This process's slice. Every array starts with the axes (its devices, micro-batches, rows)."""
 
     rows: dict[str, Any]
     real: Any  # False for padding, and for an example whose file is broken.
@@ -32,13 +32,9 @@ def assemble(
     batches: Batches, index: int, devices: Sequence[jax.Device], micro_batches: int = 1, seed: int = 0
 ) -> Loaded:
     """Batch `index`. A row's contents depend on (seed, index, global row), and not on the devices."""
-    plan = batches.plan(index)
-    grid = sharding.row_grid(plan.rows, len(devices), micro_batches)
-    rows = {
-        name: np.broadcast_to(blank, grid.shape + blank.shape).copy() for name, blank in plan.blank.items()
-    }
-    real, broken = np.zeros(grid.shape, bool), []
-    for place, number in np.ndenumerate(grid):
+    plan, broken = batches.plan(index), []
+    batch = _padding(plan, devices, micro_batches)
+    for place, number in np.ndenumerate(batch.row_numbers):
         if number >= len(plan.items):
             continue
         try:
@@ -46,11 +42,15 @@ def assemble(
         except BadFile as fault:
             broken.append(fault)
             continue
-        real[place] = True
+        batch.real[place] = True
         for name, array in row.items():
-            rows[name][(*place, *map(slice, array.shape))] = array
-    batch = Batch(rows, real, np.ascontiguousarray(grid))
+            batch.rows[name][(*place, *map(slice, array.shape))] = array
     return Loaded(plan, batch, sharding.split(batch, devices), broken)
+
+
+def blank_batch(plan: Plan, devices: Sequence[jax.Device], micro_batches: int = 1) -> Batch:
+    """A batch of the plan's shape on the devices, to compile for."""
+    return sharding.split(_padding(plan, devices, micro_batches), devices)
 
 
 @contextlib.contextmanager
@@ -80,3 +80,10 @@ def padded_size(size: int, steps_per_doubling: int = 4) -> int:
     """Rounds up to a ladder (64, 80, 96, 112, 128, 160...), so that many sizes share few compilations."""
     step = max(1 << (size.bit_length() - 1), 64) // steps_per_doubling
     return max(-(-size // step) * step, 64)
+
+
+def _padding(plan: Plan, devices: Sequence[jax.Device], micro_batches: int) -> Batch:
+    mine = [devices.index(device) for device in sharding.local(devices)]
+    grid = sharding.row_grid(plan.rows, len(devices), micro_batches)[mine]
+    rows = {name: np.broadcast_to(blank, grid.shape + blank.shape).copy() for name, blank in plan.blank.items()}
+    return Batch(rows, np.zeros(grid.shape, bool), grid)

@@ -1,90 +1,147 @@
 """Orbax checkpoints: the last few and the best, in `checkpoints/<step>/`.
 
-Each holds `weights` and `optimizer` as flat dictionaries of named arrays, so that reading one needs
-neither the classes that wrote it nor the same devices.
+`weights/` and `optimizer/` are flat dictionaries of named arrays, so reading one needs neither the
+classes that wrote it nor the same devices. `checkpoint.json` has the format, their checksums and the
+trainer's notes. Only one process reads or writes them, since every process has the whole state.
 """
 
-from pathlib import Path
-from typing import Any, Self
+import json
+import math
+import uuid
+import zlib
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from orbax.checkpoint import checkpoint_managers as policies
 
-from common import sharding
+from common import storage
+from common.console import log
 from common.errors import Refusal
-from common.network import Arrays, replace_weights
-from common.step import State
+from common.network import Arrays
 
-FOLDER = "checkpoints"
-_ITEMS = ("weights", "optimizer")
+FORMAT = 1
+FOLDER, RECORD = "checkpoints", "checkpoint.json"
+
+
+class Checkpoint(NamedTuple):
+    step: int
+    items: dict[str, Arrays]
+    notes: dict[str, Any]  # Its `score`, if it was evaluated, ranks it: higher is better.
+
+
+class Damaged(Refusal):
+    pass
 
 
 class Checkpoints:
-    """With `keep` it saves, in the background, and prunes. Without, it changes nothing on disk."""
-
-    def __init__(self, workdir: Path, keep: int | None = None) -> None:
-        self._folder = workdir.resolve() / FOLDER
-        best = policies.BestN(get_metric_fn=_score, n=1, keep_checkpoints_without_metrics=False)
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(keep), best]),
-            best_fn=_score,  # Orbax stores no metrics without one.
-            create=keep is not None,
-            cleanup_tmp_directories=keep is not None,
-        )
-        handlers = {item: ocp.StandardCheckpointHandler() for item in _ITEMS}
-        self._manager = ocp.CheckpointManager(self._folder, options=options, item_handlers=handlers)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._manager.close()  # Waits for the save in flight.
+    def __init__(self, workdir: storage.AnyPath) -> None:
+        self.folder = workdir / FOLDER
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._saving: Future[None] | None = None
 
     def steps(self) -> list[int]:
-        return sorted(self._manager.all_steps())
+        return sorted(int(path.name) for path in storage.children(self.folder) if path.name.isdecimal())
 
-    def metrics(self, step: int) -> dict[str, Any]:
-        """What was saved with `step`: nothing, or its evaluation with a `score`, higher being better."""
-        self._manager.wait_until_finished()
-        return self._manager.metrics(step) or {}
-
-    def best_step(self) -> int:
-        """The step with the highest score: the later of equals, and the last if none has one."""
-        return max(self.steps(), key=lambda step: (_score(self.metrics(step)), step))
-
-    def save(self, state: State, metrics: dict[str, Any]) -> None:
-        state = sharding.to_host(state)
-        items = {"weights": state.weights.named(), "optimizer": _by_path(state.optimizer)}
-        args = ocp.args.Composite(**{name: ocp.args.StandardSave(item) for name, item in items.items()})
-        self._manager.save(int(state.step), args=args, metrics=metrics, force=True)
-
-    def read(self, step: int, item: str) -> Arrays:
+    def notes(self, step: int) -> dict[str, Any]:
         try:
-            return self._manager.restore(step, args=ocp.args.Composite(**{item: ocp.args.StandardRestore()}))[
-                item
-            ]
-        except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
-            raise Refusal(
-                f"the checkpoint {self._folder / str(step)} is damaged ({type(error).__name__}). "
-                "Move that folder away to use the one before it."
-            ) from error
+            return self._record(step)["notes"]
+        except Damaged:
+            return {}
 
-    def restore(self, step: int, like: State) -> State:
-        source = str(self._folder / str(step))
-        weights = replace_weights(like.weights, self.read(step, "weights"), source)
-        saved, names = self.read(step, "optimizer"), _by_path(like.optimizer)
-        if saved.keys() != names.keys():
-            raise Refusal(f"{source} was trained with another optimiser. Use its config.optimizer.name.")
-        optimizer = jax.tree.structure(like.optimizer).unflatten(np.asarray(saved[name]) for name in names)
-        return State(np.int32(step), weights, optimizer)
+    def by_merit(self) -> list[int]:
+        """The best first: the later of equals, and those without a score last."""
+        return sorted(self.steps(), key=lambda step: (self.notes(step).get("score", -math.inf), step), reverse=True)
+
+    def read(self, step: int, items: Sequence[str]) -> Checkpoint:
+        record, arrays = self._record(step), {}
+        for item in items:
+            try:
+                with storage.local_copy(self.folder / str(step) / item) as folder, _orbax() as orbax:
+                    arrays[item] = orbax.restore(folder, args=ocp.args.StandardRestore())
+            except (MemoryError, PermissionError):
+                raise
+            except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
+                raise self._damaged(step, f"its {item} can't be read") from error
+            if _checksum(arrays[item]) != record["checksums"].get(item):
+                raise self._damaged(step, f"the checksum of its {item} is wrong")
+        return Checkpoint(step, arrays, record["notes"])
+
+    def first_whole(self, steps: Sequence[int], items: Sequence[str]) -> Checkpoint:
+        """The first of `steps` that isn't damaged, with a warning for each that is."""
+        faults = []
+        for step in steps:
+            try:
+                checkpoint = self.read(step, items)
+            except Damaged as fault:
+                faults.append(fault)
+                continue
+            for skipped in faults:
+                log.warning(f"{skipped} Using the one of step {step:,} instead.")
+            return checkpoint
+        others = " So is every other." if len(faults) > 1 else ""
+        raise Refusal(f"{faults[0]}{others} Restore it from a copy, or start again in another --workdir.")
+
+    def set_aside_after(self, step: int) -> None:
+        """Renames the damaged checkpoints that a resumed run passed over, since it will write those steps again."""
+        storage.remove_drafts(self.folder)
+        for later in self.steps():
+            if later > step:
+                storage.move_folder(self.folder / str(later), f"damaged-{later}-{uuid.uuid4().hex[:6]}")
+
+    def save(self, checkpoint: Checkpoint, keep: int) -> None:
+        """Writes in the background, and only then prunes: so a full disk loses nothing already saved."""
+        self.wait()
+        self._saving = self._writer.submit(self._write, checkpoint, keep)
+
+    def wait(self, *, block: bool = True) -> None:
+        """Raises what the last save raised."""
+        if self._saving and (block or self._saving.done()):
+            saving, self._saving = self._saving, None
+            saving.result()
+
+    def _write(self, checkpoint: Checkpoint, keep: int) -> None:
+        with storage.new_folder(self.folder / str(checkpoint.step), RECORD) as draft, _orbax() as orbax:
+            for item, arrays in checkpoint.items.items():
+                orbax.save(draft / item, args=ocp.args.StandardSave(arrays))
+            checksums = {item: _checksum(arrays) for item, arrays in checkpoint.items.items()}
+            record = {"format": FORMAT, "checksums": checksums, "notes": checkpoint.notes}
+            storage.write_file(draft / RECORD, json.dumps(record, indent=1).encode())
+        for step in set(self.steps()[:-keep]) - {self.by_merit()[0]}:
+            storage.remove_folder(self.folder / str(step), RECORD)
+
+    def _record(self, step: int) -> dict[str, Any]:
+        try:
+            record = json.loads((self.folder / str(step) / RECORD).read_bytes())
+            require_format(record["format"], self.folder / str(step))
+            return {"checksums": dict(record["checksums"]), "notes": dict(record["notes"])}
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
+            raise self._damaged(step, f"its {RECORD} is missing or can't be read") from error
+
+    def _damaged(self, step: int, cause: str) -> Damaged:
+        return Damaged(f"the checkpoint {self.folder / str(step)} is damaged: {cause}.")
 
 
-def _score(metrics: dict[str, Any]) -> float:
-    return metrics.get("score", -np.inf)
+def require_format(number: object, path: storage.AnyPath) -> None:
+    if number != FORMAT:
+        raise Refusal(f"{path} has format {number}, and this Keel reads format {FORMAT}. Upgrade Keel.")
 
 
-def _by_path(tree: Any) -> Arrays:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+def named_leaves(tree: Any) -> Iterator[tuple[str, Any]]:
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        yield jax.tree_util.keystr(path, simple=True, separator="."), leaf
+
+
+def _orbax() -> ocp.Checkpointer:
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    return ocp.Checkpointer(ocp.StandardCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
+
+
+def _checksum(arrays: Arrays) -> int:
+    checksum = 0
+    for name in sorted(arrays):
+        checksum = zlib.crc32(np.ascontiguousarray(arrays[name]).data, zlib.crc32(name.encode(), checksum))
+    return checksum

@@ -15,15 +15,26 @@ They import JAX inside `main`, so that `--help` and a mistyped flag answer at on
 
 import json
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from absl import flags
 
+from common import cluster
 from common.console import log, show_messages
-from common.errors import Refusal, suggest
+from common.errors import (
+    CRASHED,
+    DONE,
+    INTERRUPTED,
+    REFUSED,
+    STOPPED_EARLY,
+    Refusal,
+    Stopped,
+    is_out_of_memory,
+    suggest,
+)
 
-DONE, REFUSED, STOPPED_EARLY, INTERRUPTED = 0, 2, 75, 130
 FIELD_PREFIX = "config."
 
 
@@ -62,16 +73,40 @@ def run(
         outcome = main(arguments)
     except Refusal as refusal:
         outcome = Outcome({"error": str(refusal)}, "", REFUSED, str(refusal))
+    except Stopped as stop:
+        outcome = Outcome({"finished": False}, "", STOPPED_EARLY, str(stop))
     except KeyboardInterrupt:
-        return INTERRUPTED
-    if values.json or "--json" in argv:
-        print(json.dumps(outcome.data))
-    elif outcome.text:
-        print(outcome.text)
-    sys.stdout.flush()
+        outcome = Outcome({"finished": False}, "", INTERRUPTED, "interrupted.")
+    except Exception as error:
+        outcome = _unexpected(error)
+    if cluster.is_leader() and (
+        text := _as_json(outcome.data) if values["json"].value or "--json" in argv else outcome.text
+    ):
+        print(text, flush=True)
     if outcome.error:
         log.error(outcome.error)
+    cluster.leave(outcome.status, outcome.error)
     return outcome.status
+
+
+def _as_json(data: dict[str, Any]) -> str:
+    """Python writes NaN and Infinity, which JSON doesn't have."""
+    return json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None))
+
+
+def _unexpected(error: Exception) -> Outcome:
+    """Anything but a lack of memory is a bug, and keeps its traceback."""
+    if is_out_of_memory(error):
+        message = (
+            f"memory ran out: {str(error).partition(chr(10))[0] or type(error).__name__}\n"
+            "  Use shorter clips, smaller images or a smaller model, or find more memory."
+        )
+        return Outcome({"error": message}, "", REFUSED, message)
+    if cluster.size() > 1:
+        cluster.await_cause()
+        traceback.print_exception(error)
+        cluster.leave(CRASHED, repr(error))
+    raise error
 
 
 def _parse(values: flags.FlagValues, argv: list[str]) -> list[str]:

@@ -16,10 +16,9 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-import configs
 from common.errors import Refusal, suggest
 
-PACKAGED = Path(configs.__file__).parent
+PACKAGED = Path(__file__).parent.parent / "configs"
 
 Rule = tuple[Callable[[Any], bool], str]
 POSITIVE: Rule = (lambda value: value > 0, "above 0")
@@ -52,7 +51,7 @@ def load_recipe(spec: str) -> ConfigDict:
     except Exception as error:  # The user's own code: point at their line, without our frames.
         lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
         where = f"{path}:{lines[-1]}" if lines else path
-        raise Refusal(f"{where}: {type(error).__name__}: {error}") from error
+        raise Refusal(f"{where}: {type(error).__name__}: {_one_line(error)}") from error
     if not isinstance(config, ConfigDict) or "task" not in config:
         raise Refusal(f"{path}: get_config() must return a ConfigDict derived from a recipe in configs/.")
     config.workdir = config.workdir or str(Path("runs", "-".join(filter(None, [path.stem, variant]))))
@@ -109,6 +108,11 @@ def from_json(value: Any) -> Any:
     if isinstance(value, dict):
         return ConfigDict({name: from_json(item) for name, item in value.items()})
     return tuple(map(from_json, value)) if isinstance(value, list) else value
+
+
+def _one_line(error: Exception) -> str:
+    """ml_collections' message for a misspelt field runs over several, with the newlines escaped."""
+    return " ".join(str(error).replace("\\n", " ").split())
 
 
 def _nearest_field(name: str, known: list[str]) -> str:

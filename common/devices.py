@@ -1,49 +1,78 @@
-"""Finds the devices, picks the precision, and turns on the compilation cache."""
+"""Chooses the devices and the precision, or says why the wanted ones can't be had."""
 
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from common import accelerators, cluster
+from common.accelerators import Fault, Machine
 from common.console import count
 from common.errors import Refusal, choose
 from common.files import cache_dir
 
-# JAX's own "gpu" also demands ROCm.
-_BACKENDS = {"auto": None, "cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}
+# JAX's own "gpu" also demands ROCm. Libraries expect the CPU to be there beside any accelerator.
+_BACKENDS = {"auto": "", "cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 _PRECISIONS = {"auto": None, "float32": jnp.float32, "bfloat16": jnp.bfloat16}
 
 
 class Hardware(NamedTuple):
-    devices: list[jax.Device]
+    devices: list[jax.Device]  # Of the whole job, in the order of its processes.
     dtype: jax.typing.DTypeLike = jnp.float32  # Of activations. Weights and losses stay float32.
+    reason: str = ""  # Why --platform=auto chose them.
 
     def __str__(self) -> str:
         first = self.devices[0]
         kind = "" if first.platform == "cpu" else f" ({first.device_kind})"
-        devices = count(len(self.devices), f"{first.platform.upper()} device")
-        return f"{devices}{kind}, {jnp.dtype(self.dtype).name}"
+        parts = [count(len(self.devices), f"{first.platform.upper()} device") + kind, jnp.dtype(self.dtype).name]
+        return ", ".join(filter(None, [*parts, cluster.describe()])) + (f". {self.reason}" if self.reason else "")
 
 
-def start(platform: str = "auto", precision: str = "auto") -> Hardware:
-    """Call it before anything else touches a device."""
-    backend = choose(_BACKENDS, platform, "platform")
-    dtype = choose(_PRECISIONS, precision, "precision")
+def start(platform: str = "auto", precision: str = "auto", chosen: Sequence[int] = ()) -> Hardware:
+    """Call it before anything else touches a device. `chosen` picks among those that this process sees."""
+    choose(_BACKENDS, platform, "platform")
+    dtype, reason = choose(_PRECISIONS, precision, "precision"), ""
+    if platform != "cpu":
+        machine = accelerators.inspect()
+        platform, reason = choose_platform(platform, machine)
+    if len(set(cluster.gather(platform))) > 1:
+        raise Refusal("the processes chose different platforms. Run `python -m common.doctor` on each node.")
+    if platform == "cpu":
+        # JAX's CUDA plugin would otherwise wake the driver as it loads, to check its versions.
+        os.environ.update(CUDA_VISIBLE_DEVICES="", JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")
+    elif platform == "gpu" and (visible := machine.visible_gpus()):
+        # Picking before JAX starts keeps it from reserving memory on the others.
+        places = _pick(list(range(len(visible))), chosen)
+        mine = [places[place] for place in cluster.own_gpus([visible[place] for place in places])]
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, mine)))
+        chosen = ()
+
     if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
         jax.config.update("jax_compilation_cache_dir", str(cache_dir("compiled")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-    if backend:
-        jax.config.update("jax_platforms", backend)
-    try:
-        devices = jax.devices(backend)
-    except (RuntimeError, AssertionError) as error:
-        raise Refusal(
-            f"JAX found no usable {'device' if platform == 'auto' else platform.upper()}. "
-            f"{str(error).partition(chr(10))[0]}\n"
-            "  Install its plugin with `make install ACCELERATOR=cuda` or `tpu`, or add --platform=cpu."
-        ) from error
-    return Hardware(devices, dtype or (jnp.bfloat16 if has_bfloat16(devices[0]) else jnp.float32))
+    jax.config.update("jax_platforms", _BACKENDS[platform])
+    cluster.start_jax()
+    devices = _job_devices(platform, chosen)
+    return Hardware(devices, dtype or (jnp.bfloat16 if has_bfloat16(devices[0]) else jnp.float32), reason)
+
+
+def choose_platform(wanted: str, machine: Machine) -> tuple[str, str]:
+    """The platform, and for `auto` the reason. It never falls back to the CPU past an accelerator."""
+    platform, reason = wanted, ""
+    if wanted == "auto":
+        if machine.env.get("JAX_PLATFORMS") == "cpu" and not machine.granted:
+            return "cpu", "Chose the CPU, because JAX_PLATFORMS is cpu."
+        if not (machine.tpu_chips or machine.expects_gpu):
+            return "cpu", "Chose the CPU, because no GPU or TPU was found; `python -m common.doctor` says why."
+        platform = "tpu" if machine.tpu_chips else "gpu"
+        reason = f"Chose the {platform.upper()}, because this job has one."
+    if faults := machine.gpu_faults() if platform == "gpu" else machine.tpu_faults():
+        how = "was granted to this job" if machine.granted and platform == "gpu" else "is present"
+        name = platform.upper()
+        raise _unusable(f"a {name} {how}, but can't be used." if reason else f"no {name} can be used.", faults)
+    return platform, reason
 
 
 def has_bfloat16(device: jax.Device) -> bool:
@@ -52,3 +81,31 @@ def has_bfloat16(device: jax.Device) -> bool:
         major = str(getattr(device, "compute_capability", "")).partition(".")[0]
         return major.isdigit() and int(major) >= 8
     return device.platform == "tpu"
+
+
+def _job_devices(platform: str, chosen: Sequence[int]) -> list[jax.Device]:
+    backend = _BACKENDS[platform].partition(",")[0]
+    try:
+        local, every = jax.local_devices(backend=backend), jax.devices(backend)
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).partition("\n")[0] or "It found no device."
+        fault = Fault(f"JAX says: {cause}", "Check that no other job holds it, and reinstall with `make install`.")
+        raise _unusable(f"JAX could not start the {platform.upper()}.", [fault]) from error
+    ids = cluster.gather([local[place].id for place in _pick(list(range(len(local))), chosen)])
+    if len(set(map(len, ids))) > 1:
+        raise Refusal(f"the processes have {[len(own) for own in ids]} devices. Even them out with --devices.")
+    by_id = {device.id: device for device in every}
+    return [by_id[number] for own in ids for number in own]
+
+
+def _pick(places: list[int], chosen: Sequence[int]) -> list[int]:
+    if any(type(place) is not int or place not in places for place in chosen) or len(set(chosen)) < len(chosen):
+        raise Refusal(
+            f"--devices={','.join(map(str, chosen))} can't be met: this process sees {count(len(places), 'device')}. "
+            f"Name each once, from: {','.join(map(str, places))}."
+        )
+    return sorted(chosen) or places
+
+
+def _unusable(headline: str, faults: list[Fault]) -> Refusal:
+    return Refusal("\n  ".join([headline, *map(str, faults), "To run on the CPU instead, add --platform=cpu."]))

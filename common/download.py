@@ -103,9 +103,7 @@ def unpack(archive: Path, folder: Path, wanted: str) -> None:
             while plain.read(_MEGABYTE):
                 pass  # gzip checks its CRC only at the very end.
         if not (draft / wanted).is_dir():
-            raise Refusal(
-                f"{archive} has no folder {wanted}, so it is another archive. Remove it and run again."
-            )
+            raise Refusal(f"{archive} has no folder {wanted}, so it is another archive. Remove it and run again.")
         (folder / wanted).parent.mkdir(parents=True, exist_ok=True)
         (draft / wanted).rename(folder / wanted)
     except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:

@@ -1,10 +1,12 @@
-"""The two ways in which Keel says no."""
+"""The ways in which Keel says no, and the exit statuses."""
 
 import difflib
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
+
+DONE, CRASHED, REFUSED, STOPPED_EARLY, INTERRUPTED = 0, 1, 2, 75, 130
 
 
 class Refusal(Exception):
@@ -26,6 +28,16 @@ class BadFile(Refusal):
 
     def __str__(self) -> str:
         return f"{self.file}: {self.reason}"
+
+
+class Stopped(BaseException):
+    """A signal ended the job when it had nothing to save. Like KeyboardInterrupt, it is no error."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    text = str(error).lower()
+    by_xla = isinstance(error, RuntimeError | ValueError) and ("resource_exhausted" in text or "out of memory" in text)
+    return by_xla or isinstance(error, MemoryError)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from common import sharding
+from common import cluster, sharding
 from common.batches import Batch, Loaded, stream
 from common.console import Progress
 from common.devices import Hardware
@@ -36,6 +36,9 @@ class Evaluator:
         self._scorer, self._devices = scorer, hardware.devices
         self._infer = sharding.parallel_rows(infer, hardware.devices)
 
+    def compile(self, weights: Weights, batch: Batch) -> Any:
+        return self._infer.lower(weights, batch).compile()  # type: ignore[attr-defined]
+
     def __call__(self, weights: Weights, batches: Batches, progress: Progress | None = None) -> Evaluation:
         weights = sharding.replicate(weights, self._devices)
         totals: Sums = collections.defaultdict(int)
@@ -49,6 +52,7 @@ class Evaluator:
                         totals[name] += value
                 if progress:
                     progress.advance()
+        totals, broken = _pooled(totals, broken)
         lines = [line for line in lines if line]
         picks = sorted({(2 * n + 1) * len(lines) // (2 * _SAMPLES) for n in range(_SAMPLES)}) if lines else []
         return Evaluation(self._scorer.metrics(totals), [lines[pick] for pick in picks], broken)
@@ -70,3 +74,13 @@ class Evaluator:
                 output = {name: array[device, position] for name, array in on_host.items()}
                 read = loaded.batch.real[device, 0, position]
                 yield self._scorer.score(loaded.plan.items[number], row, output if read else None)
+
+
+def _pooled(totals: Sums, broken: list[BadFile]) -> tuple[Sums, list[BadFile]]:
+    """Over the processes, each of which has scored its own rows."""
+    plain = {name: np.asarray(value).tolist() for name, value in totals.items()}
+    totals, every = collections.defaultdict(int), cluster.gather((plain, [fault.args for fault in broken]))
+    for sums, _ in every:
+        for name, value in sums.items():
+            totals[name] += np.array(value) if isinstance(value, list) else value
+    return totals, [BadFile(*fault) for _, faults in every for fault in faults]

@@ -40,9 +40,7 @@ class Health:
         self._skipped = 0 if applied else self._skipped + 1
         if not applied:
             files = ", ".join(item.file for item in plan.items)
-            log.warning(
-                f"step {step:,} was not applied: its loss or gradient is not finite. Examples: {files}"
-            )
+            log.warning(f"step {step:,} was not applied: its loss or gradient is not finite. Examples: {files}")
         if self._skipped >= self._max_skipped:
             raise Refusal(
                 f"{self._skipped} steps in a row were not finite, up to step {step:,}. Saved checkpoints are intact.\n"

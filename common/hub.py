@@ -22,16 +22,13 @@ def read_safetensors(source: str) -> dict[str, np.ndarray]:
     try:
         return safetensors.numpy.load_file(path)
     except (OSError, TypeError, safetensors.SafetensorError) as error:
-        raise Refusal(
-            f"can't read {path} as safetensors: {error}. Name a whole .safetensors file."
-        ) from error
+        raise Refusal(f"can't read {path} as safetensors: {error}. Name a whole .safetensors file.") from error
 
 
 def _download(name: str) -> Path:
     import huggingface_hub
 
-    owner = Path(name).parent
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or owner.is_dir() or name.endswith(".safetensors"):
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or name.endswith(".safetensors"):
         raise Refusal(f"there is no model at {name}. Name a workdir, a safetensors file, or a hub name.")
     # The cache comes first, so that a compute node with no network does not wait for one.
     if isinstance(cached := huggingface_hub.try_to_load_from_cache(name, _FILE), str):
@@ -42,5 +39,5 @@ def _download(name: str) -> Path:
         raise Refusal(
             f"{name} is not on disk, and its {_FILE} could not be fetched from the Hugging Face hub "
             f"({type(error).__name__}).\n"
-            "  Check the name. If this machine is offline, run once with --dry_run where there is a network."
+            "  Check the path or name. If this machine is offline, run once with --dry_run where there is a network."
         ) from error

@@ -16,9 +16,7 @@ from common.ops import conv, norm
 def random_kernel(rngs: nnx.Rngs, shape: tuple[int, ...], variance: float) -> nnx.Param:
     """Uniform weights around 0."""
     bound = math.sqrt(3 * variance)
-    return nnx.Param(
-        jax.random.uniform(rngs.params(), (math.prod(shape),), jnp.float32, -bound, bound).reshape(shape)
-    )
+    return nnx.Param(jax.random.uniform(rngs.params(), (math.prod(shape),), jnp.float32, -bound, bound).reshape(shape))
 
 
 class Dense(nnx.Module):
@@ -69,9 +67,7 @@ class BatchNorm(nnx.Module):
     It pools sums and counts. Flax's averages the devices' means, which uneven padding biases.
     """
 
-    def __init__(
-        self, channels: int, *, scale: float = 1.0, momentum: float = 0.9, epsilon: float = 1e-5
-    ) -> None:
+    def __init__(self, channels: int, *, scale: float = 1.0, momentum: float = 0.9, epsilon: float = 1e-5) -> None:
         self.scale, self.bias = nnx.Param(jnp.full(channels, scale)), nnx.Param(jnp.zeros(channels))
         self.mean, self.variance = nnx.BatchStat(jnp.zeros(channels)), nnx.BatchStat(jnp.ones(channels))
         self.momentum, self.epsilon = momentum, epsilon
@@ -82,19 +78,18 @@ class BatchNorm(nnx.Module):
         Positions outside it must be finite, and their outputs mean nothing.
         """
         scale, bias = self.scale[...], self.bias[...]
+        gain = scale * jax.lax.rsqrt(self.variance[...] + self.epsilon)
+        by_running = ((x - self.mean[...]) * gain + bias).astype(x.dtype)
         if not mode.training:
-            gain = scale * jax.lax.rsqrt(self.variance[...] + self.epsilon)
-            return ((x - self.mean[...]) * gain + bias).astype(x.dtype)
+            return by_running
         mask = mode.real_rows(len(x)) if mask is None else mask
         y, (mean, variance, count) = norm.batch_norm(x, scale, bias, mask, self.epsilon, mode.axis)
-        # A single value has no spread, so it must not pull the running statistics.
+        # A single value has no spread, so it must neither pull the running statistics nor be its own.
         rate = jnp.where(count > 1, 1 - self.momentum, 0)
-        for running, measured in (
-            (self.mean, mean),
-            (self.variance, variance * count / jnp.maximum(count - 1, 1)),
-        ):
+        for running, measured in (self.mean, mean), (self.variance, variance * count / jnp.maximum(count - 1, 1)):
             running.set_value(running[...] + rate * (measured - running[...]))
-        return y
+        one_value_a_row = math.prod(x.shape[1:-1]) == 1
+        return jnp.where(count > 1, y, by_running) if one_value_a_row else y
 
 
 def dropout(x: jax.Array, rate: float, mode: Mode, stream: str) -> jax.Array:

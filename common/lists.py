@@ -46,9 +46,7 @@ def read_lines(path: Path, *, keep_spaces: bool = False) -> Iterator[tuple[int, 
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise Refusal(f"{path} is a damaged gzip file ({error}). Copy it again.") from error
     except UnicodeError as error:
-        raise Refusal(
-            f"{path} starts as {encoding} text but is cut off or damaged. Save it again."
-        ) from error
+        raise Refusal(f"{path} starts as {encoding} text but is cut off or damaged. Save it again.") from error
     except OSError as error:
         raise Refusal(f"can't read {path}: {error.strerror}.") from error
 
@@ -71,9 +69,7 @@ def _checked(line: str, path: Path, number: int) -> str:
             "If it is a spreadsheet, save it as CSV in UTF-8."
         )
     if len(line) > MAX_LINE:
-        raise Refusal(
-            f"{path}:{number} is longer than {MAX_LINE:,} characters. Put one example on each line."
-        )
+        raise Refusal(f"{path}:{number} is longer than {MAX_LINE:,} characters. Put one example on each line.")
     if not line.isascii() and (found := _UNDECODED.search(line)):
         # Guessing between Windows-1252, GBK and the rest would change the text without a sign.
         raise Refusal(

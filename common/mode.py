@@ -2,12 +2,11 @@
 
 import dataclasses
 import zlib
-from typing import Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-
-Tree = TypeVar("Tree")
+from flax import nnx
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,10 +19,13 @@ class Mode:
     key: jax.Array | None = None  # From the seed and the step.
     row_numbers: jax.Array | None = None  # (rows,): each row's place in the global batch.
     axis: str | None = None  # Names the devices, for collectives.
+    remat: bool = False  # Whether memory is short.
 
-    def pool(self, tree: Tree) -> Tree:
-        """Sums over the devices."""
-        return tree if self.axis is None else jax.lax.psum(tree, self.axis)
+    def run(self, block: Any, *inputs: Any) -> Any:
+        """`block(*inputs, self)`. When memory is short, its insides are computed again for the gradient."""
+        if not self.remat:
+            return block(*inputs, self)
+        return nnx.remat(lambda block, *inputs: block(*inputs, self))(block, *inputs)
 
     def row_keys(self, stream: str) -> jax.Array:
         """(rows,) random keys that depend on (seed, step, stream, global row), and not on the device."""

@@ -62,9 +62,7 @@ def replace_weights(
     """`weights` with the arrays of `new`, which must match them all, bar the prefixes in `fresh`."""
     wanted = {name: array for name, array in weights.named().items() if not name.startswith(fresh)}
     faults = [
-        f"it has {name}, which this model lacks"
-        for name in new
-        if name not in wanted and not name.startswith(fresh)
+        f"it has {name}, which this model lacks" for name in new if name not in wanted and not name.startswith(fresh)
     ]
     for name, array in wanted.items():
         if name not in new:

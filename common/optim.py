@@ -21,9 +21,7 @@ def run_length(config: ConfigDict, steps_per_epoch: int) -> int:
 
 
 def make_optimizer(config: ConfigDict, total_steps: int) -> Optimizer:
-    return Optimizer(
-        _direction(**config.optimizer), _schedule(config.learning_rate, total_steps, **config.schedule)
-    )
+    return Optimizer(_direction(**config.optimizer), _schedule(config.learning_rate, total_steps, **config.schedule))
 
 
 def _direction(
@@ -42,9 +40,7 @@ def _kernels(params: Arrays) -> dict[str, bool]:
     return {name: name.endswith("kernel") for name in params}
 
 
-def _schedule(
-    peak: float, steps: int, name: str, warmup: float, final: float, power: float
-) -> optax.Schedule:
+def _schedule(peak: float, steps: int, name: str, warmup: float, final: float, power: float) -> optax.Schedule:
     climb = int(warmup * steps)
     decays = {
         "cosine": optax.cosine_decay_schedule(peak, steps - climb, final),

@@ -21,6 +21,9 @@ def epoch_examples(sizes: Sequence[int], weights: Sequence[float], seed: int, ep
     total, first, chosen = sum(sizes), 0, []
     shares = np.cumsum(weights or sizes, dtype=float)
     quotas = np.diff(np.round(shares / shares[-1] * total).astype(int), prepend=0)
+    for starved in np.flatnonzero(quotas == 0):  # However small its weight, a set is not left out.
+        quotas[quotas.argmax()] -= 1
+        quotas[starved] = 1
     for number, (size, quota) in enumerate(zip(sizes, quotas, strict=True)):
         laps, places = np.divmod(np.arange(epoch * quota, (epoch + 1) * quota), size)
         for lap in np.unique(laps):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from common import cluster
 from common.console import Progress, log
 from common.errors import BadFile
 from common.files import cache_dir
@@ -31,9 +32,25 @@ def scan(
     Results pass through JSON, so tuples come back as lists and keys as strings. A result is reused
     while the size and modification time of `files(source)` stay the same, so change `cache_name`
     whenever `probe` changes. Faults are never cached: a permission or a mount may have been mended.
-    `probe` runs on several threads.
+    `probe` runs on several threads, and the processes of a job each take a share of the sources.
     """
+    mine = _scan(sources[cluster.rank() :: cluster.size()], probe, files, cache_name, label)
+    if cluster.size() == 1:
+        return mine
+    results: list[Any] = [None] * len(sources)
+    tagged = [(True, result.args) if isinstance(result, BadFile) else (False, result) for result in mine]
+    for rank, share in enumerate(cluster.gather(tagged)):
+        results[rank :: cluster.size()] = [BadFile(*result) if bad else result for bad, result in share]
+    return results
 
+
+def _scan(
+    sources: Sequence[S],
+    probe: Callable[[S], Any],
+    files: Callable[[S], Sequence[str]],
+    cache_name: str,
+    label: str,
+) -> list[Any | BadFile]:
     def attempt(source: S) -> str | BadFile:
         try:
             return json.dumps(probe(source))
@@ -49,9 +66,7 @@ def scan(
                 keys = [json.dumps(source) for source in block]
                 stamps = [_stamp(files(source)) for source in block]
                 known = cache.read(dict(zip(keys, stamps, strict=True)))
-                probed = pool.map(
-                    attempt, [s for s, key in zip(block, keys, strict=True) if key not in known]
-                )
+                probed = pool.map(attempt, [s for s, key in zip(block, keys, strict=True) if key not in known])
                 rows = []
                 for key, stamp in zip(keys, stamps, strict=True):
                     if key in known:

@@ -2,6 +2,7 @@
 
 State is never stacked: it goes in and comes out as one replicated copy. pmap does not check that
 the devices agree on such an output, so whatever changes state must be pooled over `AXIS` first.
+`devices` are always the whole job's, and arrays cover only this process's share of them.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,7 +10,10 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from common import cluster
 
 AXIS = "batch"
 
@@ -36,6 +40,17 @@ def split(tree: Tree, devices: Sequence[jax.Device]) -> Tree:
     return jax.device_put(tree, _sharding(devices, AXIS))
 
 
+def local(devices: Sequence[jax.Device]) -> list[jax.Device]:
+    return [device for device in devices if device.process_index == jax.process_index()]
+
+
+def from_leader(tree: Tree) -> Tree:
+    """The leader's NumPy arrays, on every host. The others pass arrays of the same shapes."""
+    if cluster.size() == 1:
+        return tree
+    return multihost_utils.broadcast_one_to_all(tree, is_source=cluster.is_leader())
+
+
 def to_host(tree: Tree) -> Tree:
     """A NumPy copy of replicated state, which stays valid after the next step donates it."""
     return jax.tree.map(np.array, jax.device_get(tree))
@@ -52,4 +67,4 @@ def row_grid(rows: int, devices: int, micro_batches: int = 1) -> np.ndarray:
 
 
 def _sharding(devices: Sequence[jax.Device], *axes: str) -> NamedSharding:
-    return NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec(*axes))
+    return NamedSharding(Mesh(np.array(local(devices)), (AXIS,)), PartitionSpec(*axes))

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from common.batches import Batch
@@ -36,11 +35,16 @@ class Report(NamedTuple):
 
 
 def initial_state(weights: Weights, optimizer: Optimizer) -> State:
-    return State(np.int32(0), weights, jax.device_get(jax.jit(optimizer.direction.init)(weights.params)))
+    return State(jnp.int32(0), weights, optimizer.direction.init(weights.params))
 
 
 def make_train_step(
-    network: Network, loss: LossFunction, optimizer: Optimizer, seed: int, dtype: jax.typing.DTypeLike
+    network: Network,
+    loss: LossFunction,
+    optimizer: Optimizer,
+    seed: int,
+    dtype: jax.typing.DTypeLike,
+    remat: bool = False,
 ) -> Callable[[State, Batch], tuple[State, Report]]:
     """The step for `sharding.parallel_step`. It sees a batch's (micro-batches, rows) on one device."""
 
@@ -49,7 +53,7 @@ def make_train_step(
 
         def forward(weights: Weights, part: Batch) -> tuple[Losses, Arrays]:
             model = network.bind(weights)
-            losses = loss(model, part.rows, Mode(True, dtype, part.real, key, part.row_numbers, AXIS))
+            losses = loss(model, part.rows, Mode(True, dtype, part.real, key, part.row_numbers, AXIS, remat))
             return losses, network.weights_of(model).stats
 
         (grads, value, terms, counts), stats = _gradients(forward, state.weights, batch)
@@ -75,19 +79,12 @@ def _gradients(
     """
 
     def sizes_of(losses: Losses) -> Arrays:
-        return {
-            name: jax.lax.stop_gradient(term.size).astype(jnp.float32) for name, term in losses.terms.items()
-        }
+        return {name: jax.lax.stop_gradient(term.size).astype(jnp.float32) for name, term in losses.terms.items()}
 
-    def objective(
-        params: Arrays, stats: Arrays, part: Batch, sizes: Arrays | None
-    ) -> tuple[jax.Array, tuple]:
+    def objective(params: Arrays, stats: Arrays, part: Batch, sizes: Arrays | None) -> tuple[jax.Array, tuple]:
         losses, stats = forward(Weights(params, stats), part)
         sizes = sizes or jax.lax.psum(sizes_of(losses), AXIS)
-        means = {
-            name: term.total / jnp.where(sizes[name] > 0, sizes[name], 1)
-            for name, term in losses.terms.items()
-        }
+        means = {name: term.total / jnp.where(sizes[name] > 0, sizes[name], 1) for name, term in losses.terms.items()}
         value = jnp.asarray(sum(term.weight * means[name] for name, term in losses.terms.items()))
         return value, ((value, means, dict(losses.counts)), stats)
 
@@ -105,7 +102,5 @@ def _gradients(
         grads, (sums, stats) = differentiate(weights.params, carry[1], part, sizes)
         return (optax.tree.add(carry[0], grads), stats), sums
 
-    (grads, stats), sums = jax.lax.scan(
-        accumulate, (optax.tree.zeros_like(weights.params), weights.stats), batch
-    )
+    (grads, stats), sums = jax.lax.scan(accumulate, (optax.tree.zeros_like(weights.params), weights.stats), batch)
     return jax.lax.psum((grads, *jax.tree.map(jnp.sum, sums)), AXIS), stats

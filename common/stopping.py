@@ -1,19 +1,25 @@
 """Lets a signal or a time limit end a run between two steps."""
 
+import math
 import signal
 import threading
 import time
 from typing import Any, Self
 
+from common.errors import Stopped
+
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 class StopRequest:
-    """True once the job should save and exit. A second Ctrl-C ends it without saving."""
+    """True once the job should save and exit. A second Ctrl-C ends it without saving.
 
-    def __init__(self, max_minutes: float) -> None:
-        self._deadline = time.monotonic() + 60 * max_minutes if max_minutes else float("inf")
-        self._signalled = False
+    Before `defer` there is nothing to save, so a signal ends the job at once.
+    """
+
+    def __init__(self) -> None:
+        self._started, self._deadline = time.monotonic(), math.inf
+        self._deferred = self._signalled = False
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -25,10 +31,16 @@ class StopRequest:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
+    def defer(self, max_minutes: float) -> None:
+        """The minutes count from the job's start, as a scheduler's do. 0 means no limit."""
+        self._deferred, self._deadline = True, self._started + (60 * max_minutes or math.inf)
+
     def __bool__(self) -> bool:
         return self._signalled or time.monotonic() > self._deadline
 
     def _handle(self, number: int, _: object) -> None:
-        if self._signalled and number == signal.SIGINT:
+        again, self._signalled = self._signalled, True
+        if again and number == signal.SIGINT:
             raise KeyboardInterrupt
-        self._signalled = True
+        if not (again or self._deferred):
+            raise Stopped(f"{signal.Signals(number).name} came before any new step. Run the same command again.")

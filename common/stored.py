@@ -1,11 +1,10 @@
 """Opens the trained model that `--model` names."""
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from common import workdir
+from common import storage, workdir
 from common.checkpoint import Checkpoints
 from common.config import differences, from_json
 from common.errors import Refusal
@@ -24,14 +23,10 @@ class StoredModel(NamedTuple):
     def require_same(self, config: ConfigDict, *prefixes: str) -> None:
         """Refuses to fine-tune under settings that would change what the weights mean."""
         changed = differences(self.config, config)
-        lines = [
-            line for name, line in changed.items() if name.startswith(prefixes) and "dropout" not in name
-        ]
+        lines = [line for name, line in changed.items() if name.startswith(prefixes) and "dropout" not in name]
         if lines:
             headline = f"{self.name} was trained with other settings than this run has."
-            raise Refusal(
-                "\n".join([headline, *lines, "  Use its recipe, or set those fields to its values."])
-            )
+            raise Refusal("\n".join([headline, *lines, "  Use its recipe, or set those fields to its values."]))
 
 
 def is_workdir(spec: str) -> bool:
@@ -41,27 +36,25 @@ def is_workdir(spec: str) -> bool:
 def open_model(spec: str, task: str) -> StoredModel:
     """`D` is the workdir's best checkpoint, `D:last` its latest, and `D:STEP` that step's."""
     path, choice = _split(spec)
-    if not is_workdir(spec):
-        cause = f"it has no {workdir.MODEL}" if path.is_dir() else "there is no such folder"
+    if not (path / workdir.MODEL).is_file():
+        cause = f"it has no {workdir.MODEL}" if path.exists() else "there is no such folder"
         raise Refusal(f"{path} is not a Keel model: {cause}. Name the --workdir of a training run.")
     assets = workdir.read_model_file(path)["assets"]
     config = from_json(workdir.read_json(path / workdir.CONFIG))
     if config.task != task:
         raise Refusal(f"{path} is a model for {config.task}, not {task}. Use the {config.task} commands.")
-    if not workdir.has_checkpoints(path):
+    checkpoints = Checkpoints(path)
+    if not (steps := checkpoints.steps()):
         raise Refusal(f"{path} has no checkpoint yet. Let its training run for longer.")
-    with Checkpoints(path) as checkpoints:
-        steps = checkpoints.steps()
-        known = {"best": checkpoints.best_step(), "last": steps[-1]} | {str(step): step for step in steps}
-        if choice not in known:
-            raise Refusal(f"{path} has no checkpoint {choice!r}. Choose from: {', '.join(known)}.")
-        return StoredModel(
-            f"{path}:{known[choice]}", config, assets, checkpoints.read(known[choice], "weights")
-        )
+    known = {"best": checkpoints.by_merit(), "last": steps[::-1]} | {str(step): [step] for step in steps}
+    if choice not in known:
+        raise Refusal(f"{path} has no checkpoint {choice!r}. Choose from: {', '.join(known)}.")
+    checkpoint = checkpoints.first_whole(known[choice], ["weights"])
+    return StoredModel(f"{path}:{checkpoint.step}", config, assets, checkpoint.items["weights"])
 
 
-def _split(spec: str) -> tuple[Path, str]:
+def _split(spec: str) -> tuple[storage.AnyPath, str]:
     folder, colon, choice = spec.rpartition(":")
-    if not colon or Path(spec).expanduser().exists():
+    if not colon or "/" in choice or storage.open_path(spec).exists():
         folder, choice = spec, "best"
-    return Path(folder).expanduser(), choice
+    return storage.open_path(folder), choice

@@ -68,12 +68,35 @@ class Scorer(Protocol):
         """If the model gives one answer whatever the input: what that means, and what to try."""
 
 
+class Sizing(Protocol):
+    """What the memory plan needs to know of an example's size. Rows here are blank ones."""
+
+    largest: Row  # In training.
+    most_micro_batches: int  # Before BatchNorm's groups become too small.
+
+    def shrink(self, row: Row, scale: float) -> Row:
+        """One with about `scale` of the data, but no less than the least that is useful."""
+
+    def describe(self, row: Row) -> str:
+        """Its size in the user's units, such as seconds."""
+
+    def flag(self, row: Row) -> str:
+        """The flag that keeps training to this size."""
+
+
 class Task(Protocol):
-    batches: Batches
-    scorer: Scorer
     findings: Findings
     summary: list[str]  # Lines about the data, for the start of the run.
     assets: dict[str, Any]  # What inference needs besides the config and weights, as JSON.
+
+    @property
+    def batches(self) -> Batches: ...
+
+    @property
+    def sizing(self) -> Sizing: ...
+
+    @property
+    def scorer(self) -> Scorer: ...
 
     def build_model(self, rngs: nnx.Rngs) -> nnx.Module: ...
 
@@ -82,5 +105,5 @@ class Task(Protocol):
 
     def loss(self, model: Any, rows: Rows, mode: Mode) -> Losses: ...
 
-    def dev_sets(self, devices: int) -> Mapping[str, Batches]:
-        """By name. The first picks the best checkpoint."""
+    def dev_sets(self, devices: int, share: float = 1.0) -> Mapping[str, Batches]:
+        """By name, in batches of `share` of the usual size. The first picks the best checkpoint."""

@@ -1,9 +1,10 @@
 """The steps since the last line of the log."""
 
 import collections
-import statistics
+import contextlib
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -17,45 +18,49 @@ _LAG = 2
 
 
 class Window:
-    def __init__(self, on_step: Callable[[int, bool, Plan], None]) -> None:
-        """`on_step(step, applied, plan)` is called as each step's report arrives."""
-        self._on_step = on_step
-        self._running: collections.deque[tuple[int, Report, Plan]] = collections.deque()
-        self.restart()
+    """Its `sums` go into each checkpoint, so that a resumed run logs just what an unbroken one does."""
 
-    def restart(self) -> None:
-        self._reports: list[Report] = []
-        self._started, self._waited = time.perf_counter(), 0.0
+    def __init__(self, sums: Mapping[str, float], on_step: Callable[[int, bool, Plan], None]) -> None:
+        """`on_step(step, applied, plan)` is called as each step's report arrives."""
+        self.sums: dict[str, float] = collections.defaultdict(int, sums)
+        self._on_step, self._started = on_step, time.perf_counter()
+        self._running: collections.deque[tuple[int, Report, Plan]] = collections.deque()
 
     def add(self, step: int, report: Report, plan: Plan, data_wait: float) -> None:
-        self._waited += data_wait
+        self.sums["waited"] += data_wait
         self._running.append((step, report, plan))
         self._collect(leave=_LAG)
 
-    def close(self) -> dict[str, Any]:
-        """Waits for every step, and returns their means; counts are sums."""
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Waits for every step, and stops the clock for the work between two steps."""
         self._collect(leave=0)
-        reports = self._reports
-        applied = [report for report in reports if report.applied]
+        self.sums["seconds"] += time.perf_counter() - self._started
+        yield
+        self._started = time.perf_counter()
 
-        def mean(value: Callable[[Report], Any]) -> float:
-            return statistics.fmean(float(value(report)) for report in applied) if applied else float("nan")
-
-        last = reports[-1]
-        terms = last.terms if len(last.terms) > 1 else {}
+    def take_line(self) -> dict[str, Any]:
+        """Means over the steps that were applied, and totals of the counts. Call it while paused."""
+        sums, last, self.sums = self.sums, self._last, collections.defaultdict(int)
         return {
-            "loss": mean(lambda report: report.loss),
-            **{f"loss_{name}": mean(lambda report, name=name: report.terms[name]) for name in terms},  # type: ignore[misc]
+            **{name: sums[name] / sums["applied"] if sums["applied"] else math.nan for name in _averaged(last)},
             "learning_rate": float(last.learning_rate),
-            "grad_norm": mean(lambda report: report.grad_norm),
-            "step_seconds": (time.perf_counter() - self._started) / len(reports),
-            "data_wait_seconds": self._waited / len(reports),
-            "skipped_steps": len(reports) - len(applied),
-            **{name: sum(int(report.counts[name]) for report in reports) for name in last.counts},
+            "step_seconds": sums["seconds"] / sums["steps"],
+            "data_wait_seconds": sums["waited"] / sums["steps"],
+            "skipped_steps": sums["steps"] - sums["applied"],
+            **{name: sums[name] for name in last.counts},
         }
 
     def _collect(self, leave: int) -> None:
         while len(self._running) > leave:
             step, report, plan = self._running.popleft()
-            self._reports.append(jax.device_get(report))
-            self._on_step(step, bool(self._reports[-1].applied), plan)
+            self._last = report = jax.device_get(report)
+            values = {"steps": 1, **{name: int(number) for name, number in report.counts.items()}}
+            for name, value in (values | ({"applied": 1, **_averaged(report)} if report.applied else {})).items():
+                self.sums[name] += value
+            self._on_step(step, bool(report.applied), plan)
+
+
+def _averaged(report: Report) -> dict[str, float]:
+    terms = {f"loss_{name}": float(value) for name, value in report.terms.items() if len(report.terms) > 1}
+    return {"loss": float(report.loss), **terms, "grad_norm": float(report.grad_norm)}

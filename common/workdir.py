@@ -1,84 +1,123 @@
-"""The folder that holds a run, and the guard that keeps a second experiment out of it."""
+"""The folder that holds a run, and the guard that keeps a second experiment out of it.
 
-import importlib.metadata
+Every process has a `Workdir`, but only the leader's touches the disk, which the rest need not share.
+"""
+
+import contextlib
+import gzip
 import json
-import os
 import platform
+import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ml_collections import ConfigDict
 
-from common.checkpoint import FOLDER
+from common import cluster, storage
+from common.accelerators import package_versions
+from common.checkpoint import FORMAT, Checkpoints, require_format
 from common.config import differences
 from common.errors import Refusal
-from common.files import write_atomically
+from common.examples import ExampleIndex
 from common.findings import Findings
+from common.lock import Lock
 
-FORMAT = 1
-CONFIG, MODEL, DATA_REPORT = "config.json", "model.json", "data_report.json"
+CONFIG, MODEL, DATA_REPORT, EXAMPLES = "config.json", "model.json", "data_report.json", "examples.jsonl.gz"
 
-_PACKAGES = ("keel", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
-# What a resumed run may change without becoming another experiment. The length is checked apart.
+# What may differ without making another experiment. The length and the examples are checked apart.
 _FREE_FIELDS = (
-    *("workdir", "platform", "log_every", "eval_every", "checkpoint_every", "keep_checkpoints"),
-    *("max_minutes", "max_skipped_steps", "loader.", "data.root", "data.max_unusable"),
+    *("workdir", "platform", "devices", "memory_limit", "loader.", "max_minutes", "max_skipped_steps"),
+    *("log_every", "eval_every", "checkpoint_", "keep_checkpoints", "data.root", "data.max_unusable"),
     *("total_step", "num_epoch", "min_step"),
 )
 
 
 class Workdir:
-    """Checks at once that the run may use its folder, and writes nothing until asked to."""
+    """Entering it takes the lock, and checks that the config is that of any run already there."""
+
+    path: storage.AnyPath
+    lock: Lock
 
     def __init__(self, config: ConfigDict, *, allow_change: bool = False) -> None:
-        self.path, self._config, self._allow_change = Path(config.workdir).expanduser(), config, allow_change
-        _check_writable(self.path)
-        self.resumes = has_checkpoints(self.path)
-        if self.resumes:
-            self._refuse_changes(self._changed_fields())
-        elif (self.path / CONFIG).exists() and not (self.path / MODEL).exists():
-            raise Refusal(f"{self.path} holds a {CONFIG} that is not Keel's. Choose another --workdir.")
+        self._config, self._allow_change, self._cleanup = config, allow_change, contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        leaders = cluster.from_leader(lambda: json.loads(_encode(self._config.to_dict())))
+        if changed := self._training_changes(leaders):
+            raise Refusal("\n".join(["this process has other settings than process 0.", *changed]))
+        with contextlib.ExitStack() as cleanup:
+            self.stored: dict[str, Any] = cluster.from_leader(lambda: self._open(cleanup))
+            self._cleanup = cleanup.pop_all()
+        self.examples = ExampleIndex(self.stored.get("examples", ""), self._read_examples, self._refuse_changes)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
 
     def check_same_run(self, assets: dict[str, Any], total_steps: int) -> None:
         """The part of the guard that has to wait until the data is read."""
-        if not self.resumes:
+        if not self.stored:
             return
-        stored = read_model_file(self.path)
-        if stored["assets"] != json.loads(json.dumps(assets)):
+        if self.stored["assets"] != json.loads(json.dumps(assets)):
+            name = self._config.workdir
             raise Refusal(
-                f"{self.path} was trained on other symbols or classes than this data has. Choose another "
-                f"--workdir; to start from its weights, add --init_from_pretrained_model={self.path}."
+                f"{name} was trained on other symbols or classes than this data has. Choose another "
+                f"--workdir; to start from its weights, add --init_from_pretrained_model={name}."
             )
-        if total_steps < stored["total_steps"]:
-            self._refuse_changes([f"  length: {stored['total_steps']:,} -> {total_steps:,} steps"])
+        if total_steps < self.stored["total_steps"]:
+            self._refuse_changes([f"  length: {self.stored['total_steps']:,} -> {total_steps:,} steps"])
 
+    @cluster.leader_only
     def write_report(self, findings: Findings) -> None:
-        self._write(DATA_REPORT, findings.to_json())
+        storage.write_file(self.path / DATA_REPORT, _encode(findings.to_json()))
 
-    def write_run(self, assets: dict[str, Any], total_steps: int) -> None:
-        self._write(MODEL, {"format": FORMAT, "total_steps": total_steps, "assets": assets})
-        self._write(CONFIG, {**self._config.to_dict(), "versions": _versions()})
+    @cluster.leader_only
+    def write_run(self, **facts: Any) -> None:
+        if contents := self.examples.contents():
+            storage.write_file(self.path / EXAMPLES, contents)
+        storage.write_file(self.path / MODEL, _encode({"format": FORMAT, "examples": self.examples.digest, **facts}))
+        storage.write_file(
+            self.path / CONFIG,
+            _encode(
+                {**self._config.to_dict(), "versions": {"python": platform.python_version(), **package_versions()}}
+            ),
+        )
 
-    def _write(self, name: str, data: dict[str, Any]) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        write_atomically(self.path / name, json.dumps(data, indent=1, default=str) + "\n")
+    def _open(self, cleanup: contextlib.ExitStack) -> dict[str, Any]:
+        """The contents of model.json if there is a run to resume, and otherwise nothing."""
+        self.path = storage.open_path(self._config.workdir)
+        if isinstance(self.path, Path):
+            _make_folder(self.path, cleanup)
+        self.lock = cleanup.enter_context(Lock(self.path))
+        storage.remove_drafts(self.path)
+        if Checkpoints(self.path).steps():
+            stored = read_model_file(self.path)
+            self._refuse_changes(self._training_changes(read_json(self.path / CONFIG)))
+            return stored
+        if (self.path / CONFIG).exists() and not (self.path / MODEL).exists():
+            raise Refusal(f"{self.path} holds a {CONFIG} that is not Keel's. Choose another --workdir.")
+        return {}
 
-    def _changed_fields(self) -> list[str]:
-        read_model_file(self.path)
-        changed = differences(read_json(self.path / CONFIG), self._config)
+    def _read_examples(self) -> str:
+        def read() -> str:
+            try:
+                return gzip.decompress((self.path / EXAMPLES).read_bytes()).decode()
+            except (OSError, EOFError, zlib.error):
+                return ""  # Every example is then new.
+
+        return cluster.from_leader(read)
+
+    def _training_changes(self, other: dict[str, Any]) -> list[str]:
+        changed = differences(other, self._config)
         return [line for name, line in changed.items() if not name.startswith(_FREE_FIELDS)]
 
     def _refuse_changes(self, lines: list[str]) -> None:
         if lines and not self._allow_change:
             advice = "  Choose another --workdir, or add --allow_config_change to go on from its checkpoint."
-            raise Refusal("\n".join([f"{self.path} holds a run with other settings.", *lines, advice]))
+            raise Refusal("\n".join([f"{self._config.workdir} holds a run with other settings.", *lines, advice]))
 
 
-def has_checkpoints(workdir: Path) -> bool:
-    return any(step.name.isdigit() for step in (workdir / FOLDER).glob("*"))
-
-
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: storage.AnyPath) -> dict[str, Any]:
     try:
         data = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -89,26 +128,21 @@ def read_json(path: Path) -> dict[str, Any]:
     return data
 
 
-def read_model_file(workdir: Path) -> dict[str, Any]:
+def read_model_file(workdir: storage.AnyPath) -> dict[str, Any]:
     stored = read_json(workdir / MODEL)
-    if stored.get("format") != FORMAT:
-        raise Refusal(
-            f"{workdir} has format {stored.get('format')}, and this Keel reads {FORMAT}. Upgrade Keel."
-        )
+    require_format(stored.get("format"), workdir)
     return stored
 
 
-def _check_writable(path: Path) -> None:
-    nearest = next(folder for folder in [path.absolute(), *path.absolute().parents] if os.path.exists(folder))
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise Refusal(f"can't write {path}: {nearest} is not a writable folder. Choose another --workdir.")
+def _make_folder(path: Path, cleanup: contextlib.ExitStack) -> None:
+    """A refused run takes away the empty folder that it made."""
+    try:
+        if not path.is_dir():
+            path.mkdir(parents=True, exist_ok=True)
+            cleanup.callback(lambda: any(path.iterdir()) or path.rmdir())
+    except OSError as error:
+        raise Refusal(f"can't make the folder {path}: {error.strerror}. Choose another --workdir.") from error
 
 
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        try:
-            versions[package] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            versions[package] = "not installed"
-    return versions
+def _encode(data: dict[str, Any]) -> bytes:
+    return (json.dumps(data, indent=1, default=str) + "\n").encode()

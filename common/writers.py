@@ -2,48 +2,62 @@
 
 import json
 import math
-from pathlib import Path
-from typing import Any, Self
+import socket
+import struct
+import time
+from typing import Any
 
-from tensorboardX import SummaryWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import masked_crc32c
 
-from common.files import write_atomically
+from common.storage import AnyPath, Log
 
 METRICS = "metrics.jsonl"
 
 
 class Writers:
-    """Opening at `step` drops what an earlier job wrote after it, since those steps run again."""
+    """Opening at `step` drops what an earlier job wrote after it, since those steps run again.
 
-    def __init__(self, workdir: Path, step: int) -> None:
+    Events are written here and not by tensorboardX's SummaryWriter, whose thread dies on a full
+    disk and then blocks the loop for good.
+    """
+
+    def __init__(self, workdir: AnyPath, step: int) -> None:
         path = workdir / METRICS
-        if path.exists():
-            lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
-            write_atomically(path, "".join(line for line in lines if _step_of(line) <= step))
-        self._file = path.open("a", encoding="utf-8")
-        self._board = SummaryWriter(str(workdir), purge_step=step + 1 if step else 0, flush_secs=30)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._file.close()
-        self._board.close()
+        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+        self._metrics = Log(path, b"".join(line for line in lines if _step_of(line) <= step))
+        restart = SessionLog(status=SessionLog.START)  # TensorBoard forgets events from its step on.
+        self._events = Log(
+            workdir / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}",
+            _record(file_version="brain.Event:2") + _record(step=step + 1, session_log=restart),
+        )
 
     def write(self, step: int, split: str, values: dict[str, Any], set_name: str = "") -> None:
-        record = {"step": step, "split": split} | ({"set": set_name} if set_name else {})
-        # JSON has no NaN.
-        record |= {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
-        self._file.write(json.dumps(record) + "\n")
-        self._file.flush()
-        for name, value in values.items():
-            if isinstance(value, int | float) and math.isfinite(value):
-                self._board.add_scalar("/".join(filter(None, [split, set_name, name])), value, step)
+        numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
+        finite = {name: value for name, value in numbers.items() if math.isfinite(value)}
+        line = {"step": step, "split": split} | ({"set": set_name} if set_name else {}) | values
+        line |= dict.fromkeys(numbers.keys() - finite.keys())  # JSON has no NaN.
+        self._metrics.append(json.dumps(line).encode() + b"\n")
+        prefix = f"{split}/{set_name}" if set_name else split
+        scalars = [Summary.Value(tag=f"{prefix}/{name}", simple_value=value) for name, value in finite.items()]
+        self._events.append(_record(step=step, summary=Summary(value=scalars)))
+
+    def flush(self) -> None:
+        self._metrics.flush()
+        self._events.flush()
 
 
-def _step_of(line: str) -> float:
+def _record(**fields: Any) -> bytes:
+    """One event in the TFRecord framing: its length and its bytes, each with a checksum."""
+    event = Event(wall_time=time.time(), **fields).SerializeToString()
+    parts = struct.pack("<Q", len(event)), event
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
+
+
+def _step_of(line: bytes) -> float:
     """Infinite for the half line that a killed job leaves."""
     try:
-        return json.loads(line)["step"] if line.endswith("\n") else math.inf
+        return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
     except (ValueError, KeyError, TypeError):
         return math.inf

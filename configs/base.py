@@ -13,12 +13,15 @@ def get_config() -> ConfigDict:
     config.task = ""  # "asr" or "segmentation": the command that this recipe is for.
     config.workdir = ""  # Empty means runs/<recipe>.
     config.platform = "auto"  # auto, cpu, gpu or tpu.
+    config.devices = ()  # Which of the visible devices to use, by number. None means all.
     config.precision = "auto"  # float32, bfloat16, or auto: bfloat16 where the accelerator has it.
     config.seed = 0
     config.init_from_pretrained_model = ""  # Where the first weights come from. Empty means at random.
 
     config.batch_size = 16  # Examples in one update, over all devices.
     config.micro_batches = 1  # Accumulate each batch in this many parts. BatchNorm sees one at a time.
+    config.remat = False  # Compute activations again for the gradient, rather than keep them.
+    config.memory_limit = ""  # For one device, as "4GiB". The two fields above are raised to meet it.
 
     # The length is total_step if that is set, else num_epoch passes but at least min_step steps,
     # so that a very small set still learns. A length on the command line replaces all three.
@@ -45,6 +48,7 @@ def get_config() -> ConfigDict:
     config.log_every = 50
     config.eval_every = 500
     config.checkpoint_every = 500
+    config.checkpoint_minutes = 15.0  # Also save when this long has passed without. 0 means never.
     config.keep_checkpoints = 3  # The latest ones, besides the best.
     config.max_minutes = 0.0  # Save and exit with status 75 after this long. 0 means no limit.
     config.max_skipped_steps = 10  # Stop after this many non-finite steps in a row.
@@ -61,7 +65,12 @@ def get_config() -> ConfigDict:
 
 
 def with_variant(config: ConfigDict, variant: str, **variants: Callable[[ConfigDict], None]) -> ConfigDict:
-    """Applies the one of `variants` that `--config=FILE:variant` named, if any."""
+    """Applies the one of `variants` that `--config=FILE:variant` named, if any.
+
+    The result is locked, so that a recipe derived from it can't misspell a field. To add one, use
+    `with config.unlocked():`.
+    """
+    config.lock()
     if variant:
         if variant not in variants:
             raise Refusal(f"the recipe has no variant {variant!r}. {suggest(variant, variants)}")

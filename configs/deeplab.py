@@ -1,7 +1,7 @@
 """DeepLabv3+ on ResNet-18 for a small data set. It documents the segmentation fields.
 
-    python -m segmentation.train                       # the synthetic demo
-    python -m segmentation.train --dataset_path=P      # your own images
+    python -m segmentation.train    # the synthetic demo
+    python -m segmentation.train --dataset_path=P --workdir=runs/mine
 
 It starts from scratch so that it runs offline. On photographs, add
 `--init_from_pretrained_model=timm/resnet18.a1_in1k`. `configs/deeplab.py:large` has the full-size
@@ -17,7 +17,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config = base.get_config()
     config.task = "segmentation"
     config.batch_size = 8
-    config.num_epoch = 20
+    config.num_epoch = 30
     config.min_step = 400
     config.learning_rate = 2e-3
     config.eval_every = config.checkpoint_every = 200

@@ -1,7 +1,7 @@
 """DeepSpeech2 for a small corpus, from minutes to some hours of speech. It documents the speech fields.
 
-    python -m asr.train --config=configs/ds2.py                        # the synthetic demo
-    python -m asr.train --config=configs/ds2.py --train_manifest=M     # your own corpus
+    python -m asr.train --config=configs/ds2.py    # the synthetic demo
+    python -m asr.train --config=configs/ds2.py --train_manifest=M --workdir=runs/mine
 
 `configs/ds2.py:large` is the full-size model, for hundreds of hours on accelerators.
 """

@@ -1,9 +1,11 @@
 """Image batches. A row has `image` (height, width, 3) uint8 and `mask` (height, width) int32.
 
 Padding is at the bottom and the right: the mean colour in the image, and ignored in the mask.
+In evaluation, `inside` (height, width) is False there too.
 """
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,16 +18,8 @@ from segmentation.augment import augment
 from segmentation.data import Reader
 from segmentation.datasets import Sample
 
-_USUAL_CROP = 256
+_USUAL_CROP, _SMALLEST_CROP = 256, 16
 _EVAL_PIXELS = 2**19  # On each device, unless one image is larger.
-
-
-class Scene(NamedTuple):
-    sample: Sample
-
-    @property
-    def file(self) -> str:
-        return self.sample.image
 
 
 class Padding(NamedTuple):
@@ -60,7 +54,10 @@ class TrainingBatches:
         height, width = np.median([(sample.height, sample.width) for sample in samples], axis=0)
         side = augment["crop_size"]
         self.crop = (side, side) if side else (min(int(height), _USUAL_CROP), min(int(width), _USUAL_CROP))
-        self._blank = padding.row(self.crop)
+        self.largest = padding.row(self.crop)
+        self._padding = padding
+        # The image-pooling branch gives BatchNorm one value an image, so a group needs two.
+        self.most_micro_batches = max(len(samples) // len(self) // 2, 1)
         self._epoch = functools.lru_cache(maxsize=2)(self._deal)
 
     def __len__(self) -> int:
@@ -68,33 +65,41 @@ class TrainingBatches:
 
     def plan(self, index: int) -> Plan:
         epoch, place = divmod(index, len(self))
-        return Plan(
-            [Scene(self._samples[n]) for n in self._epoch(epoch)[place]], self._batch_size, self._blank
-        )
+        return Plan([self._samples[n] for n in self._epoch(epoch)[place]], self._batch_size, self.largest)
 
-    def load(self, item: Scene, rng: np.random.Generator) -> Row:
-        image, mask = augment(*self._read(item.sample), self.crop, rng, **self._changes)
+    def load(self, item: Sample, rng: np.random.Generator) -> Row:
+        image, mask = augment(*self._read(item), self.crop, rng, **self._changes)
         return {"image": image, "mask": mask}
 
+    def shrink(self, row: Row, scale: float) -> Row:
+        side = int(math.sqrt(max(scale, 0) * row["mask"].size)) // _SMALLEST_CROP * _SMALLEST_CROP
+        return self._padding.row((max(side, _SMALLEST_CROP),) * 2)
+
+    def describe(self, row: Row) -> str:
+        height, width = row["mask"].shape
+        return f"{width} x {height} pixels"
+
+    def flag(self, row: Row) -> str:
+        return f"--train_crop_size={len(row['mask'])}"
+
     def _deal(self, epoch: int) -> list[np.ndarray]:
-        return sampling.deal(
-            sampling.epoch_examples([len(self._samples)], (), self._seed, epoch), self._batch_size
-        )
+        return sampling.deal(sampling.epoch_examples([len(self._samples)], (), self._seed, epoch), self._batch_size)
 
 
 class EvaluationBatches:
     """Each image once, whole, with others of its padded shape."""
 
-    def __init__(self, samples: Sequence[Sample], read: Reader, padding: Padding, devices: int) -> None:
-        groups: dict[tuple[int, int], list[Scene]] = {}
+    def __init__(
+        self, samples: Sequence[Sample], read: Reader, padding: Padding, devices: int, share: float = 1.0
+    ) -> None:
+        groups: dict[tuple[int, int], list[Sample]] = {}
         for sample in samples:
-            groups.setdefault(padded_shape(sample.height, sample.width), []).append(Scene(sample))
+            groups.setdefault(padded_shape(sample.height, sample.width), []).append(sample)
         self._read, self._plans = read, []
         for shape, scenes in groups.items():
-            rows = min(devices * max(_EVAL_PIXELS // (shape[0] * shape[1]), 1), len(scenes))
-            self._plans += [
-                Plan(scenes[n : n + rows], rows, padding.row(shape)) for n in range(0, len(scenes), rows)
-            ]
+            rows = min(devices * max(int(share * _EVAL_PIXELS) // (shape[0] * shape[1]), 1), len(scenes))
+            blank = padding.row(shape) | {"inside": np.broadcast_to(False, shape)}
+            self._plans += [Plan(scenes[n : n + rows], rows, blank) for n in range(0, len(scenes), rows)]
 
     def __len__(self) -> int:
         return len(self._plans)
@@ -102,6 +107,6 @@ class EvaluationBatches:
     def plan(self, index: int) -> Plan:
         return self._plans[index]
 
-    def load(self, item: Scene, rng: np.random.Generator) -> Row:
-        image, mask = self._read(item.sample)
-        return {"image": image, "mask": mask}
+    def load(self, item: Sample, rng: np.random.Generator) -> Row:
+        image, mask = self._read(item)
+        return {"image": image, "mask": mask, "inside": np.broadcast_to(True, mask.shape)}

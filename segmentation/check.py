@@ -6,17 +6,16 @@ python -m segmentation.check --dataset_path=data/mine [--num_classes=5]
 import sys
 
 from common import command, launch
-from common.config import require
 from common.errors import Refusal
+from common.settings import DATA_ROOT, ConfigFlags
 from segmentation import settings
 
 FLAGS = command.new_flags()
-CONFIG = launch.ConfigFlags(FLAGS, "segmentation", settings.RECIPE, settings.DATASET_FLAGS | launch.DATA_ROOT)
+CONFIG = ConfigFlags(FLAGS, "segmentation", settings.RECIPE, settings.DATASET_FLAGS | DATA_ROOT, settings.RULES)
 
 
 def main(_: list[str]) -> command.Outcome:
     config = CONFIG.read()
-    require(config, settings.RULES)
     if not config.data.path:
         raise Refusal("--dataset_path is needed: the folder of the data set to inspect.")
     from segmentation.data import describe, load_data

@@ -98,9 +98,7 @@ def load_split(config: ConfigDict, split: str, labels: Labels, label_map: str = 
     dataset = find_dataset(config.data.path, config.data.root)
     name = _split_to_score(dataset, split)
     surveyed = _survey(dataset, name)
-    labels, label_notes = adapt_labels(
-        labels, config.data.label_map, label_map, dataset.folder, surveyed.pairs
-    )
+    labels, label_notes = adapt_labels(labels, config.data.label_map, label_map, dataset.folder, surveyed.pairs)
     usable, findings = _check({name: surveyed}, labels, config.data.max_unusable, training=False)
     pairs, notes = usable[name], _notes({name: surveyed}, usable) + label_notes
     if split == HELD_OUT != name:
@@ -110,9 +108,7 @@ def load_split(config: ConfigDict, split: str, labels: Labels, label_map: str = 
         if not pairs:
             findings.refusals.append(f"training holds nothing out of {surveyed.path}. Use --split={name}.")
     elif name == UNSPLIT:
-        notes.append(
-            f"It has no splits, so all of it is scored. If the model trained on it, use --split={HELD_OUT}."
-        )
+        notes.append(f"It has no splits, so all of it is scored. If the model trained on it, use --split={HELD_OUT}.")
     checks.check_classes(pairs, labels, findings, surveyed.path, training=False)
     return Split(_samples(pairs), findings, notes, functools.partial(read_pair, labels))
 
@@ -130,9 +126,7 @@ def read_pair(labels: Labels, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
     classes = labels.lookup(mask.values, mask.palette)
     if classes.min() == UNKNOWN:
         stray = checks.list_values(*np.unique(mask.values[classes == UNKNOWN], return_counts=True))
-        raise BadFile(
-            sample.mask, "label out of range", f"it now has {stray}, outside {checks.expected(labels)}."
-        )
+        raise BadFile(sample.mask, "label out of range", f"it now has {stray}, outside {checks.expected(labels)}.")
     classes[classes == VOID] = labels.ignore_index
     return image, classes
 
@@ -190,9 +184,7 @@ def _check(
         listing = split.listing
         findings.problems += listing.problems
         findings.warnings += listing.warnings
-        findings.limit_unusable(
-            split.path, listing.problems, len(split.pairs) + len(listing.problems), max_unusable
-        )
+        findings.limit_unusable(split.path, listing.problems, len(split.pairs) + len(listing.problems), max_unusable)
     pairs = [pair for split in splits.values() for pair in split.pairs]
     stray = checks.check_labels(pairs, labels, findings, training=training)
     usable = {name: [pair for pair in split.pairs if pair not in stray] for name, split in splits.items()}
@@ -206,9 +198,7 @@ def _notes(splits: dict[str, _Surveyed], usable: dict[str, list[Pair]]) -> list[
     for name, pairs in usable.items():
         notes.append(f"{name.capitalize()}: {count(len(pairs), 'pair')} from {splits[name].listing.source}")
     if turned := sum(pair.turned for pairs in usable.values() for pair in pairs):
-        notes.append(
-            f"EXIF tags turn {count(turned, 'image')}. Their masks are taken to match them as viewed."
-        )
+        notes.append(f"EXIF tags turn {count(turned, 'image')}. Their masks are taken to match them as viewed.")
     return notes
 
 
@@ -216,9 +206,7 @@ def _hold_out(pairs: list[Pair], fraction: float) -> tuple[list[Pair], list[Pair
     """(train, dev), chosen by the images' bytes: so alike on any machine, and copies stay on one side."""
     digests = sorted({pair.digest for pair in pairs})
     held = set(digests[: int(len(digests) * fraction + 1e-9)])
-    return [pair for pair in pairs if pair.digest not in held], [
-        pair for pair in pairs if pair.digest in held
-    ]
+    return [pair for pair in pairs if pair.digest not in held], [pair for pair in pairs if pair.digest in held]
 
 
 def _samples(pairs: list[Pair]) -> list[Sample]:

@@ -13,7 +13,7 @@ from common.files import cache_dir
 
 HEIGHT, WIDTH = 96, 192
 SPLITS = {"train": 240, "val": 40}
-_VERSION = 1  # Names the cached folder: raise it when the drawing changes.
+_FOLDER = "synthetic-streets-1"  # In the cache: raise the number when the drawing changes.
 
 # Cityscapes label ids. The first two are void: they are neither trained on nor scored.
 _EGO_VEHICLE, _STATIC = 1, 4
@@ -32,7 +32,7 @@ _Rgb = tuple[int, int, int]
 
 def make_demo() -> Path:
     """The demo's folder, drawn on first use. It appears whole or not at all."""
-    folder = cache_dir("demo") / f"synthetic-streets-{_VERSION}"
+    folder = cache_dir("demo") / _FOLDER
     if folder.is_dir():
         return folder
     log.info(f"Drawing {sum(SPLITS.values())} synthetic street scenes in {folder}")
@@ -46,6 +46,10 @@ def make_demo() -> Path:
     finally:
         shutil.rmtree(draft)
     return folder
+
+
+def is_demo(path: str) -> bool:
+    return Path(path).parent.name == "demo" and Path(path).name == _FOLDER
 
 
 def _write_scenes(folder: Path) -> None:
@@ -70,9 +74,7 @@ def draw_scene(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     things += [street.tree] * rng.integers(1, 4) + [street.sign] * rng.integers(0, 3)
     things += [street.clutter] * rng.integers(0, 3)
     # From far to near, so that near things hide far ones.
-    for which, nearness in zip(
-        rng.permutation(len(things)), np.sort(rng.uniform(0.15, 0.8, len(things))), strict=True
-    ):
+    for which, nearness in zip(rng.permutation(len(things)), np.sort(rng.uniform(0.15, 0.8, len(things))), strict=True):
         things[which](nearness)
     street.bonnet()
     return street.photograph(), np.array(street.mask)

@@ -8,16 +8,14 @@ import numpy as np
 
 from common.mode import Mode
 from common.task import Row, Rows, Sums
-from segmentation.batches import Scene
+from segmentation.datasets import Sample
 from segmentation.labels import Labels
 from segmentation.loss import pixel_losses
 
 _COLLAPSED = 0.999  # The share of the labelled pixels that one class is predicted for.
 
 
-def confusion_matrix(
-    truth: np.ndarray, predicted: np.ndarray, classes: int, ignore_index: int = 255
-) -> np.ndarray:
+def confusion_matrix(truth: np.ndarray, predicted: np.ndarray, classes: int, ignore_index: int = 255) -> np.ndarray:
     """(true class, predicted class) int64 counts of the pixels that are not ignored."""
     labelled = truth != ignore_index
     pairs = truth[labelled].astype(np.int64) * classes + predicted[labelled]
@@ -43,13 +41,13 @@ class SceneScorer:
         self._names, self._ignore_index = labels.names, labels.ignore_index
 
     def infer(self, model: Any, rows: Rows, mode: Mode) -> Rows:
-        logits = model(rows["image"], mode)
+        logits = model(rows["image"], mode, rows["inside"])
         return {
             "classes": best_class(logits, self._ignore_index),
             "loss": pixel_losses(logits, rows["mask"], self._ignore_index).sum((1, 2)),
         }
 
-    def score(self, item: Scene, row: Row, output: Row | None) -> tuple[Sums, str]:
+    def score(self, item: Sample, row: Row, output: Row | None) -> tuple[Sums, str]:
         if output is None:
             return {}, ""
         confusion = confusion_matrix(row["mask"], output["classes"], len(self._names), self._ignore_index)

@@ -8,24 +8,23 @@ from pathlib import Path
 
 from absl import flags
 
-from common import command, launch
+from common import command, launch, settings
 from common.errors import BadFile, Refusal
 
 FLAGS = command.new_flags()
-launch.define_model_flags(FLAGS)
+settings.define_model_flags(FLAGS)
 flags.DEFINE_string("output_dir", None, "The folder for the predictions.", required=True, flag_values=FLAGS)
 
 
 def main(files: list[str]) -> command.Outcome:
     if not files:
         raise Refusal("name one or more images to segment.")
-    from common import devices
     from segmentation.images import read_image
     from segmentation.predictions import prepare_folder, write_prediction
     from segmentation.segmenter import Segmenter
 
     segmenter, folder = (
-        Segmenter(FLAGS.model, devices.start(FLAGS.platform)),
+        Segmenter(FLAGS.model, settings.start_hardware(FLAGS)),
         Path(FLAGS.output_dir).expanduser(),
     )
     prepare_folder(folder, files)

@@ -25,9 +25,7 @@ def prepare_folder(folder: Path, images: Sequence[str]) -> None:
             raise Refusal(f"{first} and {second} would both be written as {stem}.png. Predict them apart.")
         for output in _outputs(folder, stem):
             if output.resolve() in inputs:
-                raise Refusal(
-                    f"the prediction would overwrite the image {output}. Choose another --output_dir."
-                )
+                raise Refusal(f"the prediction would overwrite the image {output}. Choose another --output_dir.")
     try:
         (folder / OVERLAYS).mkdir(parents=True, exist_ok=True)
     except OSError as error:

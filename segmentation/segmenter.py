@@ -25,17 +25,15 @@ class Segmenter:
         self.name, self.config, self._hardware = stored.name, stored.config, hardware
         self.labels = labels = Labels.from_json(stored.assets["labels"])
         self._padding = Padding(stored.config.model.pixel_mean, labels.ignore_index)
-        network = Network(
-            lambda rngs: SegmentationModel(**stored.config.model, classes=len(labels.names), rngs=rngs)
-        )
+        network = Network(lambda rngs: SegmentationModel(**stored.config.model, classes=len(labels.names), rngs=rngs))
         self._network, self._weights = (
             network,
-            sharding.replicate(stored.weights(network), hardware.devices[:1]),
+            sharding.replicate(stored.weights(network), sharding.local(hardware.devices)[:1]),
         )
 
         @jax.jit
-        def classify(weights: Weights, image: jax.Array) -> jax.Array:
-            logits = network.bind(weights)(image[None], Mode(dtype=hardware.dtype))
+        def classify(weights: Weights, image: jax.Array, inside: jax.Array) -> jax.Array:
+            logits = network.bind(weights)(image[None], Mode(dtype=hardware.dtype), inside[None])
             return best_class(logits[0], labels.ignore_index)
 
         self._classify = classify
@@ -44,8 +42,9 @@ class Segmenter:
         """(height, width, 3) uint8 RGB -> (height, width) class ids, just as `evaluate` scores them."""
         height, width = image.shape[:2]
         padded = self._padding.image(padded_shape(height, width)).copy()
-        padded[:height, :width] = image
-        return np.asarray(self._classify(self._weights, padded))[:height, :width]
+        inside = np.zeros(padded.shape[:2], bool)
+        padded[:height, :width], inside[:height, :width] = image, True
+        return np.asarray(self._classify(self._weights, padded, inside))[:height, :width]
 
     def evaluate(
         self, dataset_path: str, split: str, data_root: str = "", label_map: str = "auto"

@@ -1,20 +1,18 @@
 """The short flags and the limits of the segmentation config's fields."""
 
 from common.config import BELOW_ONE, NOT_NEGATIVE, POSITIVE, Rule
-from common.launch import Short
+from common.settings import Short
 
 RECIPE = "configs/deeplab.py"
 
 DATASET_FLAGS = {
     "dataset_path": Short("data.path", "The data set's folder. Its layout is detected."),
-    "num_classes": Short(
-        "data.num_classes", "The masks hold 0 to this less one; by default it is worked out."
-    ),
+    "num_classes": Short("data.num_classes", "The masks hold 0 to this less one; by default it is worked out."),
     "ignore_index": Short("data.ignore_index", "The label of pixels that count for nothing; by default 255."),
 }
 
 RULES: dict[str, Rule] = {
-    "data.num_classes": NOT_NEGATIVE,
+    "data.num_classes": (lambda classes: classes == 0 or classes > 1, "2 or more, counting the background"),
     "data.ignore_index": (lambda label: abs(label) < 2**31, "a 32-bit integer"),
     "augment.crop_size": NOT_NEGATIVE,
     "augment.scales": (

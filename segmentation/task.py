@@ -1,5 +1,6 @@
 """Segmentation as the engine sees it."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from common.console import count, log
+from common.examples import ExampleIndex
 from common.mode import Mode
 from common.network import Weights, replace_weights
 from common.stored import is_workdir, open_model
@@ -20,15 +22,17 @@ from segmentation.models.timm import read_resnet
 
 
 class SegmentationTask:
-    def __init__(self, config: ConfigDict) -> None:
+    def __init__(self, config: ConfigDict, index: ExampleIndex) -> None:
         data = load_data(config)
         data.findings.raise_refusal()
+        sets = index.settle({"train": data.train, "dev": data.dev}, data.read)
+        data = dataclasses.replace(data, train=sets["train"], dev=sets["dev"])
         self._config, self._data = config, data
         self._padding = Padding(config.model.pixel_mean, data.labels.ignore_index)
         self.labels, self.findings = data.labels, data.findings
         self.assets = {"labels": data.labels.to_json()}
         self.scorer = SceneScorer(data.labels)
-        self.batches = TrainingBatches(
+        self.batches = self.sizing = TrainingBatches(
             data.train,
             data.read,
             self._padding,
@@ -53,8 +57,8 @@ class SegmentationTask:
         logits = model(rows["image"], mode)
         return Losses({"cross_entropy": cross_entropy(logits, rows["mask"], self.labels.ignore_index)})
 
-    def dev_sets(self, devices: int) -> Mapping[str, Batches]:
-        return {"val": EvaluationBatches(self._data.dev, self._data.read, self._padding, devices)}
+    def dev_sets(self, devices: int, share: float = 1.0) -> Mapping[str, Batches]:
+        return {"val": EvaluationBatches(self._data.dev, self._data.read, self._padding, devices, share)}
 
     def warm_start(self, weights: Weights, source: str) -> Weights:
         """From timm, the backbone. From Keel, everything but a classifier for other classes."""
@@ -66,11 +70,8 @@ class SegmentationTask:
         stored = open_model(source, "segmentation")
         stored.require_same(self._config, "model.pixel_")
         same = tuple(stored.assets["labels"]["names"]) == self.labels.names
-        weights = replace_weights(
-            weights, stored.arrays, stored.name, fresh=() if same else ("head.classifier.",)
-        )
+        weights = replace_weights(weights, stored.arrays, stored.name, fresh=() if same else ("head.classifier.",))
         log.info(
-            f"Starting from {stored.name}"
-            + ("." if same else "; the classes differ, so the classifier starts afresh.")
+            f"Starting from {stored.name}" + ("." if same else "; the classes differ, so the classifier starts afresh.")
         )
         return weights

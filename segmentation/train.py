@@ -3,7 +3,6 @@
 python -m segmentation.train --dataset_path=data/mine --num_classes=5 --workdir=runs/mine
 """
 
-import functools
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,66 +10,74 @@ from typing import TYPE_CHECKING
 from ml_collections import ConfigDict
 
 from common import command, launch
-from common.config import require
 from common.console import log
+from common.settings import Short, define_training_flags
 from segmentation import settings
 
 if TYPE_CHECKING:
     from common.devices import Hardware
+    from common.examples import ExampleIndex
     from common.task import Task
 
+DEMO_STEPS = 300  # Drawn scenes need fewer than photographs do.
+
 FLAGS = command.new_flags()
-CONFIG = launch.define_training_flags(
+CONFIG = define_training_flags(
     FLAGS,
     "segmentation",
     settings.RECIPE,
-    settings.DATASET_FLAGS
-    | {"train_crop_size": launch.Short("augment.crop_size", "The side of a training crop.")},
+    settings.DATASET_FLAGS | {"train_crop_size": Short("augment.crop_size", "The side of a training crop.")},
+    settings.RULES,
 )
 
 
-def make_task(config: ConfigDict) -> "Task":
+def make_task(config: ConfigDict, index: "ExampleIndex") -> "Task":
     from segmentation.task import SegmentationTask
 
-    return SegmentationTask(config)
+    return SegmentationTask(config, index)
 
 
-def demo_epilogue(scenes: Path, workdir: str, hardware: "Hardware") -> str:
-    """Draws what the trained model sees in a few held-out scenes, and says what to run next."""
+def configure() -> ConfigDict:
+    config = CONFIG.read()
+    if not config.data.path:
+        from segmentation.demo import make_demo
+
+        log.info("No --dataset_path, so this is the demo: synthetic street scenes in the Cityscapes layout.")
+        config.data.path = str(make_demo())
+        if not CONFIG.gives_length():
+            config.total_step = DEMO_STEPS
+    return config
+
+
+def epilogue(config: ConfigDict, hardware: "Hardware") -> str:
+    """After the demo: pictures of a few held-out scenes, and what to run next."""
+    from segmentation.demo import is_demo
+
+    if not is_demo(config.data.path):
+        return ""
     from segmentation.images import read_image
     from segmentation.predictions import prepare_folder, write_prediction
     from segmentation.segmenter import Segmenter
 
-    segmenter, folder = Segmenter(workdir, hardware), Path(workdir).expanduser() / "predictions"
-    files = [str(path) for path in sorted(scenes.glob("leftImg8bit/val/*/*.png"))[:4]]
+    segmenter = Segmenter(config.workdir, hardware)
+    folder = Path("" if "://" in config.workdir else config.workdir, "predictions").expanduser()
+    files = [str(path) for path in sorted(Path(config.data.path).glob("leftImg8bit/val/*/*.png"))[:4]]
     prepare_folder(folder, files)
     lines = ["Predictions on held-out scenes of the synthetic demo:"]
     for file in files:
         image = read_image(file)
-        lines.append(
-            f"  {write_prediction(folder, file, image, segmenter.predict(image), segmenter.labels)['overlay']}"
-        )
-    return "\n".join(
-        [
-            *lines,
-            "This model knows only drawn scenes. To train on your own images:",
-            "  python -m segmentation.train --dataset_path=YOUR_FOLDER --workdir=runs/my-images "
-            "--init_from_pretrained_model=timm/resnet18.a1_in1k",
-        ]
-    )
+        written = write_prediction(folder, file, image, segmenter.predict(image), segmenter.labels)
+        lines.append(f"  {written['overlay']}")
+    lines += [
+        "This model knows only drawn scenes. To train on your own images:",
+        "  python -m segmentation.train --dataset_path=YOUR_FOLDER --workdir=runs/my-images "
+        "--init_from_pretrained_model=timm/resnet18.a1_in1k",
+    ]
+    return "\n".join(lines)
 
 
 def main(_: list[str]) -> command.Outcome:
-    config = CONFIG.read()
-    require(config, settings.RULES)
-    if config.data.path:
-        return launch.train(config, FLAGS, make_task)
-    from segmentation.demo import make_demo
-
-    log.info("No --dataset_path, so this is the demo: synthetic street scenes in the Cityscapes layout.")
-    scenes = make_demo()
-    config.data.path = str(scenes)
-    return launch.train(config, FLAGS, make_task, epilogue=functools.partial(demo_epilogue, scenes))
+    return launch.train(FLAGS, configure, make_task, epilogue)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,10 @@ from common.console import log
 
 ROOT = Path(__file__).resolve().parent.parent
 
-os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["JAX_PLATFORMS"] = "cpu"
+# The tests may themselves be run by a scheduler, whose job they are no part of.
+for name in [name for name in os.environ if name.startswith(("SLURM_", "OMPI_", "KUBERNETES_", "TPU_WORKER"))]:
+    del os.environ[name]
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 # Compiled steps outlive a test run; everything else that Keel caches does not.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".pytest_cache" / "jax"))
@@ -34,9 +37,7 @@ def real_data():
     """The folder of public corpora: `$KEEL_TEST_DATA`, or `../shared/data`."""
     folder = Path(os.environ.get("KEEL_TEST_DATA", ROOT.parent / "shared" / "data"))
     if not folder.is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            f"no real data at {folder}: set KEEL_TEST_DATA"
-        )
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no real data at {folder}: set KEEL_TEST_DATA")
     return folder
 
 
@@ -76,3 +77,11 @@ def _quiet_again():
     """A command takes over Keel's logger, which `caplog` in a later test needs back."""
     yield
     log.handlers, log.propagate = [], True
+
+
+@pytest.fixture
+def toy_train(keel, tmp_path):
+    """Trains the toy task in `tmp_path / name`."""
+    from tests import toy
+
+    return lambda *flags, name="run", status=0: keel(toy.train, f"--workdir={tmp_path / name}", *flags, status=status)

@@ -1,6 +1,7 @@
 """A regression task that compiles in a moment, and helpers for driving the engine."""
 
 import json
+import sys
 from typing import NamedTuple
 
 import jax
@@ -8,13 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from common import batches, command, launch, optim, sampling, sharding
+from common import batches, command, launch, optim, sampling, settings, sharding
 from common.errors import BadFile
 from common.findings import Findings
 from common.layers import BatchNorm, Dense, dropout
 from common.network import Network
 from common.step import initial_state, make_train_step
+from common.stored import open_model
 from common.task import Losses, Plan, Term
+from common.window import Window
 from configs import base
 
 
@@ -38,6 +41,8 @@ def point(number):
 
 
 class Points:
+    largest = {"x": np.zeros(3, np.float32), "y": np.zeros((), np.float32)}  # noqa: RUF012
+
     def __init__(self, size, rows, seed=None, broken=(), poisoned=()):
         self.size, self.rows, self.seed, self.broken, self.poisoned = size, rows, seed, broken, poisoned
 
@@ -48,7 +53,7 @@ class Points:
         epoch, place = divmod(index, len(self))
         order = sampling.epoch_examples([self.size], (), self.seed or 0, epoch)
         items = [Point(f"point{n}.txt", int(n)) for n in sampling.deal(order, self.rows)[place]]
-        return Plan(items, self.rows, {"x": np.zeros(3, np.float32), "y": np.zeros((), np.float32)})
+        return Plan(items, self.rows, self.largest)
 
     def load(self, item, rng):
         if item.number in self.broken:
@@ -92,10 +97,10 @@ class Scorer:
 
 
 class Task:
-    def __init__(self, config):
+    def __init__(self, config, index=None):
         data = config.data
         self.norm, self.scorer, self.summary, self.assets = config.model.norm, Scorer(), [], {}
-        self.batches = Points(data.examples, config.batch_size, config.seed, data.broken, data.poisoned)
+        self.batches = self.sizing = Points(data.examples, config.batch_size, config.seed, data.broken, data.poisoned)
         self.findings = Findings(usable=data.examples)
 
     def build_model(self, rngs):
@@ -105,11 +110,9 @@ class Task:
         """Two terms with different sizes, so that pooling each by its own matters."""
         error, positive = model(rows["x"], mode) - rows["y"], mode.real & (rows["y"] > 0)
         square = Term(jnp.square(error).sum(where=mode.real), mode.real.sum())
-        return Losses(
-            {"square": square, "positive": Term(abs(error).sum(where=positive), positive.sum(), 0.5)}
-        )
+        return Losses({"square": square, "positive": Term(abs(error).sum(where=positive), positive.sum(), 0.5)})
 
-    def dev_sets(self, devices):
+    def dev_sets(self, devices, share=1.0):
         return {"dev": Points(11, 5)}
 
 
@@ -117,11 +120,11 @@ class train:
     """The toy's `train` command."""
 
     FLAGS = command.new_flags()
-    CONFIG = launch.define_training_flags(FLAGS, "toy", __file__, {})
+    CONFIG = settings.define_training_flags(FLAGS, "toy", __file__, {}, {})
 
     @classmethod
     def main(cls, _):
-        return launch.train(cls.CONFIG.read(), cls.FLAGS, Task)
+        return launch.train(cls.FLAGS, cls.CONFIG.read, Task)
 
 
 def one_step(task, config, devices, index=0, dtype=jnp.float32):
@@ -132,10 +135,13 @@ def one_step(task, config, devices, index=0, dtype=jnp.float32):
         optim.make_optimizer(config, 10),
         jax.devices()[:devices],
     )
-    step = sharding.parallel_step(make_train_step(network, task.loss, optimizer, config.seed, dtype), devices)
+    step = sharding.parallel_step(
+        make_train_step(network, task.loss, optimizer, config.seed, dtype, config.remat), devices
+    )
     state = sharding.replicate(initial_state(some_weights(network), optimizer), devices)
     batch = batches.assemble(task.batches, index, devices, config.micro_batches, config.seed).placed
-    state, report = step(state, batch)
+    old, (state, report) = state, step(state, batch)
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(old)), "the old state was not donated"
     return jax.device_get(report), jax.device_get(state.optimizer["moments"].trace), state
 
 
@@ -163,3 +169,32 @@ def assert_close(actual, expected, tolerance=1e-4):
 def metrics_lines(workdir, split):
     lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
     return [line for line in lines if line["split"] == split]
+
+
+def untimed_lines(workdir):
+    lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
+    return [{name: value for name, value in line.items() if "seconds" not in name} for line in lines]
+
+
+def last_weights(workdir, task="toy"):
+    return open_model(f"{workdir}:last", task).arrays
+
+
+def saved_steps(workdir):
+    return sorted(int(path.name) for path in (workdir / "checkpoints").glob("[0-9]*"))
+
+
+def on_step(monkeypatch, number, action):
+    """Calls `action` as the loop takes its `number`th step."""
+    add = Window.add
+
+    def spy(self, step, *rest):
+        if step == number:
+            action()
+        add(self, step, *rest)
+
+    monkeypatch.setattr(Window, "add", spy)
+
+
+if __name__ == "__main__":
+    sys.exit(command.run(train.main, train.FLAGS, __doc__))

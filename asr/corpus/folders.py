@@ -39,9 +39,7 @@ def read_librispeech(folder: Path, files: list[str]) -> Iterator[Utterance]:
     inside = [path.relative_to(folder.absolute()).parts for path in lists]
     if len(splits := sorted({"/".join(parts[:-3]) for parts in inside if len(parts) > 3})) > 1:
         # Taking them all would put the test speakers into training.
-        raise Refusal(
-            f"{folder} holds several splits: {', '.join(splits)}. Name one, as {folder / splits[0]}."
-        )
+        raise Refusal(f"{folder} holds several splits: {', '.join(splits)}. Name one, as {folder / splits[0]}.")
     audio = {_stem(file): file for file in reversed(files) if is_audio_name(file)}
     listed = set()
     for path in lists:
@@ -70,9 +68,7 @@ def read_sidecars(folder: Path, files: list[str]) -> Iterator[Utterance]:
     for file in audio:
         beside = sidecars.get(_stem(file))
         if not beside:
-            yield Utterance(file).failed(
-                "no transcript", "it has no .txt or .lab of the same name beside it."
-            )
+            yield Utterance(file).failed("no transcript", "it has no .txt or .lab of the same name beside it.")
             continue
         try:
             text, *others = map(_transcript, beside)

@@ -23,9 +23,7 @@ def read(path: Path, data_root: str, allow_commands: bool) -> Iterator[Utterance
             if not isinstance(record, dict):
                 raise ValueError("it is some other value")
         except (ValueError, RecursionError) as error:
-            detail = (
-                f"{error.msg}, column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-            )
+            detail = f"{error.msg}, column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
             reason = f"the line is not a JSON object ({detail}). Mend it or remove it."
             yield Utterance(name, where=where).failed("malformed line", reason)
             continue

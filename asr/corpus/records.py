@@ -111,9 +111,7 @@ class Records:
         """The archives of a NeMo tarred set that hold each member."""
         folder = self._path.absolute().parent
         holders: dict[str, list[str]] = {}
-        for archive in sorted(
-            (folder.parent if folder.name == "sharded_manifests" else folder).glob("*.tar")
-        ):
+        for archive in sorted((folder.parent if folder.name == "sharded_manifests" else folder).glob("*.tar")):
             try:
                 for member in archives.members(str(archive)):
                     holders.setdefault(member, []).append(str(archive))

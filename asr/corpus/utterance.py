@@ -33,6 +33,11 @@ class Utterance:
     def clip(self) -> Clip:
         return Clip(self.file, self.offset, self.length, self.channel, self.command)
 
+    @property
+    def identity(self) -> list[str | float]:
+        """What makes it the same example when a run resumes."""
+        return [self.text, self.offset, round(self.duration, 2)]
+
     def read(self, sample_rate: int) -> np.ndarray:
         """Mono float32 samples [time]. Raises `BadFile`."""
         return read_clip(self.clip, sample_rate)
@@ -53,7 +58,7 @@ class Utterance:
         """Takes `file` as a shell command that prints the audio."""
         if allowed:
             return dataclasses.replace(self, command=True)
-        reason = "this command was not run. If you trust the list, add --config.data.allow_commands=True."
+        reason = "this command was not run. If you trust the list, add --allow_commands."
         return self.failed("command not allowed", reason)
 
 

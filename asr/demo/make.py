@@ -53,13 +53,9 @@ def main() -> None:
         for number, voice, text in zip(range(clips), itertools.cycle(VOICES), texts):
             samples, rate = speak(text, voice, rng)
             file = f"audio/{manifest.stem}-{number:03}-{voice}.opus"
-            soundfile.write(
-                FOLDER / file, samples, rate, format="OGG", subtype="OPUS", compression_level=0.965
-            )
+            soundfile.write(FOLDER / file, samples, rate, format="OGG", subtype="OPUS", compression_level=0.965)
             duration = round(len(samples) / rate, 3)
-            lines.append(
-                json.dumps({"audio_filepath": file, "duration": duration, "text": text, "speaker": voice})
-            )
+            lines.append(json.dumps({"audio_filepath": file, "duration": duration, "text": text, "speaker": voice}))
         manifest.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 

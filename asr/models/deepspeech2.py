@@ -45,9 +45,7 @@ class DeepSpeech2(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         if len(conv_kernels) != len(conv_strides):
-            raise Refusal(
-                "config.model.conv_kernels and conv_strides must each have one pair for each layer."
-            )
+            raise Refusal("config.model.conv_kernels and conv_strides must each have one pair for each layer.")
         self.subsampling = math.prod(stride for stride, _ in conv_strides)
         self.residual, self.dropout = residual, dropout
         self.convs, self.rnns = nnx.List[ConvBlock](), nnx.List[Bidirectional]()
@@ -66,9 +64,9 @@ class DeepSpeech2(nnx.Module):
         x = features[..., None].astype(mode.dtype)
         mask = within(frames, x.shape[1]) & mode.real_rows(len(x))[:, None]
         for block in self.convs:
-            x, mask = block(x, mask, mode)
+            x, mask = mode.run(block, x, mask)
         x = x.reshape(*x.shape[:2], -1)
         for number, rnn in enumerate(self.rnns):
-            y = dropout(rnn(x, mask, mode), self.dropout, mode, f"rnn{number}")
+            y = dropout(mode.run(rnn, x, mask), self.dropout, mode, f"rnn{number}")
             x = x + y if self.residual and number else y
         return self.output(x)

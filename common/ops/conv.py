@@ -52,9 +52,7 @@ def _margins(kernel: jax.Array, dilation: int) -> list[tuple[int, int]]:
     return [(dilation * (side // 2),) * 2 for side in kernel.shape[:2]]
 
 
-def _taps(
-    x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int
-) -> Iterator[tuple[int, int, jax.Array]]:
+def _taps(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int) -> Iterator[tuple[int, int, jax.Array]]:
     """For each place (i, j) in the kernel, the pixels that it multiplies, in the output's shape."""
     height, width = x.shape[1:3]
     padded = jnp.pad(x, [(0, 0), *_margins(kernel, dilation), (0, 0)])

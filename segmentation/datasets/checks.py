@@ -23,9 +23,7 @@ def check_labels(pairs: list[Pair], labels: Labels, findings: Findings, *, train
         if (unknown := classes == UNKNOWN).any():
             stray[pair] = list_values(pair.values[unknown], pair.counts[unknown])
             reason = f"it has {stray[pair]}, outside {expected(labels)}."
-            findings.problems.append(
-                Finding(pair.sample.mask, "label out of range", reason, pair.sample.where)
-            )
+            findings.problems.append(Finding(pair.sample.mask, "label out of range", reason, pair.sample.where))
         elif (classes == VOID).all():
             _warn(findings, pair, "all-ignored mask", "every pixel is ignored, so it counts for nothing.")
         elif pair.lossy and not labels.by_colour:
@@ -53,22 +51,14 @@ def check_images(splits: dict[str, list[Pair]], findings: Findings) -> None:
         for pair in pairs:
             image, where = pair.sample.image, pair.sample.where
             first_split, first = seen.setdefault(pair.digest, (split, pair))
-            other = (
-                first.sample.where
-                if first.sample.image == image and first.sample.where
-                else first.sample.image
-            )
+            other = first.sample.where if first.sample.image == image and first.sample.where else first.sample.image
             if first_split != split:
                 reason = f"it is in {split} and also in {first_split} ({other}), which flatters the scores."
                 findings.warnings.append(Finding(image, "train/dev overlap", reason, where))
             elif first is not pair:
-                findings.warnings.append(
-                    Finding(image, "duplicate", f"it is the same image as {other}.", where)
-                )
+                findings.warnings.append(Finding(image, "duplicate", f"it is the same image as {other}.", where))
             if pair.dim:
-                reason = (
-                    "it uses at most 12 of its 16 bits, so it is read as nearly black. Scale it to 0..65535."
-                )
+                reason = "it uses at most 12 of its 16 bits, so it is read as nearly black. Scale it to 0..65535."
                 findings.warnings.append(Finding(image, "dark 16-bit image", reason, where))
 
 
@@ -81,9 +71,7 @@ def class_pixels(pairs: Iterable[Pair], labels: Labels) -> np.ndarray:
     return pixels
 
 
-def check_classes(
-    pairs: list[Pair], labels: Labels, findings: Findings, source: str, *, training: bool
-) -> None:
+def check_classes(pairs: list[Pair], labels: Labels, findings: Findings, source: str, *, training: bool) -> None:
     """Refuses a split with nothing to learn or score, and warns of classes that training will never see."""
     pixels = class_pixels(pairs, labels)
     present, labelled = pixels > 0, pixels.sum() / max(sum(pair.counts.sum() for pair in pairs), 1)
@@ -137,9 +125,7 @@ def _likely_fix(pairs: list[Pair], stray: list[Pair], labels: Labels, flag: str,
             ]
         return [fix, f"If they are black and white, add {flag}=threshold."]
     if labels.by_colour:
-        return [
-            "Add those colours to the table (name a row `void` to ignore it), or export without smoothing."
-        ]
+        return ["Add those colours to the table (name a row `void` to ignore it), or export without smoothing."]
     if coloured:
         return [
             f"These masks are colour-coded. Add {flag}=FILE, with a line such as `road 128 64 128` a class.",
@@ -165,9 +151,7 @@ def _likely_fix(pairs: list[Pair], stray: list[Pair], labels: Labels, flag: str,
         unmapped = f" {flag}=none" if labels.table else ""
         fixes.append(f"If the classes run up to {highest}, add --num_classes={highest + 1}{unmapped}.")
     if len(pixels) < highest / 4:
-        fixes.append(
-            f"If grey levels stand for classes, add {flag}=FILE, with lines such as `road 90 90 90`."
-        )
+        fixes.append(f"If grey levels stand for classes, add {flag}=FILE, with lines such as `road 90 90 90`.")
     return fixes or ["Mend those masks: labels can't be negative."]
 
 

@@ -117,9 +117,7 @@ def _header(line: str) -> dict[str, int]:
 def _by_column(line: str, columns: dict[str, int]) -> tuple[str, list[int]]:
     """A row's name and numbers, or no numbers if one of them is not whole."""
     fields = dict(enumerate(_fields(line)))
-    texts = [
-        fields.get(columns[column], "") for column in ("id", "red", "green", "blue") if column in columns
-    ]
+    texts = [fields.get(columns[column], "") for column in ("id", "red", "green", "blue") if column in columns]
     others = [text for position, text in fields.items() if text and position not in columns.values()]
     name = fields.get(columns["name"], "") if "name" in columns else " ".join(others)
     return name, [int(float(text)) for text in texts] if all(map(_NUMBER.fullmatch, texts)) else []

@@ -119,9 +119,7 @@ def _side_by_side(folder: Path) -> Folders | None:
 
 def _inner_splits(top: Folders) -> dict[str, Folders]:
     """Splits laid out as images/train with masks/train."""
-    images, masks = (
-        {split_named(k) or k: v for k, v in subfolders(f).items()} for f in (top.images, top.masks)
-    )
+    images, masks = ({split_named(k) or k: v for k, v in subfolders(f).items()} for f in (top.images, top.masks))
     if not any(map(split_named, images)):
         return {}
     return {split: Folders(path, masks.get(split, top.masks / path.name)) for split, path in images.items()}
@@ -142,14 +140,9 @@ def _separate(names: list[str]) -> tuple[list[str], list[str]]:
 def _index(folders: Folders) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
     """The images and the masks, each by the part of its path that a pair shares."""
     images = _pictures(folders.images)
-    images, masks = (
-        _separate(images) if folders.masks == folders.images else (images, _pictures(folders.masks))
-    )
+    images, masks = _separate(images) if folders.masks == folders.images else (images, _pictures(folders.masks))
     # Cityscapes keeps several renderings of each mask. Train ids are there only if the user made them.
-    masks = (
-        max(([m for m in masks if f"_{kind}." in m] for kind in ("labelTrainIds", "labelIds")), key=len)
-        or masks
-    )
+    masks = max(([m for m in masks if f"_{kind}." in m] for kind in ("labelTrainIds", "labelIds")), key=len) or masks
     readings = [
         (_by_key(images), _by_key(masks)),
         (_by_key(images), _by_key(masks, _MASK_MARK)),
@@ -199,9 +192,7 @@ def _source(folders: Folders, root: Path) -> str:
     return " and ".join(dict.fromkeys(f"{f.relative_to(root)}/" for f in (folders.images, folders.masks)))
 
 
-def _add_pair(
-    listing: Listing, folders: Folders, images: list[str], masks: list[str], where: str = ""
-) -> None:
+def _add_pair(listing: Listing, folders: Folders, images: list[str], masks: list[str], where: str = "") -> None:
     files = [str(folders.images / name) for name in images] + [str(folders.masks / name) for name in masks]
     if len(images) == len(masks) == 1:
         listing.samples.append(Sample(files[0], files[1], where=where))

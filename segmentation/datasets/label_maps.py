@@ -31,9 +31,7 @@ def choose_labels(data: ConfigDict, folder: Path, pairs: list[Pair]) -> tuple[La
     if name == "auto":
         name = _usual_table(folder, pairs) or _published_name(pairs, given)
     if name in PUBLISHED and given not in (0, len(PUBLISHED[name].names)):
-        notes.append(
-            f"The {name} label map has {len(PUBLISHED[name].names)} classes, not {given}, so it is not used."
-        )
+        notes.append(f"The {name} label map has {len(PUBLISHED[name].names)} classes, not {given}, so it is not used.")
         name = "none"
     if name == "cityscapes" and _hold_train_ids(pairs):
         name = "cityscapes_train_ids"
@@ -41,13 +39,9 @@ def choose_labels(data: ConfigDict, folder: Path, pairs: list[Pair]) -> tuple[La
     if name != "none":
         notes.append(f"Masks are read with the label map {name}: {len(labels.names)} classes.")
     if not given and name in ("none", "zero_is_void"):
-        notes.append(
-            f"{len(labels.names)} classes were inferred from the masks. --num_classes sets the number."
-        )
+        notes.append(f"{len(labels.names)} classes were inferred from the masks. --num_classes sets the number.")
     if labels.ignore_index != data.ignore_index:
-        notes.append(
-            f"--ignore_index={data.ignore_index} drops no class: the label map says what is ignored."
-        )
+        notes.append(f"--ignore_index={data.ignore_index} drops no class: the label map says what is ignored.")
     return dataclasses.replace(labels, names=names or labels.names), notes
 
 
@@ -104,9 +98,7 @@ def _label_map(name: str, given: int, ignore_index: int, folder: Path, pairs: li
     elif path := next((path for path in (folder / name, Path(name).expanduser()) if path.is_file()), None):
         labels = read_colour_table(path, given, ignore_index)
     else:
-        raise Refusal(
-            f"the label map {name!r} is not a file, nor a name that Keel knows. {suggest(name, NAMES)}"
-        )
+        raise Refusal(f"the label map {name!r} is not a file, nor a name that Keel knows. {suggest(name, NAMES)}")
     if given not in (0, len(labels.names)):
         raise Refusal(f"the label map {name} has {len(labels.names)} classes, but {given} are asked for.")
     return labels

@@ -65,9 +65,7 @@ def _recognise(root: Path, data_root: str) -> Dataset | None:
         listed: dict[str, Callable[[], Listing]] = {}
         for file in _lists_in(root / place):
             if split := split_named(re.sub("[_-](list|pairs)$", "", file.stem)):
-                listed.setdefault(
-                    split, functools.partial(_read_split, file, split, root, folders, data_root)
-                )
+                listed.setdefault(split, functools.partial(_read_split, file, split, root, folders, data_root))
         if listed:
             splits.pop(UNSPLIT, None)
             return Dataset(root, splits | listed)

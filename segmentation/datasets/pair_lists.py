@@ -62,14 +62,10 @@ def read_pair_list(path: Path, data_root: str = "", home: Path | None = None) ->
             listing.samples.append(Sample(resolve(cells[image]), resolve(cells[mask]), where=where))
         else:
             file = resolve(cells[pictures[0]]) if pictures else str(path)
-            reason = (
-                f"{line[:120]!r} is not an image and its mask. Name both, each with a suffix such as .png."
-            )
+            reason = f"{line[:120]!r} is not an image and its mask. Name both, each with a suffix such as .png."
             listing.problems.append(Finding(file, "not a pair", reason, where))
     if not splits:
-        raise Refusal(
-            f"{path} lists no images. Give each line an image and its mask: images/1.jpg masks/1.png"
-        )
+        raise Refusal(f"{path} lists no images. Give each line an image and its mask: images/1.jpg masks/1.png")
     next(iter(splits.values())).warnings += warnings
     return splits
 

@@ -24,6 +24,15 @@ class Sample:
     width: int = 0
     where: str = ""  # The list and line that named it, as "train.txt:12".
 
+    @property
+    def file(self) -> str:
+        return self.image
+
+    @property
+    def identity(self) -> list[str | int]:
+        """What makes it the same example when a run resumes."""
+        return [Path(self.mask).name, self.height, self.width]
+
 
 @dataclasses.dataclass
 class Listing:

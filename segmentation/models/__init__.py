@@ -34,8 +34,11 @@ class SegmentationModel(nnx.Module):
         self.backbone = choose(BACKBONES, backbone, "model.backbone")(output_stride, rngs=rngs)
         self.head = choose(HEADS, name, "model.name")(self.backbone.channels, classes, **head, rngs=rngs)
 
-    def __call__(self, images: jax.Array, mode: Mode) -> jax.Array:
-        """(rows, height, width, 3) RGB in 0..255 -> (rows, height, width, classes) float32 logits."""
+    def __call__(self, images: jax.Array, mode: Mode, inside: jax.Array | None = None) -> jax.Array:
+        """(rows, height, width, 3) RGB in 0..255 -> (rows, height, width, classes) float32 logits.
+
+        `inside` is (rows, height, width), and False for the padding of a whole image.
+        """
         x = (images / 255 - jnp.array(self.pixel_mean)) / jnp.array(self.pixel_std)
-        logits = self.head(self.backbone(x.astype(mode.dtype), mode), mode)
+        logits = self.head(self.backbone(x.astype(mode.dtype), mode), inside, mode)
         return upsample(logits.astype(jnp.float32), images.shape[1:3])

@@ -8,7 +8,7 @@ from flax import nnx
 
 from common.layers import Dense, dropout
 from common.mode import Mode
-from segmentation.models.blocks import Pointwise, Separable, upsample
+from segmentation.models.blocks import Pointwise, Separable, image_mean, upsample
 
 _DETAIL_CHANNELS = 48
 
@@ -22,9 +22,9 @@ class ASPP(nnx.Module):
         self.branches = nnx.List([Pointwise(inputs, width, rngs=rngs), *atrous])
         self.project = Pointwise((len(rates) + 2) * width, width, rngs=rngs)
 
-    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
+    def __call__(self, x: jax.Array, inside: jax.Array | None, mode: Mode) -> jax.Array:
         branches = [branch(x, mode) for branch in self.branches]
-        pooled = jnp.broadcast_to(self.pooled(x.mean((1, 2), keepdims=True), mode), branches[0].shape)
+        pooled = jnp.broadcast_to(self.pooled(image_mean(x, inside), mode), branches[0].shape)
         return self.project(jnp.concatenate([pooled, *branches], -1), mode)
 
 
@@ -41,16 +41,14 @@ class DeepLabV3Plus(nnx.Module):
     ) -> None:
         self.aspp, self.dropout = ASPP(channels[-1], width, rates, rngs=rngs), dropout
         self.detail = Pointwise(channels[0], _DETAIL_CHANNELS, rngs=rngs)
-        self.decoder = nnx.List(
-            [Separable(inputs, width, rngs=rngs) for inputs in (width + _DETAIL_CHANNELS, width)]
-        )
+        self.decoder = nnx.List([Separable(inputs, width, rngs=rngs) for inputs in (width + _DETAIL_CHANNELS, width)])
         self.classifier = Dense(width, classes, rngs=rngs)
 
-    def __call__(self, features: Sequence[jax.Array], mode: Mode) -> jax.Array:
+    def __call__(self, features: Sequence[jax.Array], inside: jax.Array | None, mode: Mode) -> jax.Array:
         """Logits at the stride of the first features."""
-        context = dropout(self.aspp(features[-1], mode), self.dropout, mode, "aspp")
-        detail = self.detail(features[0], mode)
+        context = dropout(mode.run(self.aspp, features[-1], inside), self.dropout, mode, "aspp")
+        detail = mode.run(self.detail, features[0])
         x = jnp.concatenate([upsample(context, detail.shape[1:3]), detail], -1)
         for unit in self.decoder:
-            x = unit(x, mode)
+            x = mode.run(unit, x)
         return self.classifier(x)

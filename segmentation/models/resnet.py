@@ -8,6 +8,14 @@ from common.mode import Mode
 from segmentation.models.blocks import max_pool
 
 
+class Stem(nnx.Module):
+    def __init__(self, *, rngs: nnx.Rngs) -> None:
+        self.conv1, self.bn1 = Conv(3, 64, 7, 2, rngs=rngs), BatchNorm(64)
+
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
+        return max_pool(jax.nn.relu(self.bn1(self.conv1(x), mode)))
+
+
 class Shortcut(nnx.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, *, rngs: nnx.Rngs) -> None:
         self.conv, self.bn = Conv(inputs, outputs, 1, stride, rngs=rngs), BatchNorm(outputs)
@@ -17,9 +25,7 @@ class Shortcut(nnx.Module):
 
 
 class BasicBlock(nnx.Module):
-    def __init__(
-        self, inputs: int, outputs: int, stride: int, dilations: tuple[int, int], *, rngs: nnx.Rngs
-    ) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int, dilations: tuple[int, int], *, rngs: nnx.Rngs) -> None:
         self.conv1, self.bn1 = Conv(inputs, outputs, 3, stride, dilations[0], rngs=rngs), BatchNorm(outputs)
         # A scale of zero starts each block as the identity, which trains faster from scratch.
         self.conv2, self.bn2 = (
@@ -38,7 +44,7 @@ class ResNet18(nnx.Module):
     channels = (64, 128, 256, 512)
 
     def __init__(self, output_stride: int, *, rngs: nnx.Rngs) -> None:
-        self.conv1, self.bn1 = Conv(3, 64, 7, 2, rngs=rngs), BatchNorm(64)
+        self.stem = Stem(rngs=rngs)
         self.stages = nnx.List[nnx.List[BasicBlock]]()
         inputs, dilation = 64, 1
         for number, outputs in enumerate(self.channels):
@@ -47,17 +53,15 @@ class ResNet18(nnx.Module):
             dilates = 4 << number > output_stride
             stride, before, dilation = 1 if dilates or number == 0 else 2, dilation, dilation << dilates
             first = BasicBlock(inputs, outputs, stride, (before, dilation), rngs=rngs)
-            self.stages.append(
-                nnx.List([first, BasicBlock(outputs, outputs, 1, (dilation, dilation), rngs=rngs)])
-            )
+            self.stages.append(nnx.List([first, BasicBlock(outputs, outputs, 1, (dilation, dilation), rngs=rngs)]))
             inputs = outputs
 
     def __call__(self, x: jax.Array, mode: Mode) -> list[jax.Array]:
         """Each stage's features: the first at stride 4, the last at the output stride."""
-        x = max_pool(jax.nn.relu(self.bn1(self.conv1(x), mode)))
+        x = mode.run(self.stem, x)
         features = []
         for stage in self.stages:
             for block in stage:
-                x = block(x, mode)
+                x = mode.run(block, x)
             features.append(x)
         return features

@@ -16,6 +16,7 @@ def read_resnet(source: str) -> dict[str, np.ndarray]:
         layer, _, leaf = name.rpartition(".")
         if layer == "fc" or leaf == "num_batches_tracked":
             continue
+        layer = f"stem.{layer}" if layer in ("conv1", "bn1") else layer
         layer = re.sub(r"^layer(\d)", lambda match: f"stages.{int(match[1]) - 1}", layer)
         layer = layer.replace("downsample.0", "downsample.conv").replace("downsample.1", "downsample.bn")
         if array.ndim == 4:  # PyTorch has (outputs, inputs, height, width).

@@ -161,9 +161,7 @@ def write_tar(path, members, mode="w"):
 
 def test_tar_members_are_read_in_place_until_the_archive_is_cut(tmp_path):
     archive, long_name = tmp_path / "#1.tar", "é" * 90 + "#2.flac"
-    write_tar(
-        archive, {"./a.wav": encoded(chirp(16000)), long_name: encoded(-chirp(16000), container="FLAC")}
-    )
+    write_tar(archive, {"./a.wav": encoded(chirp(16000)), long_name: encoded(-chirp(16000), container="FLAC")})
     assert error(read_audio(f"tar:{archive}#a.wav", 16000, 1.0), chirp(16000)[16000:]) < 1e-4
     assert error(read_audio(f"tar:{archive}#{long_name}", 16000), -chirp(16000)) < 1e-4
     assert fault(Clip(f"tar:{archive}#b.wav")) == "missing file"

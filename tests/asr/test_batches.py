@@ -45,9 +45,7 @@ def test_each_epoch_has_every_clip_once_in_few_shapes_that_hold_it():
     batches, shapes = training(UTTERANCES), set()
     for number in range(4):
         plans = epoch(batches, number)
-        assert sorted(clip.file for plan in plans for clip in plan.items) == sorted(
-            u.file for u in UTTERANCES
-        )
+        assert sorted(clip.file for plan in plans for clip in plan.items) == sorted(u.file for u in UTTERANCES)
         assert {clip.speed for plan in plans for clip in plan.items} == {0.9, 1.0, 1.1}
         for plan in plans:
             frames, labels = len(plan.blank["features"]), len(plan.blank["labels"])
@@ -56,9 +54,7 @@ def test_each_epoch_has_every_clip_once_in_few_shapes_that_hold_it():
     assert len(shapes) == 3
 
 
-@pytest.mark.parametrize(
-    ("sortagrad", "number", "ordered"), [(True, 0, True), (True, 1, False), (False, 0, False)]
-)
+@pytest.mark.parametrize(("sortagrad", "number", "ordered"), [(True, 0, True), (True, 1, False), (False, 0, False)])
 def test_sortagrad_orders_the_first_epoch_only(sortagrad, number, ordered):
     frames = [clip.frames for plan in epoch(training(UTTERANCES, sortagrad), number) for clip in plan.items]
     assert (frames == sorted(frames)) == ordered

@@ -1,6 +1,9 @@
 """The speech commands, as a user runs them."""
 
 import json
+import re
+import shutil
+from pathlib import Path
 
 import jiwer
 import numpy as np
@@ -52,9 +55,7 @@ def test_each_dev_set_is_scored_on_its_own(run):
 
 
 def test_evaluate_agrees_with_training_and_with_jiwer_on_the_transcripts(keel, run, tmp_path):
-    shouted = manifest(
-        tmp_path / "m.jsonl", [clip | {"text": clip["text"].upper() + "."} for clip in CLIPS[6:]]
-    )
+    shouted = manifest(tmp_path / "m.jsonl", [clip | {"text": clip["text"].upper() + "."} for clip in CLIPS[6:]])
     scores = keel(evaluate, f"--model={run}:last", f"--manifest={shouted}", "--json").json
     files = [clip["audio_filepath"] for clip in CLIPS[6:]]
     results = keel(transcribe, f"--model={run}:last", "--json", *files).json["results"]
@@ -103,10 +104,7 @@ def test_fine_tuning_follows_each_symbol_to_its_new_place(keel, run, tmp_path):
         old.arrays["output.kernel"][:, places[0]], new.arrays["output.kernel"][:, places[1]], atol=1e-6
     )
     np.testing.assert_allclose(old.arrays["rnns.0.kernel"], new.arrays["rnns.0.kernel"], atol=1e-6)
-    assert (
-        "config.model.rnn_width: 32 -> 128"
-        in keel(train, *flags, f"--workdir={tmp_path / 'wide'}", status=2).err
-    )
+    assert "config.model.rnn_width: 32 -> 128" in keel(train, *flags, f"--workdir={tmp_path / 'wide'}", status=2).err
 
 
 def test_the_demo_says_what_it_is_and_what_to_run_next(keel, tmp_path):
@@ -117,8 +115,7 @@ def test_the_demo_says_what_it_is_and_what_to_run_next(keel, tmp_path):
 def test_the_demo_is_small_and_its_dev_sentences_are_held_out():
     assert sum(path.stat().st_size for path in demo.FOLDER.rglob("*") if path.is_file()) < 3e6
     training, dev = (
-        {json.loads(line)["text"] for line in path.read_text().splitlines()}
-        for path in (demo.TRAIN, demo.DEV)
+        {json.loads(line)["text"] for line in path.read_text().splitlines()} for path in (demo.TRAIN, demo.DEV)
     )
     assert len(dev) == 60 and not training & dev
 
@@ -135,21 +132,15 @@ def test_awkward_clips_train_with_every_step_finite(keel, tmp_path):
         [{"audio_filepath": f"{name}.wav", "text": text} for name, text in texts.items()],
     )
     flags = f"--train_manifest={clips}", f"--dev_manifest={clips}", f"--workdir={tmp_path / 'run'}"
-    assert (
-        "Train: m, 4 utterances" in keel(train, *TINY, *flags, "--total_step=3", "--config.log_every=1").err
-    )
+    assert "Train: m, 4 utterances" in keel(train, *TINY, *flags, "--total_step=3", "--config.log_every=1").err
     for line in metrics_lines(tmp_path / "run", "train"):
         assert line["loss"] > 0 and line["skipped_steps"] == line["unalignable"] == 0
 
 
 def test_an_all_blank_model_is_explained(keel, tmp_path):
-    clips = manifest(
-        tmp_path / "m.jsonl", [clip | {"text": "" if n else clip["text"]} for n, clip in enumerate(CLIPS)]
-    )
+    clips = manifest(tmp_path / "m.jsonl", [clip | {"text": "" if n else clip["text"]} for n, clip in enumerate(CLIPS)])
     flags = f"--train_manifest={clips}", f"--dev_manifest={manifest(tmp_path / 'dev.jsonl', CLIPS[1:])}"
-    ran = keel(
-        train, *TINY, *flags, f"--workdir={tmp_path / 'run'}", "--total_step=12", "--learning_rate=0.03"
-    )
+    ran = keel(train, *TINY, *flags, f"--workdir={tmp_path / 'run'}", "--total_step=12", "--learning_rate=0.03")
     assert "predicts almost nothing: 100% of its frames are blank" in ran.err
 
 
@@ -168,16 +159,8 @@ def test_check_and_training_agree_on_what_is_usable(keel, tmp_path):
     assert json.loads((tmp_path / "run/data_report.json").read_text())["problems"] == report["problems"]
 
     assert keel(check, f"--manifest={hardly}", "--json", status=2).json["usable"] == 1
-    assert (
-        "1 of 2 examples"
-        in keel(train, f"--train_manifest={hardly}", f"--workdir={tmp_path / 'no'}", status=2).err
-    )
-    assert (
-        keel(check, f"--manifest={hardly}", "--config.model.conv_strides=(1,2),(1,2)", "--json").json[
-            "usable"
-        ]
-        == 2
-    )
+    assert "1 of 2 examples" in keel(train, f"--train_manifest={hardly}", f"--workdir={tmp_path / 'no'}", status=2).err
+    assert keel(check, f"--manifest={hardly}", "--config.model.conv_strides=(1,2),(1,2)", "--json").json["usable"] == 2
 
 
 def test_an4_and_librispeech_train_together(keel, real_data, tmp_path):
@@ -191,3 +174,47 @@ def test_an4_and_librispeech_train_together(keel, real_data, tmp_path):
     keel(train, *TINY, *flags, f"--workdir={tmp_path}", "--config.log_every=10")
     first, last = metrics_lines(tmp_path, "train")
     assert last["loss"] < first["loss"] and metrics_lines(tmp_path, "eval")[0]["utterances"] > 10
+
+
+def test_a_resumed_run_keeps_its_examples_when_a_file_breaks_and_refuses_new_ones(keel, tmp_path):
+    clips = [clip | {"audio_filepath": shutil.copy(clip["audio_filepath"], tmp_path)} for clip in CLIPS]
+    clips[5]["text"] += " q"  # The only one with this letter.
+    flags = *TINY, f"--train_manifest={manifest(tmp_path / 'm.jsonl', clips)}", f"--workdir={tmp_path / 'run'}"
+    flags += f"--dev_manifest={demo.DEV}", "--total_step=4"
+    keel(train, *flags, "--max_minutes=1e-9", status=75)
+    Path(clips[5]["audio_filepath"]).write_bytes(b"")
+
+    manifest(tmp_path / "m.jsonl", [clips[0] | {"text": "call four"}, *clips[1:]])
+    assert "1 example new or changed" in keel(train, *flags, status=2).err
+    manifest(tmp_path / "m.jsonl", clips[1:])
+    assert "no longer used" in keel(train, *flags, status=2).err
+    manifest(tmp_path / "m.jsonl", clips)
+    ran = keel(train, *flags)
+    assert "Train: m, 12 utterances" in ran.err and "Resuming from step 1" in ran.err
+
+
+def test_a_step_that_is_too_large_is_made_to_fit_and_the_plan_is_kept(keel, tmp_path):
+    def plan(*flags, status=0):
+        ran = keel(
+            train, *TINY, "--devices=0", "--total_step=2", f"--workdir={tmp_path}", "--json", *flags, status=status
+        )
+        return ran, ran.json.get("memory") or json.loads((tmp_path / "model.json").read_text())["memory"]
+
+    _, roomy = plan("--dry_run")
+    assert (roomy["remat"], roomy["micro_batches"], roomy["eval_share"]) == (False, 1, 1)
+    limit = roomy["need"] // 2
+    ran, tight = plan(f"--memory_limit={limit}", "--max_minutes=1e-9", status=75)
+    assert tight["remat"] and tight["micro_batches"] > 1 and tight["need"] <= limit
+    assert "The global batch is still 16, but BatchNorm sees" in ran.err
+    assert plan()[1]["micro_batches"] == tight["micro_batches"]
+
+
+def test_a_clip_that_cannot_fit_is_refused_with_a_duration_that_does(keel, tmp_path):
+    soundfile.write(tmp_path / "long.wav", 0.1 * np.random.default_rng(0).standard_normal(40 * 16000), 16000)
+    clips = manifest(tmp_path / "m.jsonl", [*CLIPS[:3], {"audio_filepath": "long.wav", "text": "call four " * 50}])
+    flags = *TINY, f"--train_manifest={clips}", f"--dev_manifest={demo.DEV}", f"--workdir={tmp_path / 'run'}"
+    flags += "--batch_size=1", "--devices=0", "--memory_limit=12MiB", "--dry_run"
+    refusal = keel(train, *flags, status=2).err
+    assert re.search(r"44\.\d s needs [\d.]+ MiB a device .* there is 12 MiB \(--memory_limit\)", refusal)
+    keel(train, *flags, re.search(r"--max_duration=[\d.]*\d", refusal)[0])
+    assert "weights, gradients and optimiser state alone" in keel(train, *flags, "--memory_limit=100KiB", status=2).err

@@ -14,9 +14,7 @@ from asr.audio import Clip
 from asr.corpus import read_corpus
 from common.errors import Refusal
 
-TEXTS = st.lists(
-    st.text("ab é中\"',;|\\{}:", min_size=1, max_size=8).filter(str.strip), min_size=1, max_size=4
-)
+TEXTS = st.lists(st.text("ab é中\"',;|\\{}:", min_size=1, max_size=8).filter(str.strip), min_size=1, max_size=4)
 JSON = st.recursive(
     st.none() | st.booleans() | st.floats() | st.text(max_size=4),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["path", "sources"]), inner),
@@ -110,9 +108,7 @@ def test_a_nemo_tarred_set_finds_each_member_in_its_shard(tmp_path):
     names = [("_a.wav", 1), ("_a-sub1.wav", 0)]
     records = ({"audio_filepath": name, "text": "a", "shard_id": shard} for name, shard in names)
     (tmp_path / "tarred_audio_manifest.json").write_text(lines(*records))
-    assert [u.file for u in read_corpus(str(tmp_path))] == [
-        f"tar:{tmp_path}/audio_{n}.tar#_a.wav" for n in (1, 0)
-    ]
+    assert [u.file for u in read_corpus(str(tmp_path))] == [f"tar:{tmp_path}/audio_{n}.tar#_a.wav" for n in (1, 0)]
 
 
 @settings(max_examples=200)
@@ -163,9 +159,7 @@ def test_tables_without_a_header(tmp_path):
     ]
     (tmp_path / "wavs").mkdir()
     (tmp_path / "wavs/LJ1.wav").touch()
-    assert pairs(read(tmp_path, 'LJ1|"In 1455|"In fourteen fifty-five')) == [
-        ("LJ1.wav", '"In fourteen fifty-five')
-    ]
+    assert pairs(read(tmp_path, 'LJ1|"In 1455|"In fourteen fifty-five')) == [("LJ1.wav", '"In fourteen fifty-five')]
 
 
 @pytest.mark.parametrize(

@@ -80,9 +80,7 @@ def test_each_fault_is_named_with_its_line_and_the_rest_only_warns(clip, manifes
 
 
 def test_frames_are_counted_at_the_fastest_speed_with_repeats(clip, manifest):
-    path = manifest(
-        [clip(1, "ab" * 10), clip(2, "ab" * 10 + "a"), clip(3, "a" * 13), clip(4, "a" * 13 + "b")]
-    )
+    path = manifest([clip(1, "ab" * 10), clip(2, "ab" * 10 + "a"), clip(3, "a" * 13), clip(4, "a" * 13 + "b")])
     assert kinds(load(path).findings.problems) == [(4, "too few frames")]
     assert [line for line, _ in kinds(load(path, speeds=(0.9, 1.25, 1.0)).findings.problems)] == [2, 3, 4]
 
@@ -112,9 +110,7 @@ def test_a_dev_set_is_not_filtered_but_its_overlap_and_new_characters_warn(clip,
 
 
 def test_evaluation_keeps_every_reference(clip, manifest):
-    path = manifest(
-        [clip(1, "A!", duration=9), {"wav": "lost.wav", "text": "B", "duration": 1}, {"text": "C"}]
-    )
+    path = manifest([clip(1, "A!", duration=9), {"wav": "lost.wav", "text": "B", "duration": 1}, {"text": "C"}])
     references, findings = load_references(path, ds2.get_config())
     assert [(u.text, u.duration) for u in references] == [("a", 1), ("b", 0), ("c", 0)]
     assert kinds(findings.problems) == [(2, "missing file"), (3, "malformed line")]
@@ -148,9 +144,7 @@ def test_one_utterance_trains_and_is_scored_with_a_caveat(clip, manifest):
 
 def corpus(size, speakers, root="/here", copies=1):
     return [
-        Utterance(
-            f"{root}/{n}.wav", "a", 1.0, f"s{n % speakers}" if speakers else "", digest=str(n // copies)
-        )
+        Utterance(f"{root}/{n}.wav", "a", 1.0, f"s{n % speakers}" if speakers else "", digest=str(n // copies))
         for n in range(size)
     ]
 

@@ -10,14 +10,10 @@ MASKS = dict(frequency_masks=2, frequency_width=0.15, time_masks=1.0, time_width
 
 def chirp(rate, samples):
     noise = 1e-3 * np.random.default_rng(0).standard_normal(samples)
-    return (0.5 * librosa.chirp(fmin=100, fmax=rate / 3, sr=rate, length=samples)[:samples] + noise).astype(
-        np.float32
-    )
+    return (0.5 * librosa.chirp(fmin=100, fmax=rate / 3, sr=rate, length=samples)[:samples] + noise).astype(np.float32)
 
 
-@pytest.mark.parametrize(
-    ("rate", "window_ms", "samples"), [(16000, 25, 16000), (8000, 20, 4321), (22050, 25, 9999)]
-)
+@pytest.mark.parametrize(("rate", "window_ms", "samples"), [(16000, 25, 16000), (8000, 20, 4321), (22050, 25, 9999)])
 @pytest.mark.parametrize("kind", ["mel", "linear"])
 def test_spectra_equal_librosa(kind, rate, window_ms, samples):
     frontend, audio = Frontend(kind, rate, window_ms, 10, 40), chirp(rate, samples)

@@ -36,16 +36,12 @@ def test_loss_gradient_and_alignability_equal_brute_force_enumeration(blank):
     expected, gradient, possible = np.zeros(len(cases)), np.zeros(logits.shape), []
     for row, (text, size) in enumerate(cases):
         log_probs = log_softmax(logits[row, :size].astype(float), -1)
-        paths = [
-            path for path in itertools.product(range(SYMBOLS), repeat=size) if collapse(path, blank) == text
-        ]
+        paths = [path for path in itertools.product(range(SYMBOLS), repeat=size) if collapse(path, blank) == text]
         possible.append(bool(paths))
         if paths:
             scores = log_probs[np.arange(size), paths].sum(1)
             expected[row] = -logsumexp(scores)
-            occupancy = np.einsum(
-                "p,ptk->tk", np.exp(scores + expected[row]), np.eye(SYMBOLS)[np.array(paths)]
-            )
+            occupancy = np.einsum("p,ptk->tk", np.exp(scores + expected[row]), np.eye(SYMBOLS)[np.array(paths)])
             gradient[row, :size] = np.exp(log_probs) - occupancy
         logits[row, size:] = np.nan
 

@@ -11,6 +11,7 @@ from asr import demo
 from asr.task import SpeechTask
 from common.devices import Hardware
 from common.evaluation import Evaluator
+from common.examples import ExampleIndex
 from common.network import Network
 from configs import ds2
 from tests import toy
@@ -19,9 +20,7 @@ from tests import toy
 @pytest.fixture
 def config(tmp_path):
     clips = [json.loads(line) for line in demo.DEV.read_text().splitlines()[:11]]
-    lines = [
-        json.dumps(clip | {"audio_filepath": str(demo.FOLDER / clip["audio_filepath"])}) for clip in clips
-    ]
+    lines = [json.dumps(clip | {"audio_filepath": str(demo.FOLDER / clip["audio_filepath"])}) for clip in clips]
     (tmp_path / "clips.jsonl").write_text("\n".join(lines))
     config = ds2.get_config()
     config.batch_size = 6
@@ -36,14 +35,14 @@ def test_one_and_four_devices_give_the_same_loss_gradients_and_statistics(config
     """Batches of 6 and 5 rows, so that one of the four devices holds only padding."""
     config.micro_batches = micro_batches
     one, four = (
-        jax.device_get(toy.one_step(SpeechTask(config), config, devices, index)) for devices in (1, 4)
+        jax.device_get(toy.one_step(SpeechTask(config, ExampleIndex()), config, devices, index)) for devices in (1, 4)
     )
     assert one[0].applied and all(np.abs(gradient).max() > 0 for gradient in one[1].values())
     toy.assert_close(four, one, 2e-4)
 
 
 def test_one_and_four_devices_give_the_same_metrics(config):
-    task = SpeechTask(config)
+    task = SpeechTask(config, ExampleIndex())
     network = Network(task.build_model)
     one, four = (
         Evaluator(network, task.scorer, Hardware(jax.devices()[:devices]))(
@@ -56,7 +55,7 @@ def test_one_and_four_devices_give_the_same_metrics(config):
 
 
 def test_a_row_that_cannot_be_aligned_is_counted_and_changes_nothing_else(config, monkeypatch):
-    task = SpeechTask(config)
+    task = SpeechTask(config, ExampleIndex())
     plan, load = task.batches.plan(0), task.batches.load
     with monkeypatch.context() as patch:
         patch.setattr(task.batches, "plan", lambda _: plan._replace(items=plan.items[:-1]))
@@ -73,9 +72,14 @@ def test_a_row_that_cannot_be_aligned_is_counted_and_changes_nothing_else(config
 
 def test_bfloat16_keeps_the_loss_and_the_weights_in_float32(config):
     half, full = (
-        toy.one_step(SpeechTask(config), config, 1, dtype=dtype) for dtype in (jnp.bfloat16, jnp.float32)
+        toy.one_step(SpeechTask(config, ExampleIndex()), config, 1, dtype=dtype)
+        for dtype in (jnp.bfloat16, jnp.float32)
     )
-    assert {leaf.dtype for leaf in jax.tree.leaves((half[0].loss, half[1], half[2].weights))} == {
-        np.dtype("float32")
-    }
+    assert {leaf.dtype for leaf in jax.tree.leaves((half[0].loss, half[1], half[2].weights))} == {np.dtype("float32")}
     assert half[0].loss != full[0].loss and half[0].loss == pytest.approx(full[0].loss, rel=0.02)
+
+
+def test_rematerialising_changes_nothing(config):
+    kept = jax.device_get(toy.one_step(SpeechTask(config, ExampleIndex()), config, 4))
+    config.remat = True
+    toy.assert_close(jax.device_get(toy.one_step(SpeechTask(config, ExampleIndex()), config, 4)), kept, 2e-4)

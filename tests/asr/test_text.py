@@ -71,9 +71,7 @@ def test_a_vocabulary_file_keeps_its_order_and_its_space(tmp_path):
     assert Vocabulary.from_texts(["b a", "c"]).symbols == ("<blank>", " ", "a", "b", "c")
 
 
-@pytest.mark.parametrize(
-    ("text", "message"), [("a\nb\na", ":3 repeats 'a'"), ("a 1", ":1 holds"), ("", "no symbols")]
-)
+@pytest.mark.parametrize(("text", "message"), [("a\nb\na", ":3 repeats 'a'"), ("a 1", ":1 holds"), ("", "no symbols")])
 def test_a_bad_vocabulary_file_is_refused(tmp_path, text, message):
     (tmp_path / "vocab.txt").write_text(text)
     with pytest.raises(Refusal, match=message):
@@ -83,7 +81,5 @@ def test_a_bad_vocabulary_file_is_refused(tmp_path, text, message):
 @given(st.text("ab", max_size=4))
 def test_frames_needed_is_the_length_of_the_shortest_alignment(text):
     paths = (path for frames in range(8) for path in itertools.product("ab_", repeat=frames))
-    aligned = (
-        path for path in paths if "".join(key for key, _ in itertools.groupby(path) if key != "_") == text
-    )
+    aligned = (path for path in paths if "".join(key for key, _ in itertools.groupby(path) if key != "_") == text)
     assert frames_needed(text) == len(next(aligned))

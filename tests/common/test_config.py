@@ -62,24 +62,34 @@ def test_any_text_is_set_with_the_right_type_or_refused(name, text):
         ("--config.model.cell=gur", "Did you mean gru?"),
         ("--platform=cuda", "Choose from: auto, cpu, gpu, tpu"),
         ("--train_weights=1,2", "2 weights for 1 training set"),
+        ("--workdir=", "config.workdir must be a folder"),
         ("corpus.jsonl", "unexpected argument"),
     ],
 )
 def test_a_slip_is_refused_with_its_fix(keel, tmp_path, flags, message):
     ran = keel(train, f"--workdir={tmp_path / 'run'}", "--json", *flags.split(), status=2)
     assert message in ran.err and message in ran.json["error"]
+    assert keel(train, f"--workdir={tmp_path / 'run'}", *flags.split(), status=2).out == ""
     assert not (tmp_path / "run").exists()
 
 
-def test_a_fault_in_a_users_recipe_is_named_by_line(tmp_path):
-    (tmp_path / "mine.py").write_text("def get_config():\n    return confg\n")
-    with pytest.raises(Refusal, match=r"mine\.py:2: NameError"):
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("confg", "NameError"),
+        ("c.lerning_rate = 1.0", '.*"learning_rate"'),
+        ("c.model.update(rnn_layer=5)", '.*"rnn_layers"'),
+    ],
+)
+def test_a_fault_in_a_users_recipe_is_named_by_line(tmp_path, line, message):
+    (tmp_path / "mine.py").write_text(
+        f"from configs import ds2\ndef get_config():\n c = ds2.get_config()\n {line}\n return c"
+    )
+    with pytest.raises(Refusal, match=rf"mine\.py:4: {message}"):
         load_recipe(str(tmp_path / "mine.py"))
 
 
-@pytest.mark.parametrize(
-    "recipe", sorted({path.name for path in PACKAGED.glob("*.py")} - {"__init__.py", "base.py"})
-)
+@pytest.mark.parametrize("recipe", sorted({path.name for path in PACKAGED.glob("*.py")} - {"__init__.py", "base.py"}))
 def test_every_recipe_loads_from_any_folder_and_survives_json(recipe, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = load_recipe(f"configs/{recipe}")

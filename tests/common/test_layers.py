@@ -42,6 +42,11 @@ def test_batch_norm_keeps_its_statistics_when_there_is_nothing_to_measure():
     assert (layer.mean[...] == 0).all() and (layer.variance[...] == 1).all()
 
 
+def test_one_pooled_image_is_normalised_in_training_as_in_evaluation():
+    layer, pooled = BatchNorm(3), X[:, :1, :1]
+    assert_close(layer(pooled, Mode(training=True), np.arange(4) == 0)[0], layer(pooled, Mode())[0])
+
+
 def test_a_large_mean_does_not_swamp_the_variance():
     y = BatchNorm(3)(X + 1e4, Mode(training=True))
     np.testing.assert_allclose(y.std((0, 1, 2)), 1, atol=1e-3)

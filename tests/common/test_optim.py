@@ -27,9 +27,7 @@ def test_updates_equal_pytorch_with_clipping_and_decay_on_kernels_only(name):
     direction = optim.make_optimizer(config, 3).direction
     params = {key: rng.standard_normal(4, np.float32) for key in ("a.kernel", "a.bias")}
     theirs = {key: torch.tensor(value, requires_grad=True) for key, value in params.items()}
-    groups = [
-        {"params": [theirs[key]], "weight_decay": decay} for key, decay in [("a.kernel", 0.3), ("a.bias", 0)]
-    ]
+    groups = [{"params": [theirs[key]], "weight_decay": decay} for key, decay in [("a.kernel", 0.3), ("a.bias", 0)]]
     reference = torch.optim.AdamW(groups, 0.1) if name == "adamw" else torch.optim.SGD(groups, 0.1, 0.9)
     state = direction.init(params)
     for _ in range(3):

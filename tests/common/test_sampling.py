@@ -27,12 +27,15 @@ def test_weighted_sets_get_their_shares_and_no_example_is_starved():
     assert np.bincount(np.concatenate(epochs)).tolist() == [5] * 90 + [135] * 10
 
 
+def test_a_tiny_weight_still_draws_from_its_set():
+    epoch = sampling.epoch_examples([40, 5], (1000, 1), 0, 0)
+    assert len(epoch) == 45 and (epoch >= 40).sum() == 1
+
+
 @given(st.integers(1, 40), st.integers(1, 8), st.integers(1, 5))
 def test_every_row_has_one_place_and_its_micro_batch_ignores_the_devices(rows, devices, micro_batches):
     grid = row_grid(rows, devices, micro_batches)
-    assert (
-        sorted(grid.ravel()) == list(range(grid.size)) and rows <= grid.size < rows + devices * micro_batches
-    )
+    assert sorted(grid.ravel()) == list(range(grid.size)) and rows <= grid.size < rows + devices * micro_batches
     assert (grid % micro_batches == np.arange(micro_batches)[:, None]).all()
 
 

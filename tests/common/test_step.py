@@ -23,9 +23,7 @@ def test_the_step_has_the_gradient_of_the_plain_global_loss():
     task = toy.Task(config)
     network = Network(task.build_model)
     weights = toy.some_weights(network)
-    rows, real, numbers = jax.tree.map(
-        lambda x: x[0, 0], batches.assemble(task.batches, 0, jax.devices()[:1]).batch
-    )
+    rows, real, numbers = jax.tree.map(lambda x: x[0, 0], batches.assemble(task.batches, 0, jax.devices()[:1]).batch)
 
     def loss(params):
         mode = Mode(True, real=real, key=jax.random.fold_in(jax.random.key(0), 0), row_numbers=numbers)
@@ -57,9 +55,7 @@ def test_evaluation_counts_each_example_once(devices):
     task = toy.Task(toy.get_config())
     network = Network(task.build_model)
     weights = toy.some_weights(network)
-    metrics = Evaluator(network, task.scorer, Hardware(jax.devices()[:devices]))(
-        weights, toy.Points(11, 5)
-    ).metrics
+    metrics = Evaluator(network, task.scorer, Hardware(jax.devices()[:devices]))(weights, toy.Points(11, 5)).metrics
     points = [toy.point(number) for number in range(11)]
     errors = [abs(network.bind(weights)(point["x"][None], Mode())[0] - point["y"]) for point in points]
     assert metrics == {"marks": 2**11 - 1, "error": pytest.approx(np.mean(errors), rel=1e-5)}

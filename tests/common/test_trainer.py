@@ -12,39 +12,11 @@ from tensorboardX.proto.event_pb2 import Event
 from common import stored
 from common.errors import Refusal
 from tests import toy
+from tests.toy import last_weights, on_step, saved_steps
 
 
-@pytest.fixture
-def train(keel, tmp_path):
-    return lambda *flags, name="run", status=0: keel(
-        toy.train, f"--workdir={tmp_path / name}", *flags, status=status
-    )
-
-
-def weights(spec):
-    return stored.open_model(str(spec), "toy").arrays
-
-
-def saved_steps(workdir):
-    return sorted(int(path.name) for path in (workdir / "checkpoints").iterdir())
-
-
-def on_batch(monkeypatch, number, action):
-    """Calls `action` as the loop takes its `number`th step."""
-    from common.window import Window
-
-    add = Window.add
-
-    def spy(self, step, *rest):
-        if step == number:
-            action()
-        add(self, step, *rest)
-
-    monkeypatch.setattr(Window, "add", spy)
-
-
-def test_a_run_learns_and_leaves_a_whole_workdir(train, tmp_path):
-    ran = train("--total_step=61", "--config.eval_every=30", "--config.log_every=20", "--json")
+def test_a_run_learns_and_leaves_a_whole_workdir(toy_train, tmp_path):
+    ran = toy_train("--total_step=61", "--config.eval_every=30", "--config.log_every=20", "--json")
     assert ran.json["step"] == 61 and ran.json["error"] < 0.8
     for expected in ["4 CPU devices, float32", "49 parameters", "Global batch: 6", "step 40/61", "ETA"]:
         assert expected in ran.err
@@ -55,10 +27,7 @@ def test_a_run_learns_and_leaves_a_whole_workdir(train, tmp_path):
     assert lines[-1]["loss"] < lines[0]["loss"] / 4
     for line in lines:
         assert line["loss"] == pytest.approx(line["loss_square"] + 0.5 * line["loss_positive"], rel=1e-5)
-        assert (
-            min(line[name] for name in ("step_seconds", "data_wait_seconds", "learning_rate", "grad_norm"))
-            > 0
-        )
+        assert min(line[name] for name in ("step_seconds", "data_wait_seconds", "learning_rate", "grad_norm")) > 0
     config = json.loads((tmp_path / "run/config.json").read_text())
     assert config["total_step"] == 61 and "jax" in config["versions"]
 
@@ -71,99 +40,95 @@ def test_a_run_learns_and_leaves_a_whole_workdir(train, tmp_path):
     assert board["eval/dev/error", 30] == pytest.approx(evaluations[0]["error"])
 
 
-@pytest.mark.parametrize(
-    ("flags", "steps"), [(["--num_epoch=2"], 8), (["--num_epoch=3", "--batch_size=50"], 3)]
-)
-def test_epochs_replace_the_recipes_length_even_for_a_set_under_one_batch(train, flags, steps):
-    assert train("--json", *flags).json["step"] == steps
+@pytest.mark.parametrize(("flags", "steps"), [(["--num_epoch=2"], 8), (["--num_epoch=3", "--batch_size=50"], 3)])
+def test_epochs_replace_the_recipes_length_even_for_a_set_under_one_batch(toy_train, flags, steps):
+    assert toy_train("--json", *flags).json["step"] == steps
 
 
-def test_the_last_few_and_the_best_are_kept_and_each_can_be_named(train, tmp_path, monkeypatch):
+def test_the_last_few_and_the_best_are_kept_and_each_can_be_named(toy_train, tmp_path, monkeypatch):
     errors = iter([5.0, 1.0, 4.0, 3.0, 2.0, 6.0])
     monkeypatch.setattr(toy.Scorer, "metrics", lambda *_: {"error": next(errors)})
-    ran = train(
-        "--config.eval_every=2", "--config.checkpoint_every=2", "--config.keep_checkpoints=2", "--json"
-    )
+    ran = toy_train("--config.eval_every=2", "--config.checkpoint_every=2", "--config.keep_checkpoints=2", "--json")
     run = tmp_path / "run"
     assert saved_steps(run) == [4, 10, 12] and ran.json["best_step"] == 4
     names = [stored.open_model(f"{run}{choice}", "toy").name for choice in ("", ":last", ":10")]
     assert names == [f"{run}:4", f"{run}:12", f"{run}:10"]
-    assert not np.array_equal(weights(run)["output.kernel"], weights(f"{run}:last")["output.kernel"])
-    with pytest.raises(Refusal, match="no checkpoint '8'. Choose from: best, last, 4, 10, 12"):
-        weights(f"{run}:8")
+    assert not np.array_equal(
+        stored.open_model(str(run), "toy").arrays["output.kernel"], last_weights(run)["output.kernel"]
+    )
+    with pytest.raises(Refusal, match=r"no checkpoint '8'\. Choose from: best, last, 4, 10, 12"):
+        stored.open_model(f"{run}:8", "toy")
     with pytest.raises(Refusal, match="a model for toy, not asr"):
         stored.open_model(str(run), "asr")
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
-def test_a_signal_saves_and_the_same_command_ends_as_an_unbroken_run(train, tmp_path, monkeypatch, number):
-    train(name="unbroken")
-    on_batch(monkeypatch, 5, lambda: os.kill(os.getpid(), number))
-    train(status=75)
+def test_a_signal_saves_and_the_same_command_ends_as_an_unbroken_run(toy_train, tmp_path, monkeypatch, number):
+    toy_train(name="unbroken")
+    on_step(monkeypatch, 5, lambda: os.kill(os.getpid(), number))
+    toy_train(status=75)
     assert saved_steps(tmp_path / "run")[-1] == 5
-    assert "Resuming from step 5" in train().err
-    np.testing.assert_equal(weights(tmp_path / "run:last"), weights(tmp_path / "unbroken:last"))
-    assert "Already trained" in train().err
+    assert "Resuming from step 5" in toy_train().err
+    np.testing.assert_equal(last_weights(tmp_path / "run"), last_weights(tmp_path / "unbroken"))
+    assert toy.untimed_lines(tmp_path / "run") == toy.untimed_lines(tmp_path / "unbroken")
+    assert "Already trained" in toy_train().err
 
 
-def test_a_crash_costs_only_the_steps_since_the_checkpoint_and_repeats_no_line(train, tmp_path, monkeypatch):
-    train(name="unbroken")
+def test_a_crash_costs_only_the_steps_since_the_checkpoint_and_repeats_no_line(toy_train, tmp_path, monkeypatch):
+    toy_train(name="unbroken")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        on_batch(patch, 7, lambda: 1 / 0)
-        train()
+        on_step(patch, 7, lambda: 1 / 0)
+        toy_train()
     with (tmp_path / "run/metrics.jsonl").open("a") as file:
         file.write('{"step": 3, "spl')
-    assert "Resuming from step 4" in train().err
-    resumed, unbroken = (toy.metrics_lines(tmp_path / name, "train") for name in ("run", "unbroken"))
-    assert [(line["step"], line["loss"]) for line in resumed] == [
-        (line["step"], line["loss"]) for line in unbroken
-    ]
+    assert "Resuming from step 4" in toy_train().err
+    assert toy.untimed_lines(tmp_path / "run") == toy.untimed_lines(tmp_path / "unbroken")
 
 
-def test_another_experiment_does_not_resume_the_first(train, tmp_path):
-    train()
+def test_another_experiment_does_not_resume_the_first(toy_train, tmp_path):
+    toy_train()
     before = (tmp_path / "run/config.json").read_text()
-    assert "config.learning_rate: 0.05 -> 0.1" in train("--learning_rate=0.1", status=2).err
-    assert "12 -> 8 steps" in train("--total_step=8", status=2).err
+    assert "config.learning_rate: 0.05 -> 0.1" in toy_train("--learning_rate=0.1", status=2).err
+    assert "12 -> 8 steps" in toy_train("--total_step=8", status=2).err
     assert (tmp_path / "run/config.json").read_text() == before
-    assert "Resuming from step 12" in train("--total_step=14", "--config.log_every=1").err
-    assert "Resuming from step 14" in train("--total_step=16", "--seed=1", "--allow_config_change").err
+    assert "Resuming from step 12" in toy_train("--total_step=14", "--config.log_every=1").err
+    assert "Resuming from step 14" in toy_train("--total_step=16", "--seed=1", "--allow_config_change").err
 
 
-def test_a_dry_run_takes_no_step_and_blocks_no_later_run(train, tmp_path):
-    train("--dry_run")
+def test_a_dry_run_takes_no_step_and_blocks_no_later_run(toy_train, tmp_path):
+    toy_train("--dry_run")
     assert json.loads((tmp_path / "run/data_report.json").read_text())["usable"] == 22
     assert not (tmp_path / "run/checkpoints").exists() and not (tmp_path / "run/metrics.jsonl").exists()
-    train("--seed=3")
+    toy_train("--seed=3")
 
 
-def test_a_non_finite_step_is_not_applied_and_names_its_examples(train, tmp_path):
-    ran = train("--config.data.poisoned=7")
+def test_a_non_finite_step_is_not_applied_and_names_its_examples(toy_train, tmp_path):
+    ran = toy_train("--config.data.poisoned=7")
     warnings = [line for line in ran.err.splitlines() if "was not applied" in line]
     assert len(warnings) == 3 and all("point7.txt" in line for line in warnings)
     assert sum(line["skipped_steps"] for line in toy.metrics_lines(tmp_path / "run", "train")) == 3
-    assert all(np.isfinite(array).all() for array in weights(tmp_path / "run:last").values())
+    assert all(np.isfinite(array).all() for array in last_weights(tmp_path / "run").values())
 
 
-def test_a_run_of_non_finite_steps_stops_the_job_and_spares_the_checkpoints(train, tmp_path):
-    train()
-    good = weights(tmp_path / "run:last")
+def test_a_run_of_non_finite_steps_stops_the_job_and_spares_the_checkpoints(toy_train, tmp_path):
+    toy_train()
+    good = last_weights(tmp_path / "run")
     every = ",".join(map(str, range(22)))
     flags = f"--config.data.poisoned={every}", "--allow_config_change", "--config.keep_checkpoints=1"
-    assert "10 steps in a row were not finite" in train("--total_step=50", *flags, status=2).err
+    assert "10 steps in a row were not finite" in toy_train("--total_step=50", *flags, status=2).err
     assert saved_steps(tmp_path / "run")[-1] == 12
-    np.testing.assert_equal(weights(tmp_path / "run:last"), good)
+    np.testing.assert_equal(last_weights(tmp_path / "run"), good)
 
 
-def test_a_file_that_breaks_is_reported_once_and_too_many_stop_the_run(train, tmp_path):
-    assert train("--config.data.broken=3").err.count("warning: point3.txt") == 1
+def test_a_file_that_breaks_is_reported_once_and_too_many_stop_the_run(toy_train, tmp_path):
+    assert toy_train("--config.data.broken=3").err.count("warning: point3.txt") == 1
     problems = json.loads((tmp_path / "run/data_report.json").read_text())["problems"]
     assert [(problem["file"], problem["reason"]) for problem in problems] == [("point3.txt", "it is gone.")]
-    assert "of 22 examples broke" in train("--config.data.broken=1,2,3,4", name="worse", status=2).err
+    assert "of 22 examples broke" in toy_train("--config.data.broken=1,2,3,4", name="worse", status=2).err
 
 
-def test_collapse_is_explained_when_it_lasts(train, monkeypatch):
+def test_collapse_is_explained_when_it_lasts(toy_train, monkeypatch):
     verdicts = iter(["all alike", "", "all alike", "all alike", "all alike", ""])
     monkeypatch.setattr(toy.Scorer, "collapse", lambda *_: next(verdicts))
-    before, after = train("--config.eval_every=2").err.split("warning: all alike")
+    before, after = toy_train("--config.eval_every=2").err.split("warning: all alike")
     assert "eval at step 8" in before and "eval at step 10" in after

@@ -54,6 +54,4 @@ def test_padding_is_ignored_and_has_the_mean_colour():
     )
     rows = assemble(batches, 0, jax.devices()[:1]).batch.rows
     assert dict(zip(*np.unique(rows["mask"], return_counts=True), strict=True)) == {1: 720, 11: 3200 - 720}
-    assert (rows["image"][rows["mask"] == 11] == (51, 102, 153)).all() and not rows["image"][
-        rows["mask"] == 1
-    ].any()
+    assert (rows["image"][rows["mask"] == 11] == (51, 102, 153)).all() and not rows["image"][rows["mask"] == 1].any()

@@ -26,9 +26,7 @@ def write(folder, masks, split="train", image="i/{0}{1}.png", mask="m/{0}{1}.png
     for number, row in enumerate(masks):
         names = image.format(split, number), mask.format(split, number)
         values = np.array([row] * 4, np.uint8 if np.max(row) < 256 else np.uint16)
-        noise = np.random.default_rng(zlib.crc32(f"{split}{number}".encode())).integers(
-            0, 256, (4, len(row), 3)
-        )
+        noise = np.random.default_rng(zlib.crc32(f"{split}{number}".encode())).integers(0, 256, (4, len(row), 3))
         for name, pixels in zip(names, (noise.astype(np.uint8), values), strict=True):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels).save(folder / name)
@@ -279,9 +277,7 @@ CITY_FORMS = [(LABEL_IDS, {**CITYSCAPES, "listed": False}), (LABEL_IDS, {}), (TR
 )
 def test_a_model_scores_cityscapes_in_any_form(tmp_path, trained, fields, scored, scored_form):
     labels = load(write(tmp_path / "a", [trained]), **fields).labels
-    split = load_split(
-        settings(write(tmp_path / "b", [scored], "val", **scored_form), **fields), "val", labels
-    )
+    split = load_split(settings(write(tmp_path / "b", [scored], "val", **scored_form), **fields), "val", labels)
     assert split.findings.refusals == []
     assert split.read(split.samples[0])[1][0].tolist() == TRAIN_IDS
 
@@ -299,9 +295,7 @@ def test_scoring_masks_that_the_model_did_not_train_on(tmp_path):
 
 def test_scoring_ade20k_that_another_toolkit_renumbered(tmp_path):
     labels = load(write(tmp_path / "a", [[0, 1, 2]], mask="ADE_val_{1}.png")).labels
-    split = load_split(
-        settings(write(tmp_path / "b", [[255, 0, 1]], mask="ADE_val_{1}.png")), "train", labels
-    )
+    split = load_split(settings(write(tmp_path / "b", [[255, 0, 1]], mask="ADE_val_{1}.png")), "train", labels)
     assert split.read(split.samples[0])[1][0].tolist() == [255, 0, 1]
 
 
@@ -319,9 +313,7 @@ def test_real_camvid(real_data, tmp_path, fields):
     data = load(tmp_path, root=str(real_data / "camvid"), dev_fraction=0.0, **fields)
     assert (data.findings.usable, data.labels.names[3], len(data.labels.names)) == (10, "road", 11)
     stored = np.array(Image.open(data.train[0].mask))
-    np.testing.assert_array_equal(
-        data.read(data.train[0])[1], np.where(stored == 11, data.labels.ignore_index, stored)
-    )
+    np.testing.assert_array_equal(data.read(data.train[0])[1], np.where(stored == 11, data.labels.ignore_index, stored))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from common.errors import Refusal
 from common.hub import read_safetensors
 from common.mode import Mode
 from common.network import Network, replace_weights
-from segmentation.models.blocks import upsample
+from segmentation.models.blocks import image_mean, upsample
 from segmentation.models.resnet import ResNet18
 from segmentation.models.timm import read_resnet
 
@@ -37,12 +37,8 @@ def pytorch_features(arrays, images):
     for stage in range(1, 5):
         for block in (f"layer{stage}.0", f"layer{stage}.1"):
             stride = 2 if f"{block}.downsample.0.weight" in weights else 1
-            y = unit(
-                unit(x, f"{block}.conv1", f"{block}.bn1", stride).relu(), f"{block}.conv2", f"{block}.bn2"
-            )
-            x = (
-                y + (unit(x, f"{block}.downsample.0", f"{block}.downsample.1", 2) if stride == 2 else x)
-            ).relu()
+            y = unit(unit(x, f"{block}.conv1", f"{block}.bn1", stride).relu(), f"{block}.conv2", f"{block}.bn2")
+            x = (y + (unit(x, f"{block}.downsample.0", f"{block}.downsample.1", 2) if stride == 2 else x)).relu()
         features.append(x.permute(0, 2, 3, 1).numpy())
     return features
 
@@ -79,5 +75,12 @@ def test_a_cut_or_missing_file_is_refused(tmp_path):
 def test_upsampling_equals_pytorch():
     torch = pytest.importorskip("torch")
     x = np.random.default_rng(0).standard_normal((2, 5, 7, 3), np.float32)
-    expected = torch.nn.functional.interpolate(torch.tensor(x).permute(0, 3, 1, 2), (17, 28), mode="bilinear")
-    np.testing.assert_allclose(upsample(x, (17, 28)), expected.permute(0, 2, 3, 1), atol=1e-5)
+    expected = torch.nn.functional.interpolate(torch.tensor(x).permute(0, 3, 1, 2), (20, 28), mode="bilinear")
+    np.testing.assert_allclose(upsample(x, (20, 28)), expected.permute(0, 2, 3, 1), atol=1e-5)
+    np.testing.assert_array_equal(upsample(x, (17, 25)), upsample(x, (20, 28))[:, :17, :25])
+
+
+def test_image_pooling_leaves_the_padding_out():
+    x, inside = np.random.default_rng(0).standard_normal((1, 4, 5, 3), np.float32), np.zeros((1, 64, 80), bool)
+    inside[:, :33, :48] = True
+    np.testing.assert_allclose(image_mean(x, inside), x[:, :3, :3].mean((1, 2), keepdims=True), atol=1e-6)

@@ -3,15 +3,21 @@
 import json
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from PIL import Image
 from sklearn.metrics import accuracy_score, jaccard_score
 
+from common import sharding
+from common.batches import assemble
 from common.config import load_recipe, set_field
 from common.devices import Hardware
 from common.evaluation import Evaluator
+from common.examples import ExampleIndex
 from common.network import Network
+from common.optim import make_optimizer
+from common.step import initial_state, make_train_step
 from common.stored import open_model
 from segmentation import check, evaluate, predict, train
 from segmentation.task import SegmentationTask
@@ -34,16 +40,12 @@ def scenes(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("scenes"), np.random.default_rng(0)
     for split, size in ("train", 11), ("val", 5):
         for n in range(size):
-            mask = np.kron(rng.integers(0, 3, (3, 3)), np.ones((20, 20), int))[: 50 + n, : 60 - n].astype(
-                np.uint8
-            )
+            mask = np.kron(rng.integers(0, 3, (3, 3)), np.ones((20, 20), int))[: 50 + n, : 60 - n].astype(np.uint8)
             image = COLOURS[mask] + rng.integers(-30, 30, (*mask.shape, 3))
             mask[:5] = 255
             Image.fromarray(image.astype(np.uint8)).save(folder / f"{split}{n}.png")
             Image.fromarray(mask).save(folder / f"{split}{n}_mask.png")
-        (folder / f"{split}.txt").write_text(
-            "".join(f"{split}{n}.png {split}{n}_mask.png\n" for n in range(size))
-        )
+        (folder / f"{split}.txt").write_text("".join(f"{split}{n}.png {split}{n}_mask.png\n" for n in range(size)))
     return folder
 
 
@@ -74,7 +76,8 @@ def run(keel, scenes, tmp_path_factory):
 def test_one_and_four_devices_give_the_same_loss_gradients_and_statistics(config, index):
     """Batches of 6 and 5 rows, so that one of the four devices holds only padding."""
     one, four = (
-        jax.device_get(toy.one_step(SegmentationTask(config), config, devices, index)) for devices in (1, 4)
+        jax.device_get(toy.one_step(SegmentationTask(config, ExampleIndex()), config, devices, index))
+        for devices in (1, 4)
     )
     assert one[0].applied and all(np.abs(gradient).max() > 0 for gradient in one[1].values())
     assert four[0].loss == pytest.approx(one[0].loss, rel=1e-5)
@@ -82,7 +85,7 @@ def test_one_and_four_devices_give_the_same_loss_gradients_and_statistics(config
 
 
 def test_one_and_four_devices_give_the_same_metrics(config, run):
-    task = SegmentationTask(config)
+    task = SegmentationTask(config, ExampleIndex())
     network = Network(task.build_model)
     weights = open_model(str(run), "segmentation").weights(network)
     one, four = (
@@ -96,7 +99,7 @@ def test_one_and_four_devices_give_the_same_metrics(config, run):
 
 
 def test_an_all_ignored_batch_gives_zero(config, monkeypatch):
-    task = SegmentationTask(config)
+    task = SegmentationTask(config, ExampleIndex())
     load = task.batches.load
     monkeypatch.setattr(
         task.batches, "load", lambda *item: {"image": load(*item)["image"], "mask": np.full((48, 48), 255)}
@@ -114,9 +117,7 @@ def test_evaluate_equals_scikit_learn_on_the_predicted_files(keel, scenes, run, 
             np.asarray(Image.open(scenes / f"val{n}_mask.png")),
             np.asarray(Image.open(tmp_path / f"val{n}.png")),
         )
-        assert (
-            classes.shape == mask.shape == np.asarray(Image.open(tmp_path / f"overlays/val{n}.png")).shape[:2]
-        )
+        assert classes.shape == mask.shape == np.asarray(Image.open(tmp_path / f"overlays/val{n}.png")).shape[:2]
         truth += mask[mask != 255].tolist()
         predicted += classes[mask != 255].tolist()
     iou = jaccard_score(truth, predicted, average=None)
@@ -131,16 +132,13 @@ def test_predict_never_overwrites_an_input_or_another_output(keel, scenes, run, 
         in keel(predict, f"--model={run}", f"--output_dir={scenes}", scenes / "val0.png", status=2).err
     )
     files = scenes / "val0.png", tmp_path / "val0.jpg"
-    assert (
-        "would both be written"
-        in keel(predict, f"--model={run}", f"--output_dir={tmp_path}", *files, status=2).err
-    )
+    assert "would both be written" in keel(predict, f"--model={run}", f"--output_dir={tmp_path}", *files, status=2).err
 
 
 @pytest.mark.parametrize(("classes", "fresh"), [(3, False), (4, True)])
 def test_fine_tuning_keeps_the_classifier_only_for_the_same_classes(config, run, classes, fresh):
     config.data.num_classes = classes
-    task = SegmentationTask(config)
+    task = SegmentationTask(config, ExampleIndex())
     start = toy.some_weights(Network(task.build_model))
     tuned, stored = task.warm_start(start, str(run)).named(), open_model(str(run), "segmentation").arrays
     for name, array in tuned.items():
@@ -169,3 +167,23 @@ def test_the_camvid_recipe_passes_a_dry_run(keel, real_data, tmp_path):
     assert "backbone starts from timm/resnet18.a1_in1k" in keel(train, *flags, "--dry_run").err
     report = json.loads((tmp_path / "data_report.json").read_text())
     assert (report["usable"], report["num_classes"], report["problems"]) == (367 + 101, 11, [])
+
+
+@pytest.mark.parametrize("batch_size", range(2, 13))
+def test_the_memory_plan_never_leaves_batch_norm_one_image(config, batch_size):
+    config.batch_size = batch_size
+    task = SegmentationTask(config, ExampleIndex())
+    parts = task.sizing.most_micro_batches
+    groups = [np.bincount(np.arange(len(task.batches.plan(n).items)) % parts) for n in range(len(task.batches))]
+    assert parts == 1 or np.concatenate(groups).min() == 2
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_accelerators_step_lowers_in_bfloat16_with_remat_and_accumulation(config, platform):
+    task = SegmentationTask(config, ExampleIndex())
+    network, optimizer, devices = Network(task.build_model), make_optimizer(config, 10), jax.devices()
+    step = sharding.parallel_step(make_train_step(network, task.loss, optimizer, 0, jnp.bfloat16, True), devices)
+    state = jax.eval_shape(lambda weights: initial_state(weights, optimizer), network.shapes)
+    batch = assemble(task.batches, 0, devices, micro_batches=2).batch
+    exported = jax.export.export(jax.jit(step), platforms=[platform])(state, batch)
+    assert "bf16" in exported.mlir_module() and not any(out.dtype == jnp.bfloat16 for out in exported.out_avals)

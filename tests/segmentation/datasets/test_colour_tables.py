@@ -72,9 +72,7 @@ def test_doubtful_tables_are_refused(tmp_path, text, message):
         read(tmp_path, text)
 
 
-@given(
-    st.lists(st.sampled_from([*' \t\n,;:"#-', "1 ", "0,", "255 ", "#00ff00", "r,g,b\n", "void"]), max_size=25)
-)
+@given(st.lists(st.sampled_from([*' \t\n,;:"#-', "1 ", "0,", "255 ", "#00ff00", "r,g,b\n", "void"]), max_size=25))
 def test_any_text_is_read_or_refused(tmp_path_factory, pieces):
     try:
         labels = read(tmp_path_factory.getbasetemp(), "".join(pieces))

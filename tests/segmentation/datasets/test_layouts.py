@@ -18,9 +18,7 @@ def listed(folder):
     for split, read in find_dataset(str(folder)).splits.items():
         listing = read()
         assert listing.problems == []
-        found[split] = [
-            tuple(str(Path(p).relative_to(folder)) for p in (s.image, s.mask)) for s in listing.samples
-        ]
+        found[split] = [tuple(str(Path(p).relative_to(folder)) for p in (s.image, s.mask)) for s in listing.samples]
     return found
 
 
@@ -54,9 +52,7 @@ def test_folder_layouts(tmp_path, image, mask, val):
 
 def test_cityscapes_renderings_and_litter_are_passed_over(tmp_path):
     pair = "leftImg8bit/train/a/a_1_leftImg8bit.png", "gtFine/train/a/a_1_gtFine_labelIds.png"
-    others = [
-        pair[1].replace("labelIds.png", end) for end in ("color.png", "instanceIds.png", "polygons.json")
-    ]
+    others = [pair[1].replace("labelIds.png", end) for end in ("color.png", "instanceIds.png", "polygons.json")]
     touch(tmp_path, *pair, *others, "leftImg8bit/train/a/._a_1_leftImg8bit.png", "gtFine/train/Thumbs.db")
     (tmp_path / "leftImg8bit/train/a/loop").symlink_to(tmp_path / "leftImg8bit/train")
     assert listed(tmp_path) == {"train": [pair]}

@@ -104,9 +104,7 @@ def test_whatever_csv_writes_is_read_back(tmp_path_factory, names, delimiter, qu
     assert pairs_of(read(folder, text.getvalue())["all"], folder) == pairs
 
 
-@given(
-    st.lists(st.sampled_from([*" \t\n,;|\"'#/\\~é", "a.png", "mask", "image", "split", "val"]), max_size=20)
-)
+@given(st.lists(st.sampled_from([*" \t\n,;|\"'#/\\~é", "a.png", "mask", "image", "split", "val"]), max_size=20))
 def test_any_text_is_read_or_refused(tmp_path_factory, pieces):
     try:
         splits = read(tmp_path_factory.getbasetemp(), "".join(pieces))

@@ -1,0 +1,90 @@
+"""Compares the memory plan's estimate with the peak that real training steps reach.
+
+    python -m benchmarks.memory
+
+Each case runs in a process of its own. On an accelerator the peak is the allocator's. On a CPU, under
+Linux, it is the growth of the resident set during the steps, plus the state that was resident before.
+"""
+
+import ctypes
+import multiprocessing
+import re
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from common import command
+from common.capacity import format_size
+from common.config import load_recipe, set_field
+from common.console import log
+
+FLAGS = command.new_flags()
+
+_SPEECH = {"batch_size": 32, "model.rnn_width": 512, "data.buckets": 1}
+_SCENES = {"augment.crop_size": 256}
+CASES: dict[str, tuple[str, dict[str, Any]]] = {
+    "speech": ("asr", _SPEECH),
+    "speech, --memory_limit=400MiB": ("asr", _SPEECH | {"memory_limit": "400MiB"}),
+    "segmentation": ("segmentation", _SCENES),
+    "segmentation, --memory_limit=500MiB": ("segmentation", _SCENES | {"memory_limit": "500MiB"}),
+}
+STEPS = 5
+
+
+def resident(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def measure(task_name: str, fields: dict[str, Any]) -> dict[str, Any]:
+    import jax
+
+    from asr import demo
+    from asr.task import SpeechTask
+    from common import batches, devices, memory
+    from common.trainer import Trainer
+    from common.workdir import Workdir
+    from segmentation.demo import make_demo
+    from segmentation.task import SegmentationTask
+
+    flags.FLAGS.mark_as_parsed()
+    speech = task_name == "asr"
+    config = load_recipe("configs/ds2.py" if speech else "configs/deeplab.py")
+    data = {"data.train_manifest": (str(demo.TRAIN),)} if speech else {"data.path": str(make_demo())}
+    for name, value in (fields | data).items():
+        set_field(config, name, value)
+    hardware = devices.start(chosen=(0,))
+    with tempfile.TemporaryDirectory() as config.workdir, Workdir(config) as workdir:
+        task = (SpeechTask if speech else SegmentationTask)(config, workdir.examples)
+        trainer = Trainer(task, config, hardware, workdir)
+        layout = hardware.devices, trainer.memory.plan.micro_batches
+        batches.assemble(task.batches, 0, *layout)  # Loads the readers' libraries.
+        ctypes.CDLL("libc.so.6").malloc_trim(0)  # Or the steps would reuse what the compiler freed.
+        before = resident("VmRSS") - memory.tree_bytes(trainer.state)
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+        with batches.stream(task.batches, range(STEPS), *layout, **config.loader) as loader:
+            for loaded in loader:
+                trainer.state, _ = trainer.train_step(trainer.state, loaded.placed)
+        jax.block_until_ready(trainer.state)
+        peak = (hardware.devices[0].memory_stats() or {}).get("peak_bytes_in_use") or resident("VmHWM") - before
+    return trainer.memory.to_json() | {"peak": peak, "ratio": trainer.memory.need / peak}
+
+
+def main(_: list[str]) -> command.Outcome:
+    results, lines = {}, []
+    for name, case in CASES.items():
+        log.info(f"Measuring {name}")
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            results[name] = result = process.submit(measure, *case).result()
+        lines.append(
+            f"{name}: estimate {format_size(result['need'])}, peak {format_size(result['peak'])}, "
+            f"ratio {result['ratio']:.2f} (remat {result['remat']}, {result['micro_batches']} micro-batches)"
+        )
+    return command.Outcome(results, "\n".join(lines))
+
+
+if __name__ == "__main__":
+    sys.exit(command.run(main, FLAGS, __doc__))

@@ -1,0 +1,81 @@
+"""What the loop writes to its workdir and reads back: metrics and checkpoints. Only the leader does."""
+
+import math
+import time
+from typing import Any, Self
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from common import cluster, sharding
+from common.checkpoint import Checkpoint, Checkpoints, named_leaves
+from common.errors import Refusal
+from common.network import replace_weights
+from common.step import State
+from common.workdir import Workdir
+from common.writers import Writers
+
+
+def restore(workdir: Workdir, like: State) -> tuple[State, dict[str, Any]]:
+    """The newest whole checkpoint and its notes, on the leader's host."""
+    checkpoints = Checkpoints(workdir.path)
+    step, items, notes = checkpoints.first_whole(checkpoints.steps()[::-1], ["weights", "optimizer"])
+    source = str(checkpoints.folder / str(step))
+    weights = replace_weights(like.weights, items["weights"], source)
+    names = [name for name, _ in named_leaves(like.optimizer)]
+    if items["optimizer"].keys() != set(names):
+        raise Refusal(f"{source} was trained with another optimiser. Use its config.optimizer.name.")
+    optimizer = jax.tree.structure(like.optimizer).unflatten(np.asarray(items["optimizer"][name]) for name in names)
+    return State(np.int32(step), weights, optimizer), notes
+
+
+class Journal:
+    def __init__(self, workdir: Workdir, config: ConfigDict, step: int) -> None:
+        self._workdir, self._config = workdir, config
+        self.best: dict[str, Any] = {}  # The best checkpoint's step, score and metrics.
+        self._saved = time.monotonic()
+        if cluster.is_leader():
+            self._checkpoints = Checkpoints(workdir.path)
+            self._checkpoints.set_aside_after(step)
+            self._writers = Writers(workdir.path, step)
+            for best in self._checkpoints.by_merit()[:1]:
+                self.best = self._checkpoints.notes(best) | {"step": best}
+
+    def __enter__(self) -> Self:
+        return self
+
+    @cluster.leader_only
+    def __exit__(self, *_: object) -> None:
+        self._checkpoints.wait()
+        self._workdir.lock.check()
+        self._writers.flush()
+
+    @cluster.leader_only
+    def check(self) -> None:
+        """Raises if the save in the background has failed, or another job has taken the workdir."""
+        self._checkpoints.wait(block=False)
+        self._workdir.lock.check()
+
+    @cluster.leader_only
+    def write(self, step: int, split: str, values: dict[str, Any], set_name: str = "") -> None:
+        self._writers.write(step, split, values, set_name)
+
+    def save_is_overdue(self) -> bool:
+        minutes = self._config.checkpoint_minutes
+        return cluster.is_leader() and 0 < 60 * minutes < time.monotonic() - self._saved
+
+    def improves(self, notes: dict[str, Any]) -> bool:
+        return "score" in notes and notes["score"] >= self.best.get("score", -math.inf)
+
+    @cluster.leader_only
+    def save(self, state: State, notes: dict[str, Any]) -> None:
+        self._workdir.lock.check(look=True)
+        self._writers.flush()  # The lines up to a checkpoint are never written again.
+        self._checkpoints.wait()  # So that the host holds one copy of the state, not two.
+        state = sharding.to_host(state)
+        items = {"weights": state.weights.named(), "optimizer": dict(named_leaves(state.optimizer))}
+        self._checkpoints.save(Checkpoint(int(state.step), items, notes), self._config.keep_checkpoints)
+        if self.improves(notes):
+            self.best = notes | {"step": int(state.step)}
+        self._saved = time.monotonic()

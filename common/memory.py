@@ -1,0 +1,217 @@
+"""Sizes the compiled steps before the first is taken, and makes them fit or says what would."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+from ml_collections import ConfigDict
+
+from common import cluster, sharding
+from common.batches import Batch, blank_batch
+from common.capacity import Room, format_size, host_room, parse_size
+from common.console import count, log
+from common.devices import Hardware
+from common.errors import Refusal
+from common.step import State
+from common.task import Batches, Plan, Row, Task
+
+_HEADROOM = 0.9  # Of the memory that is measured: allocators fragment, and later shapes must be compiled.
+_AIM = 0.9  # Of the room, when guessing a size that will fit.
+
+
+class MemoryPlan(NamedTuple):
+    remat: bool
+    micro_batches: int
+    eval_share: float = 1.0  # Of the task's usual evaluation batch.
+
+
+class Fit(NamedTuple):
+    plan: MemoryPlan
+    need: int  # Bytes on each device, for the largest training or evaluation batch.
+    room: Room
+
+    def __str__(self) -> str:
+        return f"about {format_size(self.need)} a device, of {self.room}"
+
+    def to_json(self) -> dict[str, Any]:
+        return self.plan._asdict() | {"need": self.need, "available": self.room.size}
+
+
+def step_bytes(compiled: Any) -> int:
+    """On each device. 0 where the compiler doesn't say."""
+    sizes = compiled.memory_analysis()
+    if sizes is None:
+        return 0
+    kept = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return kept + sizes.temp_size_in_bytes
+
+
+def tree_bytes(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+class Planner:
+    """Every process runs it, on the same numbers, and so reaches the same plan."""
+
+    def __init__(self, task: Task, config: ConfigDict, hardware: Hardware, state: State) -> None:
+        """`state` gives only shapes. It refuses here what needs no compiling to refuse."""
+        self._task, self._sizing, self._config, self._devices = task, task.sizing, config, hardware.devices
+        self._state_bytes, self._gradient_bytes = tree_bytes(state), tree_bytes(state.weights.params)
+        self._neighbours = cluster.neighbours()
+        self._resident = 0  # Bytes a device that are already allocated when the room is measured.
+        room = self._room()
+        if (fixed := self._state_bytes + self._gradient_bytes) > room.size:
+            raise Refusal(
+                f"the model's weights, gradients and optimiser state alone need {format_size(fixed)} a device, "
+                f"and there is {room}.\n  Choose a smaller model, or a device with more memory."
+            )
+        if (need := self._fixed(self._sizing.largest)) > room.size:
+            raise self._too_large(need, room, self._sizing.largest, "just to be held in memory", None)
+
+    def fit(
+        self,
+        compile_step: Callable[[bool, Batch], Any],
+        compile_inference: Callable[[Batch], Any],
+        stored: Mapping[str, Any] | None,
+    ) -> Fit:
+        """`compile_step(remat, batch)` and `compile_inference(batch)` return executables."""
+        self._compile_step, self._compile_inference = compile_step, compile_inference
+        self._resident = self._state_bytes
+        plan = MemoryPlan(self._config.remat, self._config.micro_batches)
+        if stored and plan.micro_batches <= stored["micro_batches"] <= self._config.batch_size:
+            plan = MemoryPlan(plan.remat or stored["remat"], stored["micro_batches"])
+        need = self._training_need(plan, self._sizing.largest)
+        room = self._room()  # After the compiler has taken its share of the host.
+        if need > room.size:
+            log.info(f"A step needs {format_size(need)} a device, and there is {room}. Making it fit.")
+            plan, need = self._fit_training(plan, need, room)
+        share, eval_need = self._fit_evaluation(room)
+        fit = Fit(plan._replace(eval_share=share), max(need, eval_need), room)
+        self._explain(fit, stored)
+        return fit
+
+    def _fit_training(self, plan: MemoryPlan, need: int, room: Room) -> tuple[MemoryPlan, int]:
+        largest, fixed = self._sizing.largest, self._fixed(self._sizing.largest)
+        if not plan.remat:
+            plan = plan._replace(remat=True)
+            need = self._training_need(plan, largest)
+        while need > room.size:
+            rows = self._rows(plan.micro_batches)
+            options = [
+                n for n in range(plan.micro_batches, self._sizing.most_micro_batches + 1) if self._rows(n) < rows
+            ]
+            if not options:
+                raise self._too_large(need, room, largest, "in the smallest micro-batches", plan)
+            # Each try costs a compilation, so go straight to the fewest that should do.
+            affordable = rows * (room.size - fixed) / max(need - fixed, 1)
+            wanted = max(affordable, self._rows(options[-1]))
+            plan = plan._replace(micro_batches=next(n for n in options if self._rows(n) <= wanted))
+            need = self._training_need(plan, largest)
+        return plan, need
+
+    def _fit_evaluation(self, room: Room) -> tuple[float, int]:
+        share = 1.0
+        while True:
+            needs = [
+                (self._inference_need(plan), plan)
+                for plan in _largest_plans(self._task.dev_sets(len(self._devices), share))
+            ]
+            need, worst = max(needs, key=lambda pair: pair[0])
+            if need <= room.size:
+                return share, need
+            scale = _AIM * (room.size - self._state_bytes) / (need - self._state_bytes)
+            if worst.rows <= len(self._devices):
+                smaller = self._sizing.shrink(worst.blank, scale)
+                raise Refusal(
+                    f"evaluating {worst.items[0].file} alone, padded to {self._sizing.describe(worst.blank)}, "
+                    f"needs {format_size(need)} a device, and there is {room}.\n"
+                    f"  About {self._sizing.describe(smaller)} would fit. Cut down the largest dev examples, "
+                    "or find more memory."
+                )
+            share *= min(scale, 0.5)
+
+    def _too_large(self, need: int, room: Room, row: Row, when: str, plan: MemoryPlan | None) -> Refusal:
+        """The refusal of a batch that no plan fits, with a size that the compiler confirms."""
+        headline = (
+            f"a batch of examples of {self._sizing.describe(row)} needs {format_size(need)} a device {when}, "
+            f"and there is {room}.\n"
+        )
+        floor = self._state_bytes + self._gradient_bytes
+        for _ in range(4):
+            smaller = self._sizing.shrink(row, _AIM * (room.size - floor) / (need - floor))
+            if tree_bytes(smaller) >= tree_bytes(row):
+                break
+            row, need = smaller, self._training_need(plan, smaller) if plan else self._fixed(smaller)
+            if need <= room.size and plan:
+                return Refusal(f"{headline}  {self._sizing.describe(row)} would fit: add {self._sizing.flag(row)}.")
+            if need <= room.size:
+                return Refusal(f"{headline}  Lower --batch_size, or go below {self._sizing.flag(row)}.")
+        return Refusal(f"{headline}  No useful size would fit. Choose a smaller model, or find more memory.")
+
+    def _training_need(self, plan: MemoryPlan, row: Row) -> int:
+        batch = blank_batch(Plan((), self._config.batch_size, row), self._devices, plan.micro_batches)
+        step = step_bytes(self._compile_step(plan.remat, batch))
+        return max(cluster.gather(step)) + self._config.loader.prefetch * self._batch_bytes(row)
+
+    def _inference_need(self, plan: Plan) -> int:
+        step = step_bytes(self._compile_inference(blank_batch(plan, self._devices)))
+        return max(cluster.gather(step)) + self._state_bytes - self._gradient_bytes  # The optimiser's stays.
+
+    def _rows(self, micro_batches: int) -> int:
+        """On one device at one time."""
+        return -(-self._config.batch_size // (len(self._devices) * micro_batches))
+
+    def _batch_bytes(self, row: Row) -> int:
+        return self._rows(1) * tree_bytes(row)
+
+    def _fixed(self, row: Row) -> int:
+        """What no number of micro-batches reduces."""
+        batches = (self._config.loader.prefetch + 1) * self._batch_bytes(row)
+        return self._state_bytes + self._gradient_bytes + batches
+
+    def _room(self) -> Room:
+        local, host = sharding.local(self._devices), host_room()
+        on_host = local[0].platform == "cpu"
+        # The host also holds the batches read ahead, and a checkpoint's copy of the state with its encoding.
+        batches = (self._config.loader.prefetch + 2) * len(local) * self._batch_bytes(self._sizing.largest)
+        spare = _HEADROOM * host.size / self._neighbours - 2 * self._state_bytes - batches
+        if spare <= 0:
+            raise Refusal(
+                f"reading batches and saving checkpoints need {format_size(2 * self._state_bytes + batches)} "
+                f"on the host, and there is {host}.\n"
+                "  Lower --batch_size or --config.loader.prefetch, or ask the scheduler for more memory."
+            )
+        rooms = [Room(int(spare / len(local)) + self._resident, host.source)] if on_host else []
+        limits = [(device.memory_stats() or {}).get("bytes_limit") for device in local]
+        rooms += [Room(int(_HEADROOM * limit), "the device's memory") for limit in limits if limit]
+        if self._config.memory_limit:
+            rooms.append(Room(parse_size(self._config.memory_limit), "--memory_limit"))
+        return min(Room(*room) for room in cluster.gather(min(rooms, default=Room(2**62, "no known limit"))))
+
+    def _explain(self, fit: Fit, stored: Mapping[str, Any] | None) -> None:
+        plan, config = fit.plan, self._config
+        log.info(f"Memory: {fit}")
+        if plan.remat:
+            log.info("  Rematerialising: activations are computed again in the backward pass, not kept.")
+        if plan.micro_batches > 1:
+            group = count(-(-config.batch_size // plan.micro_batches), "example")
+            log.info(
+                f"  Accumulating {plan.micro_batches} micro-batches. The global batch is still "
+                f"{config.batch_size}, but BatchNorm sees at most {group} at a time."
+            )
+        if plan.eval_share < 1:
+            log.info("  Evaluating in smaller batches, which changes no score.")
+        if stored and stored["micro_batches"] != plan.micro_batches:
+            log.warning(
+                f"this run was using {stored['micro_batches']} micro-batches. "
+                "BatchNorm's groups change from here on, and so will the curve, slightly."
+            )
+
+
+def _largest_plans(sets: Mapping[str, Batches]) -> list[Plan]:
+    """The batch with the most data, and the one with the largest example, if that is another shape."""
+    plans = [batches.plan(index) for batches in sets.values() for index in range(len(batches))]
+    fullest = max(plans, key=lambda plan: (plan.rows * tree_bytes(plan.blank), tree_bytes(plan.blank)))
+    longest = max(plans, key=lambda plan: (tree_bytes(plan.blank), plan.rows))
+    return [fullest] if tree_bytes(longest.blank) == tree_bytes(fullest.blank) else [fullest, longest]

@@ -1,0 +1,150 @@
+"""The flags that commands share, and how they become a config."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from absl import flags
+from ml_collections import ConfigDict
+
+from common import command
+from common.capacity import parse_size
+from common.config import BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHARE, Rule, load_recipe, require, set_field
+from common.console import log
+from common.errors import Refusal
+
+if TYPE_CHECKING:
+    from common.devices import Hardware
+
+
+class Short(NamedTuple):
+    """A short flag for a config field."""
+
+    field: str
+    help: str
+    define: Callable[..., Any] = flags.DEFINE_string  # Text is read as the type that the field has.
+
+
+DATA_ROOT = {"data_root": Short("data.root", "Where to find files listed under another machine's paths.")}
+_HARDWARE = {
+    "platform": Short("platform", "auto, cpu, gpu or tpu."),
+    "devices": Short("devices", "Which of the visible devices to use, as 0,2; by default all."),
+}
+_TRAINING = {
+    "workdir": Short("workdir", "A folder or gs:// address; by default runs/<recipe>. Run again to resume."),
+    "batch_size": Short("batch_size", "Examples in one update, over all devices."),
+    "total_step": Short("total_step", "The run's length in updates, in place of the recipe's."),
+    "num_epoch": Short("num_epoch", "The run's length in passes over the data, in place of the recipe's."),
+    "learning_rate": Short("learning_rate", "The peak learning rate."),
+    "seed": Short("seed", "Decides the first weights, the order of the data and the augmentation."),
+    "init_from_pretrained_model": Short("init_from_pretrained_model", "Start from this model's weights."),
+    "memory_limit": Short("memory_limit", "The most that a step may take on one device, as 4GiB."),
+    "max_minutes": Short("max_minutes", "Save and exit with status 75 after this long."),
+    **_HARDWARE,
+    **DATA_ROOT,
+}
+
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(["batch_size", "micro_batches", "learning_rate", "keep_checkpoints"], POSITIVE),
+    **dict.fromkeys(["total_step", "num_epoch", "min_step", "max_minutes"], NOT_NEGATIVE),
+    **dict.fromkeys(["log_every", "eval_every", "checkpoint_every", "checkpoint_minutes"], NOT_NEGATIVE),
+    **dict.fromkeys(["optimizer.weight_decay", "optimizer.clip_norm", "schedule.power"], NOT_NEGATIVE),
+    **dict.fromkeys(["optimizer.momentum", "optimizer.beta2", "schedule.warmup"], BELOW_ONE),
+    **dict.fromkeys(["schedule.final", "data.max_unusable"], SHARE),
+    **dict.fromkeys(["max_skipped_steps", "loader.threads", "loader.prefetch"], POSITIVE),
+    "data.dev_fraction": BELOW_ONE,
+    "seed": (lambda seed: 0 <= seed < 2**31, "from 0 to 2147483647"),
+    "workdir": (bool, "a folder"),
+    "memory_limit": (lambda text: not text or parse_size(text) > 0, "a size"),
+}
+
+
+class ConfigFlags:
+    """Defines `--config`, `--config.any.field` and a command's short flags, and reads them back."""
+
+    def __init__(
+        self,
+        values: flags.FlagValues,
+        task: str,
+        recipe: str,
+        shorts: Mapping[str, Short],
+        rules: Mapping[str, Rule],
+    ) -> None:
+        self._values, self._task, self._shorts, self._rules = values, task, shorts, {**_RULES, **rules}
+        about = "The recipe, as FILE[:variant]. Change any field with --config.name=value."
+        flags.DEFINE_string("config", recipe, about, flag_values=values)
+        _define(values, shorts)
+
+    def read(self) -> ConfigDict:
+        config = load_recipe(self._values.config)
+        if config.task != self._task:
+            raise Refusal(f"{self._values.config} is a recipe for {config.task or 'no task'}, not {self._task}.")
+        if self.gives_length():
+            config.update(total_step=0, num_epoch=0, min_step=0)
+        for name, value in self._given().items():
+            set_field(config, name, value)
+        require(config, self._rules)
+        if not (config.total_step or config.num_epoch):
+            raise Refusal("the run has no length. Give --total_step or --num_epoch a value above 0.")
+        if config.total_step and "num_epoch" in self._given():
+            log.warning("--total_step sets the length, so --num_epoch has no effect.")
+        if config.micro_batches > config.batch_size:
+            raise Refusal(f"config.micro_batches must be at most the batch size, {config.batch_size}.")
+        return config
+
+    def gives_length(self) -> bool:
+        return bool(self._given().keys() & {"total_step", "num_epoch"})
+
+    def _given(self) -> dict[str, Any]:
+        given = {}
+        for name in self._values:
+            value = self._values[name].value
+            if value is not None and name.startswith(command.FIELD_PREFIX):
+                given[name.removeprefix(command.FIELD_PREFIX)] = value
+        for name, short in self._shorts.items():
+            value = self._values[name].value
+            if value is not None and given.setdefault(short.field, value) != value:
+                raise Refusal(f"--{name} and --config.{short.field} set the same field. Give only one.")
+        return given
+
+
+def define_training_flags(
+    values: flags.FlagValues, task: str, recipe: str, shorts: Mapping[str, Short], rules: Mapping[str, Rule]
+) -> ConfigFlags:
+    config_flags = ConfigFlags(values, task, recipe, {**shorts, **_TRAINING}, rules)
+    define: list[tuple[Any, str, Any, str]] = [
+        (flags.DEFINE_bool, "dry_run", False, "Make every check, and take no step."),
+        (flags.DEFINE_bool, "allow_config_change", False, "Resume the workdir with other settings or data."),
+        (flags.DEFINE_string, "coordinator_address", None, "HOST:PORT of process 0, where none is detected."),
+        (
+            flags.DEFINE_integer,
+            "num_processes",
+            None,
+            "Processes in the job. 1 ignores any that are detected.",
+        ),
+        (flags.DEFINE_integer, "process_id", None, "This process's number, from 0."),
+        (flags.DEFINE_float, "cluster_timeout", 300, "Seconds to wait for the other processes to start."),
+    ]
+    for kind, name, default, about in define:
+        kind(name, default, about, flag_values=values)
+    return config_flags
+
+
+def define_model_flags(values: flags.FlagValues) -> None:
+    """The flags of a command that uses a trained model."""
+    about = "A workdir D: its best checkpoint, or D:last, or D:STEP."
+    flags.DEFINE_string("model", None, about, required=True, flag_values=values)
+    _define(values, _HARDWARE)
+
+
+def start_hardware(values: flags.FlagValues) -> "Hardware":
+    """The devices that `define_model_flags` lets a user choose."""
+    from common import devices
+
+    config = ConfigDict({"devices": ()})
+    set_field(config, "devices", values.devices or "")
+    return devices.start(values.platform or "auto", "auto", config.devices)
+
+
+def _define(values: flags.FlagValues, shorts: Mapping[str, Short]) -> None:
+    for name, short in shorts.items():
+        short.define(name, None, short.help, flag_values=values)

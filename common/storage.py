@@ -1,0 +1,151 @@
+"""Writing to a workdir, which is a folder or a bucket such as `gs://name/run`."""
+
+import contextlib
+import errno
+import os
+import shutil
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from upath import UPath
+
+from common.errors import Refusal
+
+AnyPath = Path | UPath
+
+DRAFT = ".draft-"  # Starts the name of whatever is not yet whole, or no longer is.
+_UPLOAD_SECONDS = 30.0
+
+
+def open_path(spec: str) -> AnyPath:
+    if "://" not in spec:
+        return Path(spec).expanduser()
+    try:
+        path = UPath(spec, use_listings_cache=False)  # Another job may be writing.
+        path.exists()
+    except Exception as error:  # Each store's client has its own kinds.
+        raise Refusal(f"can't reach {spec}: {error}. Check the address and your credentials.") from error
+    return path
+
+
+@contextlib.contextmanager
+def writing(path: AnyPath) -> Iterator[None]:
+    """Turns a failure to write into a refusal."""
+    try:
+        yield
+    except Refusal:
+        raise
+    except Exception as error:
+        # TensorStore reports the system's error as text in a ValueError.
+        full = [cause for code in (errno.ENOSPC, errno.EDQUOT) if (cause := os.strerror(code)) in str(error)]
+        cause = full[0] if full else getattr(error, "strerror", None) or str(error).partition("\n")[0][:200]
+        raise Refusal(
+            f"can't write {path}: {cause}. What was saved before is intact.\n"
+            f"  {'Free some space' if full else 'Mend that'}, then run the same command to go on from there."
+        ) from error
+
+
+def write_file(path: AnyPath, data: bytes) -> None:
+    """Replaces `path` in one step: a reader, or a killed job, finds the old contents or the new."""
+    with writing(path):
+        if not isinstance(path, Path):
+            path.write_bytes(data)  # A bucket's objects appear whole.
+            return
+        draft = _draft_beside(path)
+        try:
+            with draft.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def new_folder(path: AnyPath, marker: str) -> Iterator[Path]:
+    """A local folder to fill, which then becomes `path`. A folder that has the file `marker` is whole."""
+    with writing(path):
+        draft = _draft_beside(path).absolute() if isinstance(path, Path) else Path(tempfile.mkdtemp())
+        try:
+            draft.mkdir(parents=True, exist_ok=True)
+            yield draft
+            if isinstance(path, Path):
+                draft.rename(path)
+                return
+            files = [file for file in draft.rglob("*") if file.is_file() and file != draft / marker]
+            path.fs.put(list(map(str, files)), [(path / file.relative_to(draft).as_posix()).path for file in files])
+            (path / marker).write_bytes((draft / marker).read_bytes())
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def local_copy(folder: AnyPath) -> Iterator[Path]:
+    if isinstance(folder, Path):
+        yield folder.absolute()
+        return
+    with tempfile.TemporaryDirectory() as parent:
+        folder.fs.get(folder.path, f"{parent}/copy", recursive=True)
+        yield Path(parent, "copy")
+
+
+def children(folder: AnyPath) -> list[Any]:
+    return list(folder.iterdir()) if folder.is_dir() else []
+
+
+def move_folder(folder: AnyPath, name: str) -> None:
+    with writing(folder):
+        if isinstance(folder, Path):
+            folder.rename(folder.with_name(name))
+        else:
+            folder.fs.mv(folder.path, folder.with_name(name).path, recursive=True)
+
+
+def remove_folder(folder: AnyPath, marker: str) -> None:
+    """It stops looking whole before any of its data goes."""
+    with writing(folder):
+        if isinstance(folder, Path):
+            shutil.rmtree(folder.rename(_draft_beside(folder)), ignore_errors=True)
+        else:
+            (folder / marker).unlink(missing_ok=True)
+            folder.fs.rm(folder.path, recursive=True)
+
+
+def remove_drafts(folder: AnyPath) -> None:
+    """Clears what a killed job left. Call it only while holding the workdir's lock."""
+    if isinstance(folder, Path):
+        for draft in folder.glob(f"{DRAFT}*"):
+            shutil.rmtree(draft, ignore_errors=True) if draft.is_dir() else draft.unlink()
+
+
+class Log:
+    """A file that grows. A bucket can't append, so there it is uploaded whole, from time to time."""
+
+    def __init__(self, path: AnyPath, start: bytes) -> None:
+        write_file(path, start)
+        self._path, self._contents, self._uploaded = path, bytearray(start), time.monotonic()
+        self._pending = False
+
+    def append(self, data: bytes) -> None:
+        if isinstance(self._path, Path):
+            with writing(self._path), self._path.open("ab") as file:
+                file.write(data)
+            return
+        self._contents += data
+        self._pending = True
+        if time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._pending:
+            write_file(self._path, bytes(self._contents))
+            self._pending, self._uploaded = False, time.monotonic()
+
+
+def _draft_beside(path: Path) -> Path:
+    return path.with_name(f"{DRAFT}{uuid.uuid4().hex}")

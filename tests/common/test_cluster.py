@@ -1,0 +1,131 @@
+"""Two real processes on loopback, each with two devices."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from benchmarks.drill import free_port
+from tests import toy
+
+ROOT = Path(__file__).parents[2]
+LONG = "--total_step=100000", "--config.eval_every=0", "--config.checkpoint_every=0"
+
+
+@pytest.fixture
+def start(tmp_path):
+    started = []
+
+    def start(*flags, own=((), ()), env=None):
+        """`env(rank)` makes them a scheduler's tasks. Without it they are given the cluster's flags."""
+        address = f"127.0.0.1:{free_port()}"
+        for rank, extra in enumerate(own):
+            by_flags = [f"--coordinator_address={address}", "--num_processes=2", f"--process_id={rank}"]
+            command = [
+                sys.executable,
+                "-m",
+                "tests.toy",
+                f"--workdir={tmp_path / 'job'}",
+                "--platform=cpu",
+                *flags,
+                *extra,
+            ]
+            variables = os.environ | {"JAX_NUM_CPU_DEVICES": "2"} | (env(rank) if env else {})
+            options = dict(cwd=ROOT, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+            started.append(subprocess.Popen(command + ([] if env else by_flags), **options))
+        return started[-len(own) :]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def finish(processes, *statuses):
+    logs = [process.communicate(timeout=120)[0] for process in processes]
+    assert tuple(process.returncode for process in processes) == statuses, logs
+    return logs
+
+
+def wait_for_steps(workdir, processes):
+    metrics = workdir / "metrics.jsonl"
+    while not (metrics.exists() and metrics.stat().st_size):
+        assert all(process.poll() is None for process in processes), finish(processes)
+        time.sleep(0.1)
+
+
+def test_two_tasks_of_a_scheduler_match_one_process_and_only_one_writes(start, toy_train, tmp_path):
+    def srun(rank):
+        step = {"SLURM_STEP_NODELIST": "localhost", "SLURM_STEP_NUM_NODES": "1", "SLURM_STEP_NUM_TASKS": "2"}
+        return step | {"SLURM_JOB_ID": str(os.getpid()), "SLURM_PROCID": str(rank)}
+
+    toy_train("--config.data.broken=3")
+    toy_train("--config.data.broken=3", "--max_minutes=1e-9", name="job", status=75)
+    leader, follower = finish(start("--config.data.broken=3", env=srun), 0, 0)
+    assert "4 CPU devices, float32, 2 processes, by SLURM" in leader and "Resuming from step 1" in leader
+    assert leader.count("warning: point3.txt") == 1 and "step" not in follower
+    toy.assert_close(toy.last_weights(tmp_path / "job"), toy.last_weights(tmp_path / "run"))
+    for ours, alone in zip(toy.untimed_lines(tmp_path / "job"), toy.untimed_lines(tmp_path / "run"), strict=True):
+        assert ours == {
+            name: pytest.approx(value, rel=1e-4) if isinstance(value, float) else value for name, value in alone.items()
+        }
+
+
+@pytest.mark.parametrize(("rank", "number"), [(1, signal.SIGTERM), (0, signal.SIGUSR1)])
+def test_a_signal_to_either_stops_both_at_one_saved_step(start, tmp_path, rank, number):
+    processes = start(*LONG)
+    wait_for_steps(tmp_path / "job", processes)
+    processes[rank].send_signal(number)
+    leader, _ = finish(processes, 75, 75)
+    (step,) = toy.saved_steps(tmp_path / "job")
+    assert f"Stopped and saved at step {step:,}" in leader
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_the_death_of_either_ends_the_other_with_a_message(start, tmp_path, victim):
+    processes = start(*LONG)
+    wait_for_steps(tmp_path / "job", processes)
+    processes[victim].kill()
+    (log,) = finish([processes[1 - victim]], 75)
+    assert f"error: process {victim} died" in log and "Traceback" not in log
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--config.sed=1", "Did you mean config.seed?"),
+        ("--seed=1", "config.seed: 0 -> 1"),
+        ("--devices=0", "[2, 1] devices"),
+    ],
+)
+def test_a_refusal_on_one_ends_both_with_its_reason(start, flag, message):
+    for log in finish(start(own=((), (flag,))), 2, 2):
+        assert message in log and "Traceback" not in log
+
+
+def test_a_process_that_never_comes_is_named(start):
+    (log,) = finish(start("--cluster_timeout=0.5", own=((),)), 2)
+    assert "process 1 of 2 did not reach" in log
+
+
+def test_the_processes_split_a_scan_and_each_gets_all_of_it(tmp_path):
+    code = """if True:
+        import sys
+        from common import cluster, errors, scan, schedulers
+        rank = int(sys.argv[1])
+        cluster.join(schedulers.Membership("test", rank, 3, sys.argv[2]), 60)
+        def probe(name):
+            if name == "e":
+                raise errors.BadFile(name, "bad", "it is bad.")
+            return f"{name}{rank}"
+        print(*scan.scan(list("abcde"), probe, files=lambda _: [], cache_name="split", label=""))
+        cluster.leave(0, "")
+    """
+    address = f"127.0.0.1:{free_port()}"
+    options = dict(cwd=ROOT, stdout=subprocess.PIPE, text=True)
+    processes = [subprocess.Popen([sys.executable, "-c", code, str(rank), address], **options) for rank in range(3)]
+    assert finish(processes, 0, 0, 0) == ["a0 b1 c2 d0 e: it is bad.\n"] * 3

@@ -1,0 +1,140 @@
+"""Damage, full disks, buckets and changing data, through the toy task's command."""
+
+import errno
+import json
+import os
+import shutil
+import threading
+
+import fsspec
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+from common import stored
+from common.errors import Refusal
+from tests import toy
+from tests.toy import last_weights, on_step, saved_steps
+
+
+def flip_a_bit(checkpoint):
+    largest = max(
+        (path for path in (checkpoint / "weights").rglob("*") if path.is_file() and "d" in path.parts[-2:]),
+        key=lambda p: p.stat().st_size,
+    )
+    for path in (checkpoint / "weights").rglob(largest.name):
+        data = bytearray(path.read_bytes())
+        data[len(data) // 2] ^= 1
+        path.write_bytes(data)
+
+
+def wrong_checksum(checkpoint):
+    record = json.loads((checkpoint / "checkpoint.json").read_text())
+    record["checksums"]["optimizer"] ^= 1
+    (checkpoint / "checkpoint.json").write_text(json.dumps(record))
+
+
+def truncate(checkpoint):
+    for path in checkpoint.rglob("*"):
+        if path.is_file():
+            os.truncate(path, path.stat().st_size // 2)
+
+
+@pytest.mark.parametrize(
+    "damage", [flip_a_bit, wrong_checksum, truncate, lambda path: shutil.rmtree(path / "optimizer")]
+)
+def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(toy_train, tmp_path, damage):
+    toy_train()
+    unbroken, lines = last_weights(tmp_path / "run"), toy.untimed_lines(tmp_path / "run")
+    damage(tmp_path / "run/checkpoints/12")
+    ran = toy_train()
+    assert "warning: the checkpoint" in ran.err and "Resuming from step 8" in ran.err
+    np.testing.assert_equal(last_weights(tmp_path / "run"), unbroken)
+    assert toy.untimed_lines(tmp_path / "run") == lines
+    assert len(list(tmp_path.glob("run/checkpoints/damaged-12-*"))) == 1
+
+
+def test_with_every_checkpoint_damaged_nothing_is_overwritten(toy_train, tmp_path):
+    toy_train()
+    truncate(tmp_path / "run/checkpoints")
+    assert "So is every other" in toy_train(status=2).err
+    assert saved_steps(tmp_path / "run") == [4, 8, 12] and toy.metrics_lines(tmp_path / "run", "eval")
+
+
+@pytest.mark.parametrize("name", ["model.json", "checkpoints/12/checkpoint.json"])
+def test_a_newer_format_is_refused_and_not_taken_for_damage(toy_train, tmp_path, name):
+    toy_train()
+    path = tmp_path / "run" / name
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
+    assert "has format 99" in toy_train(status=2).err
+    with pytest.raises(Refusal, match="Upgrade Keel"):
+        stored.open_model(str(tmp_path / "run"), "toy")
+
+
+def test_a_full_disk_loses_nothing_already_saved(toy_train, tmp_path, monkeypatch):
+    toy_train(name="unbroken")
+    save, calls = ocp.Checkpointer.save, iter(range(99))
+
+    def fill_up(self, folder, **options):
+        if next(calls) == 3:  # Half-way through the second checkpoint.
+            raise ValueError(f"RESOURCE_EXHAUSTED: Failed writing: {os.strerror(errno.ENOSPC)}")
+        save(self, folder, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ocp.Checkpointer, "save", fill_up)
+        assert "Free some space" in toy_train("--config.keep_checkpoints=1", status=2).err
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["4"]
+    toy_train()
+    np.testing.assert_equal(last_weights(tmp_path / "run"), last_weights(tmp_path / "unbroken"))
+
+
+def test_steps_go_on_while_a_checkpoint_is_written(toy_train, monkeypatch):
+    save, stepped = ocp.Checkpointer.save, threading.Event()
+
+    def slow_save(self, folder, **options):
+        assert stepped.wait(30)
+        save(self, folder, **options)
+
+    monkeypatch.setattr(ocp.Checkpointer, "save", slow_save)
+    on_step(monkeypatch, 7, stepped.set)
+    assert toy_train("--json").json["step"] == 12
+
+
+def test_the_clock_takes_checkpoints_and_ends_a_job(toy_train, tmp_path):
+    toy_train("--config.checkpoint_minutes=1e-9", "--config.keep_checkpoints=99", name="clocked")
+    assert saved_steps(tmp_path / "clocked") == list(range(1, 13))
+    assert [toy_train("--max_minutes=1e-9", "--json", status=75).json["step"] for _ in range(3)] == [1, 2, 3]
+    toy_train()
+    assert toy.untimed_lines(tmp_path / "run") == toy.untimed_lines(tmp_path / "clocked")
+
+
+def test_a_run_resumes_on_other_devices_along_the_same_curve(toy_train, tmp_path):
+    toy_train("--config.micro_batches=2", name="unbroken")
+    for devices in "0", "0,1,2":
+        toy_train("--config.micro_batches=2", f"--devices={devices}", "--max_minutes=1e-9", status=75)
+    toy_train("--config.micro_batches=2", "--devices=2,3")
+    toy.assert_close(last_weights(tmp_path / "run"), last_weights(tmp_path / "unbroken"))
+
+
+def test_a_bucket_works_as_a_workdir(keel, toy_train, tmp_path):
+    """fsspec's store in memory stands in for gs://, which goes through the same interface."""
+    toy_train(name="unbroken")
+    bucket = f"memory:/{tmp_path}/run"
+    flags = f"--workdir={bucket}", "--config.keep_checkpoints=2"
+    keel(toy.train, *flags, "--max_minutes=1e-9", status=75)
+    fsspec.filesystem("memory").pipe(f"{tmp_path}/run/checkpoints/3/weights/half-uploaded", b"")
+    assert "Resuming from step 1" in keel(toy.train, *flags).err
+    np.testing.assert_equal(last_weights(bucket), last_weights(tmp_path / "unbroken"))
+    fsspec.filesystem("memory").get(f"{tmp_path}/run", f"{tmp_path}/copy", recursive=True)
+    assert toy.untimed_lines(tmp_path / "copy") == toy.untimed_lines(tmp_path / "unbroken")
+    assert saved_steps(tmp_path / "copy") == [8, 12]
+
+
+def test_memory_that_runs_out_all_the_same_is_explained(toy_train, tmp_path, monkeypatch):
+    def exhaust():
+        raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 123 bytes.")
+
+    on_step(monkeypatch, 6, exhaust)
+    ran = toy_train(status=2)
+    assert "memory ran out, though a step was sized at about" in ran.err and "--memory_limit=" in ran.err
+    assert saved_steps(tmp_path / "run") == [4]
