@@ -48,12 +48,8 @@ class _Bucketed:
         buckets: int,
         speeds: Sequence[float] = (1.0,),
     ) -> None:
-        self._utterances, self._frontend, self._vocabulary, self._speeds = (
-            utterances,
-            frontend,
-            vocabulary,
-            speeds,
-        )
+        self._utterances, self._frontend, self._vocabulary = utterances, frontend, vocabulary
+        self._speeds = speeds
         # (speeds, utterances)
         self._frames = np.array([[frontend.frames(u.duration / speed) for u in utterances] for speed in speeds])
         self.edges = fit_buckets(self._frames.ravel(), buckets)
@@ -103,6 +99,7 @@ class TrainingBatches(_Bucketed):
         super().__init__([u for one in sets for u in one], frontend, vocabulary, buckets, augment["speeds"])
         self._sizes, self._weights = [len(one) for one in sets], weights
         self._batch_size, self._sortagrad, self._seed = batch_size, sortagrad, seed
+        self.rows = sampling.largest_batch(len(self._utterances), batch_size)
         self.largest, self.most_micro_batches = self._blanks[-1], len(self._utterances) // len(self)
         self._epoch = functools.lru_cache(maxsize=2)(self._deal)
 
@@ -111,7 +108,8 @@ class TrainingBatches(_Bucketed):
 
     def plan(self, index: int) -> Plan:
         epoch, place = divmod(index, len(self))
-        return self._plan(*self._epoch(epoch)[place].T, self._batch_size)
+        examples, speeds = self._epoch(epoch)[place].T
+        return self._plan(examples, speeds, self.rows)
 
     def load(self, item: Clip, rng: np.random.Generator) -> Row:
         seconds = item.utterance.duration / item.speed

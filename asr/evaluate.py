@@ -25,7 +25,8 @@ def main(_: list[str]) -> command.Outcome:
 
     recognizer = Recognizer(FLAGS.model, settings.start_hardware(FLAGS))
     recognizer.config.data.update(root=FLAGS.data_root, allow_commands=FLAGS.allow_commands)
-    (metrics, samples, _), findings = recognizer.evaluate(FLAGS.manifest[0])
+    evaluation, findings = recognizer.evaluate(FLAGS.manifest[0])
+    metrics, samples = evaluation.metrics, evaluation.samples
     log.info("\n".join([f"Model: {recognizer.name}", *samples]))
     for problem in findings.problems:
         log.warning(f"{problem} Its words count as errors.")

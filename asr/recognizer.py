@@ -64,7 +64,7 @@ class Recognizer:
         batches = EvaluationBatches(utterances, self.frontend, self.vocabulary, self.config.data.buckets, devices)
         evaluator = Evaluator(self._network, SpeechScorer(self.vocabulary, self.normalize), self._hardware)
         with Progress("batch", len(batches)) as progress:
-            result = evaluator(self._weights, batches, progress)
+            result = evaluator(self._weights, batches, progress.advance)
         known = {problem.file for problem in findings.problems}
         findings.problems += [Finding(b.file, b.kind, b.reason) for b in result.broken if b.file not in known]
         return result, findings

@@ -67,8 +67,8 @@ class SpeechTask:
         self.summary = _summary(data, weights)
 
     def build_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        sizes = {"bins": self._frontend.bins, "symbols": len(self.vocabulary)}
-        return models.build_model(**self._config.model, **sizes, rngs=rngs)
+        bins, symbols = self._frontend.bins, len(self.vocabulary)
+        return models.build_model(**self._config.model, bins=bins, symbols=symbols, rngs=rngs)
 
     def loss(self, model: Any, rows: Rows, mode: Mode) -> Losses:
         return speech_loss(model, rows, mode, self.vocabulary.blank)

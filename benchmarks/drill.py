@@ -26,6 +26,7 @@ from absl import flags
 from common import command
 from common.console import log
 from common.errors import CRASHED, DONE, STOPPED_EARLY
+from common.storage import DRAFT
 
 FLAGS = command.new_flags()
 flags.DEFINE_integer("kills", 52, "In all.", flag_values=FLAGS)
@@ -76,12 +77,17 @@ class Case:
         names = (path.name for path in (self.folder / name / "checkpoints").glob("*"))
         return max((int(step) for step in names if step.isdecimal()), default=0)
 
+    def drafts(self) -> set[Path]:
+        return set((self.folder / "broken/checkpoints").glob(f"{DRAFT}*"))
+
     def kill_once(self, rng: random.Random) -> str:
         """Returns what the job was doing."""
-        before = self.saved_step("broken")
+        before, drafts, deadline = self.saved_step("broken"), self.drafts(), time.monotonic() + _PATIENCE_SECONDS
         with self.job("broken") as job:
             starting = rng.random() < 0.2
             while not starting and self.saved_step("broken") == before and job[0].poll() is None:
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"no checkpoint came:\n{(self.folder / 'log').read_text()}")
                 time.sleep(0.01)
             # A lone process would wait for its partner, so an early kill leaves them the time to meet.
             time.sleep(rng.uniform(1.5, 5) if starting else rng.uniform(0, 0.3))
@@ -92,7 +98,9 @@ class Case:
             victim.kill()
             victim.wait()
             self.expect(job, STOPPED_EARLY, DONE)
-        if any((self.folder / "broken/checkpoints").glob(".draft-*")):
+        if self.saved_step("broken") == self.steps:
+            return "finished"  # A kill after the last save proves nothing.
+        if self.drafts() - drafts:
             return "mid-save"
         return "starting" if self.saved_step("broken") == before else "stepping"
 
@@ -109,7 +117,8 @@ class Case:
 
 
 def drill(task: str, processes: int, kills: int, seed: int = 0) -> dict[str, Any]:
-    rng, moments, identical = random.Random(f"{task} {processes} {seed}"), [], []
+    rng, identical = random.Random(f"{task} {processes} {seed}"), []
+    moments: list[str] = []
     with tempfile.TemporaryDirectory() as folder:
         case = Case(task, processes, STEPS_A_KILL * kills + 4, Path(folder))
         unbroken = case.outcome("unbroken")

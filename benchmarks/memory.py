@@ -4,6 +4,7 @@
 
 Each case runs in a process of its own. On an accelerator the peak is the allocator's. On a CPU, under
 Linux, it is the growth of the resident set during the steps, plus the state that was resident before.
+It fails if an estimate is more than 20% off.
 """
 
 import ctypes
@@ -21,6 +22,7 @@ from common import command
 from common.capacity import format_size
 from common.config import load_recipe, set_field
 from common.console import log
+from common.errors import CRASHED, DONE
 
 FLAGS = command.new_flags()
 
@@ -32,7 +34,7 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "segmentation": ("segmentation", _SCENES),
     "segmentation, --memory_limit=500MiB": ("segmentation", _SCENES | {"memory_limit": "500MiB"}),
 }
-STEPS = 5
+STEPS, TOLERANCE = 5, 0.2
 
 
 def resident(field: str) -> int:
@@ -70,7 +72,8 @@ def measure(task_name: str, fields: dict[str, Any]) -> dict[str, Any]:
                 trainer.state, _ = trainer.train_step(trainer.state, loaded.placed)
         jax.block_until_ready(trainer.state)
         peak = (hardware.devices[0].memory_stats() or {}).get("peak_bytes_in_use") or resident("VmHWM") - before
-    return trainer.memory.to_json() | {"peak": peak, "ratio": trainer.memory.need / peak}
+    need = trainer.memory.training_need
+    return trainer.memory.to_json() | {"need": need, "peak": peak, "ratio": need / peak}
 
 
 def main(_: list[str]) -> command.Outcome:
@@ -83,7 +86,8 @@ def main(_: list[str]) -> command.Outcome:
             f"{name}: estimate {format_size(result['need'])}, peak {format_size(result['peak'])}, "
             f"ratio {result['ratio']:.2f} (remat {result['remat']}, {result['micro_batches']} micro-batches)"
         )
-    return command.Outcome(results, "\n".join(lines))
+    close = all(abs(result["ratio"] - 1) <= TOLERANCE for result in results.values())
+    return command.Outcome(results, "\n".join(lines), DONE if close else CRASHED)
 
 
 if __name__ == "__main__":

@@ -67,12 +67,10 @@ class Channel:
             peer.send(line)
 
     def _listen(self, number: int, peer: _Peer) -> None:
-        status, message = (
-            STOPPED_EARLY,
-            (
-                f"process {number} died, so the job stops. Its own log, or the scheduler's, may say why.\n"
-                "  Run the same command again to go on from the last checkpoint."
-            ),
+        status = STOPPED_EARLY
+        message = (
+            f"process {number} died, so the job stops. Its own log, or the scheduler's, may say why.\n"
+            "  Run the same command again to go on from the last checkpoint."
         )
         with contextlib.suppress(OSError, ValueError):
             for line in peer.lines:

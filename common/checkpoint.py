@@ -43,13 +43,16 @@ class Checkpoints:
         self._saving: Future[None] | None = None
 
     def steps(self) -> list[int]:
-        return sorted(int(path.name) for path in storage.children(self.folder) if path.name.isdecimal())
+        return sorted(int(name) for name in storage.whole_folders(self.folder, RECORD) if name.isdecimal())
 
     def notes(self, step: int) -> dict[str, Any]:
         try:
             return self._record(step)["notes"]
         except Damaged:
             return {}
+
+    def replace_notes(self, step: int, notes: dict[str, Any]) -> None:
+        _write_record(self.folder / str(step), self._record(step)["checksums"], notes)
 
     def by_merit(self) -> list[int]:
         """The best first: the later of equals, and those without a score last."""
@@ -58,10 +61,11 @@ class Checkpoints:
     def read(self, step: int, items: Sequence[str]) -> Checkpoint:
         record, arrays = self._record(step), {}
         for item in items:
+            path = self.folder / str(step) / item
             try:
-                with storage.local_copy(self.folder / str(step) / item) as folder, _orbax() as orbax:
+                with storage.reading(path), storage.local_copy(path) as folder, _orbax() as orbax:
                     arrays[item] = orbax.restore(folder, args=ocp.args.StandardRestore())
-            except (MemoryError, PermissionError):
+            except (MemoryError, Refusal):
                 raise
             except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
                 raise self._damaged(step, f"its {item} can't be read") from error
@@ -107,17 +111,17 @@ class Checkpoints:
             for item, arrays in checkpoint.items.items():
                 orbax.save(draft / item, args=ocp.args.StandardSave(arrays))
             checksums = {item: _checksum(arrays) for item, arrays in checkpoint.items.items()}
-            record = {"format": FORMAT, "checksums": checksums, "notes": checkpoint.notes}
-            storage.write_file(draft / RECORD, json.dumps(record, indent=1).encode())
+            _write_record(draft, checksums, checkpoint.notes)
         for step in set(self.steps()[:-keep]) - {self.by_merit()[0]}:
             storage.remove_folder(self.folder / str(step), RECORD)
 
     def _record(self, step: int) -> dict[str, Any]:
         try:
-            record = json.loads((self.folder / str(step) / RECORD).read_bytes())
+            with storage.reading(path := self.folder / str(step) / RECORD):
+                record = json.loads(path.read_bytes())
             require_format(record["format"], self.folder / str(step))
             return {"checksums": dict(record["checksums"]), "notes": dict(record["notes"])}
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError) as error:
             raise self._damaged(step, f"its {RECORD} is missing or can't be read") from error
 
     def _damaged(self, step: int, cause: str) -> Damaged:
@@ -132,6 +136,11 @@ def require_format(number: object, path: storage.AnyPath) -> None:
 def named_leaves(tree: Any) -> Iterator[tuple[str, Any]]:
     for path, leaf in jax.tree.leaves_with_path(tree):
         yield jax.tree_util.keystr(path, simple=True, separator="."), leaf
+
+
+def _write_record(folder: storage.AnyPath, checksums: dict[str, int], notes: dict[str, Any]) -> None:
+    record = {"format": FORMAT, "checksums": checksums, "notes": notes}
+    storage.write_file(folder / RECORD, json.dumps(record, indent=1).encode())
 
 
 def _orbax() -> ocp.Checkpointer:

@@ -11,7 +11,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn, ParamSpec, TypeVar
 
 from common import channel
@@ -30,14 +30,20 @@ _channel: channel.Channel | None = None
 _ending = threading.Lock()
 
 
-def join(member: Membership, timeout: float) -> None:
-    """Waits for the other processes. From then on, the failure of any of them ends this one."""
+def join(member: Membership, timeout: float, report: Callable[[int, str], None]) -> None:
+    """Waits for the other processes. From then on, the failure of any ends this one with `report(status, cause)`."""
+
+    def abort(status: int, message: str) -> None:
+        _ending.acquire()
+        report(status, message)
+        _exit(status)
+
     global _member, _channel
     if not 0 <= member.rank < member.size:
         raise Refusal(f"--process_id must be from 0 to {member.size - 1}, not {member.rank}.")
     if not member.address:
         raise Refusal(f"this is {member}, which doesn't say where process 0 runs. Add --coordinator_address=HOST:PORT.")
-    _member, _channel = member, channel.Channel(member.address, member.rank, member.size, timeout, _abort)
+    _member, _channel = member, channel.Channel(member.address, member.rank, member.size, timeout, abort)
     if not is_leader():
         log.setLevel(logging.ERROR)
 
@@ -113,6 +119,10 @@ def start_jax() -> None:
             return server.getsockname()[1]
 
     address = f"{_member.address.rpartition(':')[0]}:{from_leader(free_port)}"
+    # Gloo greets on standard output, which --json needs for itself.
+    sys.stdout.flush()
+    sys.stdout = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
     # gRPC would send even a local connection to a proxy, and hang there.
     os.environ.update(no_grpc_proxy=host)
     jax.config.update("jax_check_proxy_envs", False)
@@ -127,28 +137,27 @@ def start_jax() -> None:
     )
 
 
-def leave(status: int, fault: str) -> None:
-    """Ends this process's part. With a `fault`, the others end too, and it does not return."""
+@contextlib.contextmanager
+def leaving(status: int, fault: str) -> Iterator[None]:
+    """Ends this process's part, once the block has had the last word. With a `fault`, the whole job exits."""
     global _member, _channel
-    if not _channel:
-        return
-    if fault:
+    if _channel and fault:
         _ending.acquire()
+        yield
         _channel.abort(status, f"process {rank()} stopped the job: {fault}")
         _exit(status)
-    _channel.close()
+    if _channel:
+        _channel.gather(None)
+        if jax := sys.modules.get("jax"):
+            jax.distributed.shutdown()  # It waits for every process, so do it while a death is still noticed.
+        _channel.close()
+    yield
     _member, _channel = _ALONE, None
 
 
 def await_cause() -> None:
     """A lost peer also breaks JAX's collectives. This gives its plainer report the time to come first."""
     time.sleep(1.0)
-
-
-def _abort(status: int, message: str) -> None:
-    _ending.acquire()
-    log.error(message)
-    _exit(status)
 
 
 def _exit(status: int) -> NoReturn:

@@ -72,21 +72,27 @@ def run(
             raise Refusal(f"unexpected argument {arguments[0]!r}. Write flags as --name=value; see --help.")
         outcome = main(arguments)
     except Refusal as refusal:
-        outcome = Outcome({"error": str(refusal)}, "", REFUSED, str(refusal))
+        outcome = failure(REFUSED, str(refusal))
     except Stopped as stop:
-        outcome = Outcome({"finished": False}, "", STOPPED_EARLY, str(stop))
+        outcome = failure(STOPPED_EARLY, str(stop))
     except KeyboardInterrupt:
-        outcome = Outcome({"finished": False}, "", INTERRUPTED, "interrupted.")
+        outcome = failure(INTERRUPTED, "interrupted.")
     except Exception as error:
         outcome = _unexpected(error)
-    if cluster.is_leader() and (
-        text := _as_json(outcome.data) if values["json"].value or "--json" in argv else outcome.text
-    ):
+    with cluster.leaving(outcome.status, outcome.error):
+        show(outcome, values["json"].value or "--json" in argv)
+    return outcome.status
+
+
+def failure(status: int, message: str) -> Outcome:
+    return Outcome({"error": message}, "", status, message)
+
+
+def show(outcome: Outcome, as_json: bool) -> None:
+    if cluster.is_leader() and (text := _as_json(outcome.data) if as_json else outcome.text):
         print(text, flush=True)
     if outcome.error:
         log.error(outcome.error)
-    cluster.leave(outcome.status, outcome.error)
-    return outcome.status
 
 
 def _as_json(data: dict[str, Any]) -> str:
@@ -101,11 +107,11 @@ def _unexpected(error: Exception) -> Outcome:
             f"memory ran out: {str(error).partition(chr(10))[0] or type(error).__name__}\n"
             "  Use shorter clips, smaller images or a smaller model, or find more memory."
         )
-        return Outcome({"error": message}, "", REFUSED, message)
+        return failure(REFUSED, message)
     if cluster.size() > 1:
         cluster.await_cause()
-        traceback.print_exception(error)
-        cluster.leave(CRASHED, repr(error))
+        with cluster.leaving(CRASHED, repr(error)):
+            traceback.print_exception(error)
     raise error
 
 

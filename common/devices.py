@@ -42,12 +42,13 @@ def start(platform: str = "auto", precision: str = "auto", chosen: Sequence[int]
     if platform == "cpu":
         # JAX's CUDA plugin would otherwise wake the driver as it loads, to check its versions.
         os.environ.update(CUDA_VISIBLE_DEVICES="", JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")
-    elif platform == "gpu" and (visible := machine.visible_gpus()):
+    elif platform == "gpu":
         # Picking before JAX starts keeps it from reserving memory on the others.
-        places = _pick(list(range(len(visible))), chosen)
-        mine = [places[place] for place in cluster.own_gpus([visible[place] for place in places])]
-        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, mine)))
-        chosen = ()
+        visible = machine.visible_gpus()
+        places = _pick(list(range(len(visible))), chosen) if visible else []
+        if mine := [places[place] for place in cluster.own_gpus([visible[place] for place in places])]:
+            jax.config.update("jax_cuda_visible_devices", ",".join(map(str, mine)))
+            chosen = ()
 
     if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
         jax.config.update("jax_compilation_cache_dir", str(cache_dir("compiled")))

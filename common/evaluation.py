@@ -1,7 +1,7 @@
 """Scores a set, counting each example exactly once."""
 
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +9,6 @@ import numpy as np
 
 from common import cluster, sharding
 from common.batches import Batch, Loaded, stream
-from common.console import Progress
 from common.devices import Hardware
 from common.errors import BadFile
 from common.mode import Mode
@@ -39,7 +38,9 @@ class Evaluator:
     def compile(self, weights: Weights, batch: Batch) -> Any:
         return self._infer.lower(weights, batch).compile()  # type: ignore[attr-defined]
 
-    def __call__(self, weights: Weights, batches: Batches, progress: Progress | None = None) -> Evaluation:
+    def __call__(
+        self, weights: Weights, batches: Batches, after_batch: Callable[[], None] = lambda: None
+    ) -> Evaluation:
         weights = sharding.replicate(weights, self._devices)
         totals: Sums = collections.defaultdict(int)
         lines, broken = [], []
@@ -50,8 +51,7 @@ class Evaluator:
                     lines.append(line)
                     for name, value in sums.items():
                         totals[name] += value
-                if progress:
-                    progress.advance()
+                after_batch()
         totals, broken = _pooled(totals, broken)
         lines = [line for line in lines if line]
         picks = sorted({(2 * n + 1) * len(lines) // (2 * _SAMPLES) for n in range(_SAMPLES)}) if lines else []

@@ -3,6 +3,7 @@
 Without it, one file that broke between two jobs would shift every later batch.
 """
 
+import collections
 import dataclasses
 import gzip
 import hashlib
@@ -71,6 +72,9 @@ class ExampleIndex:
         removed = next((example for example in gone if _loads(example, load)), None)
         changes = [f"  data: {count(len(new), 'example')} new or changed; first: {new[0].file}"] if new else []
         changes += [f"  data: some examples are no longer used; first: {removed.file}"] if removed else []
+        # A broken file may shift a held-out split, so only with none is a move the user's doing.
+        if not (new or gone) and _places(sets) != _places(frozen):
+            changes.append("  data: some examples are in another set, or are listed another number of times")
         if changes or frozen.keys() != sets.keys():
             self._on_change(changes or ["  data: the sets have other names"])
             return None
@@ -84,6 +88,10 @@ def _each(sets: Mapping[str, list[E]]) -> Iterator[E]:
 
 def _key(example: Example) -> str:
     return json.dumps([example.file, example.identity])
+
+
+def _places(sets: Mapping[str, list[E]]) -> collections.Counter[tuple[str, str]]:
+    return collections.Counter((name, _key(example)) for name, examples in sets.items() for example in examples)
 
 
 def _digest(sets: Mapping[str, list[E]]) -> str:

@@ -26,21 +26,26 @@ def restore(workdir: Workdir, like: State) -> tuple[State, dict[str, Any]]:
     names = [name for name, _ in named_leaves(like.optimizer)]
     if items["optimizer"].keys() != set(names):
         raise Refusal(f"{source} was trained with another optimiser. Use its config.optimizer.name.")
-    optimizer = jax.tree.structure(like.optimizer).unflatten(np.asarray(items["optimizer"][name]) for name in names)
+    optimizer = jax.tree.unflatten(jax.tree.structure(like.optimizer), [items["optimizer"][name] for name in names])
     return State(np.int32(step), weights, optimizer), notes
 
 
 class Journal:
-    def __init__(self, workdir: Workdir, config: ConfigDict, step: int) -> None:
+    def __init__(self, workdir: Workdir, config: ConfigDict, step: int, owes_evaluation: bool) -> None:
         self._workdir, self._config = workdir, config
         self.best: dict[str, Any] = {}  # The best checkpoint's step, score and metrics.
         self._saved = time.monotonic()
         if cluster.is_leader():
-            self._checkpoints = Checkpoints(workdir.path)
-            self._checkpoints.set_aside_after(step)
-            self._writers = Writers(workdir.path, step)
-            for best in self._checkpoints.by_merit()[:1]:
-                self.best = self._checkpoints.notes(best) | {"step": best}
+            workdir.lock.check(look=True)
+            self._checkpoints = checkpoints = Checkpoints(workdir.path)
+            checkpoints.set_aside_after(step)
+            self._writers = Writers(workdir.path, step, owes_evaluation)
+            # Scores on other examples can't be compared with those to come.
+            for earlier in checkpoints.steps() if workdir.has_other_examples else ():
+                if "score" in (notes := checkpoints.notes(earlier)):
+                    checkpoints.replace_notes(earlier, {"window": notes["window"]})
+            for best in checkpoints.by_merit()[:1]:
+                self.best = checkpoints.notes(best) | {"step": best}
 
     def __enter__(self) -> Self:
         return self
@@ -76,6 +81,16 @@ class Journal:
         state = sharding.to_host(state)
         items = {"weights": state.weights.named(), "optimizer": dict(named_leaves(state.optimizer))}
         self._checkpoints.save(Checkpoint(int(state.step), items, notes), self._config.keep_checkpoints)
-        if self.improves(notes):
-            self.best = notes | {"step": int(state.step)}
+        self._rank(int(state.step), notes)
         self._saved = time.monotonic()
+
+    @cluster.leader_only
+    def amend(self, step: int, notes: dict[str, Any]) -> None:
+        """Gives a saved checkpoint the scores that a stop kept it from getting."""
+        self._writers.flush()
+        self._checkpoints.replace_notes(step, notes)
+        self._rank(step, notes)
+
+    def _rank(self, step: int, notes: dict[str, Any]) -> None:
+        if self.improves(notes):
+            self.best = notes | {"step": step}

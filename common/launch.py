@@ -28,7 +28,7 @@ def train(
     with StopRequest() as stop:
         # The processes meet first, so that whatever one of them refuses, all hear of it.
         if member := _membership(values):
-            cluster.join(member, values.cluster_timeout)
+            cluster.join(member, values.cluster_timeout, lambda *why: command.show(command.failure(*why), values.json))
         config = configure()
         from common import devices, trainer, workdir
 
@@ -41,6 +41,7 @@ def train(
                 data = {"dry_run": True, "workdir": config.workdir, "memory": loop.memory.to_json()}
                 return command.Outcome(data, "Every check passed.")
             step, finished, best_step, metrics = loop.run(stop)
+        cluster.gather(None)  # Each process keeps heeding signals until the leader has saved.
 
     data = {"workdir": config.workdir, "step": step, "finished": finished, "best_step": best_step, **metrics}
     if not finished:

@@ -19,7 +19,7 @@ import psutil
 
 from common.console import log
 from common.errors import Refusal
-from common.storage import AnyPath, write_file
+from common.storage import AnyPath, reading, write_file
 
 LOCK = "lock.json"
 LEASE_SECONDS = 30.0
@@ -31,12 +31,7 @@ class Lock:
     def __init__(self, workdir: AnyPath) -> None:
         self._workdir, self._file = workdir, workdir / LOCK
         started = psutil.Process().create_time()
-        self._me = {
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
-            "started": started,
-            "job": uuid.uuid4().hex,
-        }
+        self._me = {"host": socket.gethostname(), "pid": os.getpid(), "started": started, "job": uuid.uuid4().hex}
         self._released, self._cleanup = threading.Event(), contextlib.ExitStack()
         self._usurper: dict[str, Any] = {}
 
@@ -90,7 +85,7 @@ class Lock:
         return Refusal(f"{self._workdir} is in use by {who}. Stop that job, or choose another --workdir.")
 
     def _holder(self) -> dict[str, Any]:
-        with contextlib.suppress(OSError, ValueError, AttributeError):
+        with contextlib.suppress(FileNotFoundError, ValueError, AttributeError), reading(self._file):
             holder = json.loads(self._file.read_bytes())
             if holder.keys() >= {*self._me, "renewed"}:
                 return holder
@@ -116,7 +111,7 @@ class Lock:
     def _release(self, keeper: threading.Thread) -> None:
         self._released.set()
         keeper.join()
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, Refusal):
             if self._holder().get("job") == self._me["job"]:
                 self._file.unlink()
 

@@ -1,7 +1,8 @@
 """Sizes the compiled steps before the first is taken, and makes them fit or says what would."""
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +13,13 @@ from common.batches import Batch, blank_batch
 from common.capacity import Room, format_size, host_room, parse_size
 from common.console import count, log
 from common.devices import Hardware
-from common.errors import Refusal
+from common.errors import Refusal, is_out_of_memory
 from common.step import State
-from common.task import Batches, Plan, Row, Task
+from common.task import Batches, Plan, Row, Sizing, Task
 
 _HEADROOM = 0.9  # Of the memory that is measured: allocators fragment, and later shapes must be compiled.
 _AIM = 0.9  # Of the room, when guessing a size that will fit.
+_RETREAT = 0.7  # Of a need that proved too much.
 
 
 class MemoryPlan(NamedTuple):
@@ -30,12 +32,28 @@ class Fit(NamedTuple):
     plan: MemoryPlan
     need: int  # Bytes on each device, for the largest training or evaluation batch.
     room: Room
+    training_need: int
 
     def __str__(self) -> str:
         return f"about {format_size(self.need)} a device, of {self.room}"
 
     def to_json(self) -> dict[str, Any]:
         return self.plan._asdict() | {"need": self.need, "available": self.room.size}
+
+    @contextlib.contextmanager
+    def explaining(self, sizing: Sizing) -> Iterator[None]:
+        """Turns memory that runs out all the same into a refusal."""
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            limit, smaller = format_size(_RETREAT * self.need).replace(" ", ""), sizing.shrink(sizing.largest, _RETREAT)
+            raise Refusal(
+                f"memory ran out, though a step was sized at {self}. Saved checkpoints are intact.\n"
+                f"  Something else may be using it. Free that, or run again with --memory_limit={limit}; "
+                f"a new run could also use {sizing.flag(smaller)}."
+            ) from error
 
 
 def step_bytes(compiled: Any) -> int:
@@ -66,8 +84,7 @@ class Planner:
                 f"the model's weights, gradients and optimiser state alone need {format_size(fixed)} a device, "
                 f"and there is {room}.\n  Choose a smaller model, or a device with more memory."
             )
-        if (need := self._fixed(self._sizing.largest)) > room.size:
-            raise self._too_large(need, room, self._sizing.largest, "just to be held in memory", None)
+        self._overflow = 2 * room.size + 1  # Stands for the need of a step that the compiler itself gave up on.
 
     def fit(
         self,
@@ -79,15 +96,15 @@ class Planner:
         self._compile_step, self._compile_inference = compile_step, compile_inference
         self._resident = self._state_bytes
         plan = MemoryPlan(self._config.remat, self._config.micro_batches)
-        if stored and plan.micro_batches <= stored["micro_batches"] <= self._config.batch_size:
+        if stored and plan.micro_batches <= stored["micro_batches"] <= self._sizing.most_micro_batches:
             plan = MemoryPlan(plan.remat or stored["remat"], stored["micro_batches"])
         need = self._training_need(plan, self._sizing.largest)
         room = self._room()  # After the compiler has taken its share of the host.
         if need > room.size:
-            log.info(f"A step needs {format_size(need)} a device, and there is {room}. Making it fit.")
+            log.info(f"A step needs {self._size(need)} a device, and there is {room}. Making it fit.")
             plan, need = self._fit_training(plan, need, room)
         share, eval_need = self._fit_evaluation(room)
-        fit = Fit(plan._replace(eval_share=share), max(need, eval_need), room)
+        fit = Fit(plan._replace(eval_share=share), max(need, eval_need), room, need)
         self._explain(fit, stored)
         return fit
 
@@ -102,7 +119,7 @@ class Planner:
                 n for n in range(plan.micro_batches, self._sizing.most_micro_batches + 1) if self._rows(n) < rows
             ]
             if not options:
-                raise self._too_large(need, room, largest, "in the smallest micro-batches", plan)
+                raise self._too_large(need, room, plan)
             # Each try costs a compilation, so go straight to the fewest that should do.
             affordable = rows * (room.size - fixed) / max(need - fixed, 1)
             wanted = max(affordable, self._rows(options[-1]))
@@ -125,42 +142,58 @@ class Planner:
                 smaller = self._sizing.shrink(worst.blank, scale)
                 raise Refusal(
                     f"evaluating {worst.items[0].file} alone, padded to {self._sizing.describe(worst.blank)}, "
-                    f"needs {format_size(need)} a device, and there is {room}.\n"
+                    f"needs {self._size(need)} a device, and there is {room}.\n"
                     f"  About {self._sizing.describe(smaller)} would fit. Cut down the largest dev examples, "
                     "or find more memory."
                 )
             share *= min(scale, 0.5)
 
-    def _too_large(self, need: int, room: Room, row: Row, when: str, plan: MemoryPlan | None) -> Refusal:
+    def _too_large(self, need: int, room: Room, plan: MemoryPlan) -> Refusal:
         """The refusal of a batch that no plan fits, with a size that the compiler confirms."""
+        sizing, row, floor = self._sizing, self._sizing.largest, float(self._state_bytes + self._gradient_bytes)
         headline = (
-            f"a batch of examples of {self._sizing.describe(row)} needs {format_size(need)} a device {when}, "
+            f"even the smallest micro-batch of examples of {sizing.describe(row)} needs {self._size(need)} a device, "
             f"and there is {room}.\n"
         )
-        floor = self._state_bytes + self._gradient_bytes
-        for _ in range(4):
-            smaller = self._sizing.shrink(row, _AIM * (room.size - floor) / (need - floor))
-            if tree_bytes(smaller) >= tree_bytes(row):
+        for _ in range(6):
+            smaller = sizing.shrink(row, _AIM * (room.size - floor) / max(need - floor, 1))
+            if (share := tree_bytes(smaller) / tree_bytes(row)) >= 1:
                 break
-            row, need = smaller, self._training_need(plan, smaller) if plan else self._fixed(smaller)
-            if need <= room.size and plan:
-                return Refusal(f"{headline}  {self._sizing.describe(row)} would fit: add {self._sizing.flag(row)}.")
-            if need <= room.size:
-                return Refusal(f"{headline}  Lower --batch_size, or go below {self._sizing.flag(row)}.")
+            less = self._training_need(plan, smaller)
+            if less <= room.size:
+                return Refusal(f"{headline}  {sizing.describe(smaller)} would fit: add {sizing.flag(smaller)}.")
+            # The line through the two needs tells how much doesn't depend on the size.
+            row, need, floor = smaller, less, max(floor, (less - share * need) / (1 - share))
         return Refusal(f"{headline}  No useful size would fit. Choose a smaller model, or find more memory.")
 
     def _training_need(self, plan: MemoryPlan, row: Row) -> int:
-        batch = blank_batch(Plan((), self._config.batch_size, row), self._devices, plan.micro_batches)
-        step = step_bytes(self._compile_step(plan.remat, batch))
-        return max(cluster.gather(step)) + self._config.loader.prefetch * self._batch_bytes(row)
+        if (fixed := self._fixed(row)) >= self._overflow:
+            return fixed  # Even a blank batch may be too much to allocate.
+        blank = Plan((), self._sizing.rows, row)
+        return self._need(
+            lambda: self._compile_step(plan.remat, blank_batch(blank, self._devices, plan.micro_batches)),
+            beside=self._config.loader.prefetch * self._batch_bytes(row),
+        )
 
     def _inference_need(self, plan: Plan) -> int:
-        step = step_bytes(self._compile_inference(blank_batch(plan, self._devices)))
-        return max(cluster.gather(step)) + self._state_bytes - self._gradient_bytes  # The optimiser's stays.
+        optimizer = self._state_bytes - self._gradient_bytes
+        return self._need(lambda: self._compile_inference(blank_batch(plan, self._devices)), beside=optimizer)
+
+    def _need(self, compile_it: Callable[[], Any], beside: int) -> int:
+        try:
+            need = step_bytes(compile_it()) + beside
+        except Exception as error:  # A TPU's compiler refuses a step that is too large, and a GPU's may.
+            if not is_out_of_memory(error):
+                raise
+            need = self._overflow
+        return max(cluster.gather(need))
+
+    def _size(self, need: int) -> str:
+        return f"over {format_size(need // 2)}" if need == self._overflow else format_size(need)
 
     def _rows(self, micro_batches: int) -> int:
         """On one device at one time."""
-        return -(-self._config.batch_size // (len(self._devices) * micro_batches))
+        return -(-self._sizing.rows // (len(self._devices) * micro_batches))
 
     def _batch_bytes(self, row: Row) -> int:
         return self._rows(1) * tree_bytes(row)
@@ -180,7 +213,7 @@ class Planner:
             raise Refusal(
                 f"reading batches and saving checkpoints need {format_size(2 * self._state_bytes + batches)} "
                 f"on the host, and there is {host}.\n"
-                "  Lower --batch_size or --config.loader.prefetch, or ask the scheduler for more memory."
+                f"  Lower --batch_size or {self._sizing.flag(self._sizing.largest)}, or find more memory."
             )
         rooms = [Room(int(spare / len(local)) + self._resident, host.source)] if on_host else []
         limits = [(device.memory_stats() or {}).get("bytes_limit") for device in local]
@@ -190,16 +223,18 @@ class Planner:
         return min(Room(*room) for room in cluster.gather(min(rooms, default=Room(2**62, "no known limit"))))
 
     def _explain(self, fit: Fit, stored: Mapping[str, Any] | None) -> None:
-        plan, config = fit.plan, self._config
+        plan, rows = fit.plan, self._sizing.rows
         log.info(f"Memory: {fit}")
         if plan.remat:
             log.info("  Rematerialising: activations are computed again in the backward pass, not kept.")
         if plan.micro_batches > 1:
-            group = count(-(-config.batch_size // plan.micro_batches), "example")
+            group = count(-(-rows // plan.micro_batches), "example")
             log.info(
                 f"  Accumulating {plan.micro_batches} micro-batches. The global batch is still "
-                f"{config.batch_size}, but BatchNorm sees at most {group} at a time."
+                f"{rows}, but BatchNorm sees at most {group} at a time."
             )
+        if plan.micro_batches > self._sizing.most_micro_batches:
+            log.warning(f"BatchNorm's groups are too small. Lower micro_batches to {self._sizing.most_micro_batches}.")
         if plan.eval_share < 1:
             log.info("  Evaluating in smaller batches, which changes no score.")
         if stored and stored["micro_batches"] != plan.micro_batches:

@@ -30,7 +30,7 @@ class Network(Generic[Model]):
         self._build = build
         model = nnx.eval_shape(lambda: build(nnx.Rngs(0)))
         self._graph, state = nnx.split(model)
-        self._structure = jax.tree.structure(state)
+        self._structure: Any = jax.tree.structure(state)
         self._names = list(_named(state))
         self.shapes = self.weights_of(model)
 

@@ -37,6 +37,11 @@ def batch_count(examples: int, batch_size: int) -> int:
     return -(-examples // batch_size)
 
 
+def largest_batch(examples: int, batch_size: int) -> int:
+    """Of those that `deal` makes. It is under `batch_size` only for a set of a few batches."""
+    return -(-examples // batch_count(examples, batch_size))
+
+
 def deal(examples: np.ndarray, batch_size: int) -> list[np.ndarray]:
     """Cuts an epoch into batches whose sizes differ by one at most.
 

@@ -3,13 +3,14 @@
 import json
 import os
 import sqlite3
+import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from common import cluster
 from common.console import Progress, log
-from common.errors import BadFile
+from common.errors import BadFile, Refusal
 from common.files import cache_dir
 
 S = TypeVar("S")
@@ -34,6 +35,8 @@ def scan(
     whenever `probe` changes. Faults are never cached: a permission or a mount may have been mended.
     `probe` runs on several threads, and the processes of a job each take a share of the sources.
     """
+    if cluster.size() > 1 and len(set(cluster.gather(zlib.crc32(json.dumps(sources).encode())))) > 1:
+        raise Refusal("the processes list different files. Give each the same flags, and the data at the same path.")
     mine = _scan(sources[cluster.rank() :: cluster.size()], probe, files, cache_name, label)
     if cluster.size() == 1:
         return mine

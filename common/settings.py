@@ -115,12 +115,7 @@ def define_training_flags(
         (flags.DEFINE_bool, "dry_run", False, "Make every check, and take no step."),
         (flags.DEFINE_bool, "allow_config_change", False, "Resume the workdir with other settings or data."),
         (flags.DEFINE_string, "coordinator_address", None, "HOST:PORT of process 0, where none is detected."),
-        (
-            flags.DEFINE_integer,
-            "num_processes",
-            None,
-            "Processes in the job. 1 ignores any that are detected.",
-        ),
+        (flags.DEFINE_integer, "num_processes", None, "Processes in the job. 1 ignores any that are detected."),
         (flags.DEFINE_integer, "process_id", None, "This process's number, from 0."),
         (flags.DEFINE_float, "cluster_timeout", 300, "Seconds to wait for the other processes to start."),
     ]

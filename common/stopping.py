@@ -19,7 +19,8 @@ class StopRequest:
 
     def __init__(self) -> None:
         self._started, self._deadline = time.monotonic(), math.inf
-        self._deferred = self._signalled = False
+        self._deferred = False
+        self._signals: set[int] = set()
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -36,11 +37,12 @@ class StopRequest:
         self._deferred, self._deadline = True, self._started + (60 * max_minutes or math.inf)
 
     def __bool__(self) -> bool:
-        return self._signalled or time.monotonic() > self._deadline
+        return bool(self._signals) or time.monotonic() > self._deadline
 
     def _handle(self, number: int, _: object) -> None:
-        again, self._signalled = self._signalled, True
+        first, again = not self._signals, number in self._signals
+        self._signals.add(number)
         if again and number == signal.SIGINT:
             raise KeyboardInterrupt
-        if not (again or self._deferred):
+        if first and not self._deferred:
             raise Stopped(f"{signal.Signals(number).name} came before any new step. Run the same command again.")

@@ -9,7 +9,6 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from upath import UPath
 
@@ -19,6 +18,7 @@ AnyPath = Path | UPath
 
 DRAFT = ".draft-"  # Starts the name of whatever is not yet whole, or no longer is.
 _UPLOAD_SECONDS = 30.0
+_PASSING_FAULTS = ("PERMISSION_DENIED", "UNAVAILABLE", "DEADLINE_EXCEEDED")  # As TensorStore words them.
 
 
 def open_path(spec: str) -> AnyPath:
@@ -42,11 +42,24 @@ def writing(path: AnyPath) -> Iterator[None]:
     except Exception as error:
         # TensorStore reports the system's error as text in a ValueError.
         full = [cause for code in (errno.ENOSPC, errno.EDQUOT) if (cause := os.strerror(code)) in str(error)]
-        cause = full[0] if full else getattr(error, "strerror", None) or str(error).partition("\n")[0][:200]
+        cause = full[0] if full else _cause(error)
         raise Refusal(
             f"can't write {path}: {cause}. What was saved before is intact.\n"
             f"  {'Free some space' if full else 'Mend that'}, then run the same command to go on from there."
         ) from error
+
+
+@contextlib.contextmanager
+def reading(path: AnyPath) -> Iterator[None]:
+    """Turns a fault of the disk, the network or a permission into a refusal, so that it isn't taken for damage."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise
+    except Exception as error:
+        if not (isinstance(error, OSError) or str(error).startswith(_PASSING_FAULTS)):
+            raise
+        raise Refusal(f"can't read {path}: {_cause(error)}. Mend that, then run the same command.") from error
 
 
 def write_file(path: AnyPath, data: bytes) -> None:
@@ -76,7 +89,10 @@ def new_folder(path: AnyPath, marker: str) -> Iterator[Path]:
             yield draft
             if isinstance(path, Path):
                 draft.rename(path)
+                _sync(path.parent)
                 return
+            if path.exists():  # A killed job's half.
+                path.fs.rm(path.path, recursive=True)
             files = [file for file in draft.rglob("*") if file.is_file() and file != draft / marker]
             path.fs.put(list(map(str, files)), [(path / file.relative_to(draft).as_posix()).path for file in files])
             (path / marker).write_bytes((draft / marker).read_bytes())
@@ -94,8 +110,11 @@ def local_copy(folder: AnyPath) -> Iterator[Path]:
         yield Path(parent, "copy")
 
 
-def children(folder: AnyPath) -> list[Any]:
-    return list(folder.iterdir()) if folder.is_dir() else []
+def whole_folders(parent: AnyPath, marker: str) -> list[str]:
+    """The names of those that `new_folder` finished. A bucket can't rename, so its drafts are those with no marker."""
+    with reading(parent):
+        folders = list(parent.iterdir()) if parent.is_dir() else []
+        return [folder.name for folder in folders if isinstance(folder, Path) or (folder / marker).exists()]
 
 
 def move_folder(folder: AnyPath, name: str) -> None:
@@ -142,10 +161,26 @@ class Log:
             self.flush()
 
     def flush(self) -> None:
-        if self._pending:
+        if isinstance(self._path, Path):
+            _sync(self._path)
+        elif self._pending:
             write_file(self._path, bytes(self._contents))
             self._pending, self._uploaded = False, time.monotonic()
 
 
 def _draft_beside(path: Path) -> Path:
     return path.with_name(f"{DRAFT}{uuid.uuid4().hex}")
+
+
+def _sync(path: Path) -> None:
+    """Makes a file, or the names in a folder, outlast a power cut, where the file system can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error).partition("\n")[0][:200]

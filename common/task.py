@@ -71,6 +71,7 @@ class Scorer(Protocol):
 class Sizing(Protocol):
     """What the memory plan needs to know of an example's size. Rows here are blank ones."""
 
+    rows: int  # In a training batch, over all devices.
     largest: Row  # In training.
     most_micro_batches: int  # Before BatchNorm's groups become too small.
 

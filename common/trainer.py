@@ -9,10 +9,9 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from common import batches, cluster, journal, memory, optim, sharding
-from common.capacity import format_size
 from common.console import Progress, count, log
 from common.devices import Hardware
-from common.errors import BadFile, Refusal, is_out_of_memory
+from common.errors import BadFile
 from common.evaluation import Evaluator
 from common.health import Health
 from common.network import Network
@@ -22,12 +21,18 @@ from common.task import Task
 from common.window import Window
 from common.workdir import Workdir
 
+_OWES_EVALUATION = "owes_evaluation"  # In the notes of a checkpoint.
+
 
 class Result(NamedTuple):
     step: int
     finished: bool
     best_step: int
     metrics: dict[str, Any]  # Of the best checkpoint, on the first dev set.
+
+
+class _Postponed(Exception):
+    """Ends an evaluation, which may take longer than a scheduler waits for a job to stop."""
 
 
 class Trainer:
@@ -50,7 +55,7 @@ class Trainer:
 
         shapes = jax.eval_shape(lambda weights: initial_state(weights, self.optimizer), self.network.shapes)
         planner = memory.Planner(task, config, hardware, shapes)
-        self.state, self._window_sums = self._first_state(shapes)
+        self.state, self._notes = self._first_state(shapes)
         self.memory = planner.fit(
             lambda remat, batch: train_step(remat).lower(self.state, batch).compile(),
             lambda batch: self.evaluator.compile(self.state.weights, batch),
@@ -61,30 +66,28 @@ class Trainer:
         workdir.write_report(task.findings)
 
     def run(self, stop: StopRequest) -> Result:
-        stop.defer(self.config.max_minutes)
-        self.workdir.write_run(assets=self.task.assets, total_steps=self.total_steps, memory=self.memory.to_json())
-        with journal.Journal(self.workdir, self.config, int(self.state.step)) as record:
-            try:
-                self._loop(stop, record)
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                lower = format_size(0.7 * self.memory.need).replace(" ", "")
-                raise Refusal(
-                    f"memory ran out, though a step was sized at {self.memory}. Saved checkpoints are intact.\n"
-                    f"  Something else may be using it. Free that, or run again with --memory_limit={lower}."
-                ) from error
+        first, owed = int(self.state.step), self._notes.pop(_OWES_EVALUATION, False)
+        with (
+            journal.Journal(self.workdir, self.config, first, owed) as record,
+            self.memory.explaining(self.task.sizing),
+        ):
+            self.workdir.write_run(assets=self.task.assets, total_steps=self.total_steps, memory=self.memory.to_json())
+            if owed:
+                record.amend(first, self._notes | self._evaluate(first, record, stop))
+            stop.defer(self.config.max_minutes)
+            finished = self._loop(stop, record)
         step, best = int(self.state.step), record.best
-        return Result(step, step >= self.total_steps, best.get("step", step), best.get("metrics", {}))
+        return Result(step, finished, best.get("step", step), best.get("metrics", {}))
 
-    def _loop(self, stop: StopRequest, record: journal.Journal) -> None:
+    def _loop(self, stop: StopRequest, record: journal.Journal) -> bool:
+        """Returns whether the run is complete."""
         config, first = self.config, int(self.state.step)
         layout = self.devices, self.memory.plan.micro_batches, config.seed
         with (
             batches.stream(self.task.batches, range(first, self.total_steps), *layout, **config.loader) as loader,
             Progress("step", self.total_steps, first) as progress,
         ):
-            window = Window(self._window_sums, self.health.observe_step)
+            window = Window(self._notes.get("window", {}), self.health.observe_step)
             for step in range(first + 1, self.total_steps + 1):
                 asked = time.perf_counter()
                 loaded = next(loader)
@@ -104,13 +107,17 @@ class Trainer:
                         line = window.take_line()
                         record.write(step, "train", {**line, "epoch": step / len(self.task.batches)})
                         progress.note(f"loss {line['loss']:.4g}  {line['step_seconds']:.3g} s/step")
-                    notes = self._evaluate(step, record) if evaluates else {}
+                    try:
+                        notes = self._evaluate(step, record, stop) if evaluates else {}
+                    except _Postponed:
+                        notes, stopping = {_OWES_EVALUATION: True}, True
                     # Weights that give non-finite steps must not push the good checkpoints out.
                     worthwhile = (saves or record.improves(notes)) and not self.health.diverging
                     if worthwhile or stopping or step == self.total_steps:
                         record.save(self.state, notes | {"window": dict(window.sums)})
                 if stopping:
-                    return
+                    return False
+        return True
 
     def _due(self, step: int, every: int) -> bool:
         return step == self.total_steps or (every > 0 and step % every == 0)
@@ -123,27 +130,29 @@ class Trainer:
             self.health.limit_broken(broken)
         return any(stopping for stopping, _ in news)
 
-    def _evaluate(self, step: int, record: journal.Journal) -> dict[str, Any]:
+    def _evaluate(self, step: int, record: journal.Journal, stop: StopRequest) -> dict[str, Any]:
         """Scores every dev set, and returns the first one's `metrics` and `score`."""
-        scorer, results = self.task.scorer, []
-        for name, dev in self.dev_sets.items():
-            metrics, samples, broken = self.evaluator(self.state.weights, dev)
+
+        def heed_stop() -> None:
+            if any(cluster.gather(bool(stop))):
+                raise _Postponed
+
+        scorer = self.task.scorer
+        results = {name: self.evaluator(self.state.weights, dev, heed_stop) for name, dev in self.dev_sets.items()}
+        for name, (metrics, samples, broken) in results.items():
             self._report_broken(broken)
             record.write(step, "eval", metrics, name)
             log.info("\n".join([f"eval at step {step:,} on {name}: {scorer.headline(metrics)}", *samples]))
-            results.append(metrics)
-        self.health.observe_evaluation(scorer.collapse(results[0]), last=step == self.total_steps)
-        return {
-            "metrics": results[0],
-            "score": results[0][scorer.goal] * (1 if scorer.higher_is_better else -1),
-        }
+        metrics = next(iter(results.values())).metrics
+        self.health.observe_evaluation(scorer.collapse(metrics), last=step == self.total_steps)
+        return {"metrics": metrics, "score": metrics[scorer.goal] * (1 if scorer.higher_is_better else -1)}
 
     def _report_broken(self, faults: list[BadFile]) -> None:
         if self.health.report_broken(faults):
             self.workdir.write_report(self.task.findings)
 
-    def _first_state(self, shapes: State) -> tuple[State, dict[str, float]]:
-        """The leader makes it or reads it, and hands it to the rest."""
+    def _first_state(self, shapes: State) -> tuple[State, dict[str, Any]]:
+        """The leader makes it, or reads it with its notes, and hands it to the rest."""
         notes: dict[str, Any] = {}
         if not cluster.is_leader():
             state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
@@ -155,17 +164,18 @@ class Trainer:
             if source := self.config.init_from_pretrained_model:
                 weights = self.task.warm_start(weights, source)
             state = jax.device_get(jax.jit(lambda weights: initial_state(weights, self.optimizer))(weights))
-        sums = cluster.from_leader(lambda: notes.get("window", {}))  # It also waits, however long the leader takes.
-        return sharding.replicate(sharding.from_leader(state), self.devices), sums
+        notes = cluster.from_leader(lambda: notes)  # It also waits, however long the leader takes.
+        return sharding.replicate(sharding.from_leader(state), self.devices), notes
 
     def _summary(self, hardware: Hardware) -> list[str]:
-        config = self.config
+        config, rows = self.config, self.task.sizing.rows
+        evenly = f", cut to {rows} so that this set's batches are even" if rows < config.batch_size else ""
         return [
             f"Devices: {hardware}",
             *self.task.summary,
             *self.task.findings.summary(),
             f"Model: {config.model.name}, {self.network.size:,} parameters",
-            f"Global batch: {config.batch_size}",
+            f"Global batch: {config.batch_size}{evenly}",
             f"Length: {count(self.total_steps, 'step')}, {self.total_steps / len(self.task.batches):.3g} epochs",
             f"Workdir: {config.workdir}",
         ]

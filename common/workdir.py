@@ -54,6 +54,11 @@ class Workdir:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
+    @property
+    def has_other_examples(self) -> bool:
+        """Whether the run goes on with other data, as --allow_config_change lets it."""
+        return bool(self.stored) and self.stored["examples"] != self.examples.digest
+
     def check_same_run(self, assets: dict[str, Any], total_steps: int) -> None:
         """The part of the guard that has to wait until the data is read."""
         if not self.stored:
@@ -69,6 +74,7 @@ class Workdir:
 
     @cluster.leader_only
     def write_report(self, findings: Findings) -> None:
+        self.lock.check(look=True)
         storage.write_file(self.path / DATA_REPORT, _encode(findings.to_json()))
 
     @cluster.leader_only
@@ -76,12 +82,8 @@ class Workdir:
         if contents := self.examples.contents():
             storage.write_file(self.path / EXAMPLES, contents)
         storage.write_file(self.path / MODEL, _encode({"format": FORMAT, "examples": self.examples.digest, **facts}))
-        storage.write_file(
-            self.path / CONFIG,
-            _encode(
-                {**self._config.to_dict(), "versions": {"python": platform.python_version(), **package_versions()}}
-            ),
-        )
+        versions = {"python": platform.python_version(), **package_versions()}
+        storage.write_file(self.path / CONFIG, _encode({**self._config.to_dict(), "versions": versions}))
 
     def _open(self, cleanup: contextlib.ExitStack) -> dict[str, Any]:
         """The contents of model.json if there is a run to resume, and otherwise nothing."""
@@ -136,10 +138,15 @@ def read_model_file(workdir: storage.AnyPath) -> dict[str, Any]:
 
 def _make_folder(path: Path, cleanup: contextlib.ExitStack) -> None:
     """A refused run takes away the empty folder that it made."""
+
+    def remove_if_empty() -> None:
+        with contextlib.suppress(OSError):
+            path.rmdir()
+
     try:
         if not path.is_dir():
             path.mkdir(parents=True, exist_ok=True)
-            cleanup.callback(lambda: any(path.iterdir()) or path.rmdir())
+            cleanup.callback(remove_if_empty)
     except OSError as error:
         raise Refusal(f"can't make the folder {path}: {error.strerror}. Choose another --workdir.") from error
 

@@ -1,5 +1,6 @@
 """Writes each record to `metrics.jsonl` and to TensorBoard."""
 
+import contextlib
 import json
 import math
 import socket
@@ -11,22 +12,24 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
-from common.storage import AnyPath, Log
+from common.storage import AnyPath, Log, reading
 
 METRICS = "metrics.jsonl"
 
 
 class Writers:
     """Opening at `step` drops what an earlier job wrote after it, since those steps run again.
+    If that step's evaluation is still `owed`, any part of it goes too.
 
     Events are written here and not by tensorboardX's SummaryWriter, whose thread dies on a full
     disk and then blocks the loop for good.
     """
 
-    def __init__(self, workdir: AnyPath, step: int) -> None:
+    def __init__(self, workdir: AnyPath, step: int, owed: bool = False) -> None:
         path = workdir / METRICS
-        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        self._metrics = Log(path, b"".join(line for line in lines if _step_of(line) <= step))
+        with reading(path):
+            lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+        self._metrics = Log(path, b"".join(line for line in lines if _place(line) <= (step, not owed)))
         restart = SessionLog(status=SessionLog.START)  # TensorBoard forgets events from its step on.
         self._events = Log(
             workdir / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}",
@@ -55,9 +58,10 @@ def _record(**fields: Any) -> bytes:
     return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
 
 
-def _step_of(line: bytes) -> float:
-    """Infinite for the half line that a killed job leaves."""
-    try:
-        return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
-    except (ValueError, KeyError, TypeError):
-        return math.inf
+def _place(line: bytes) -> tuple[float, bool]:
+    """Its step, and whether it is an evaluation. The half line that a killed job leaves comes last."""
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        if line.endswith(b"\n"):
+            record = json.loads(line)
+            return float(record["step"]), record["split"] == "eval"
+    return math.inf, False

@@ -54,7 +54,7 @@ class TrainingBatches:
         height, width = np.median([(sample.height, sample.width) for sample in samples], axis=0)
         side = augment["crop_size"]
         self.crop = (side, side) if side else (min(int(height), _USUAL_CROP), min(int(width), _USUAL_CROP))
-        self.largest = padding.row(self.crop)
+        self.rows, self.largest = sampling.largest_batch(len(samples), batch_size), padding.row(self.crop)
         self._padding = padding
         # The image-pooling branch gives BatchNorm one value an image, so a group needs two.
         self.most_micro_batches = max(len(samples) // len(self) // 2, 1)
@@ -65,7 +65,7 @@ class TrainingBatches:
 
     def plan(self, index: int) -> Plan:
         epoch, place = divmod(index, len(self))
-        return Plan([self._samples[n] for n in self._epoch(epoch)[place]], self._batch_size, self.largest)
+        return Plan([self._samples[n] for n in self._epoch(epoch)[place]], self.rows, self.largest)
 
     def load(self, item: Sample, rng: np.random.Generator) -> Row:
         image, mask = augment(*self._read(item), self.crop, rng, **self._changes)

@@ -56,7 +56,7 @@ class Segmenter:
         batches = EvaluationBatches(data.samples, data.read, self._padding, len(self._hardware.devices))
         with Progress("batch", len(batches)) as progress:
             result = Evaluator(self._network, SceneScorer(self.labels), self._hardware)(
-                self._weights, batches, progress
+                self._weights, batches, progress.advance
             )
         data.findings.problems += [Finding(fault.file, fault.kind, fault.reason) for fault in result.broken]
         return result, data.findings

@@ -45,6 +45,7 @@ class Points:
 
     def __init__(self, size, rows, seed=None, broken=(), poisoned=()):
         self.size, self.rows, self.seed, self.broken, self.poisoned = size, rows, seed, broken, poisoned
+        self.most_micro_batches = rows // 2
 
     def __len__(self):
         return sampling.batch_count(self.size, self.rows)
@@ -54,6 +55,15 @@ class Points:
         order = sampling.epoch_examples([self.size], (), self.seed or 0, epoch)
         items = [Point(f"point{n}.txt", int(n)) for n in sampling.deal(order, self.rows)[place]]
         return Plan(items, self.rows, self.largest)
+
+    def shrink(self, row, scale):
+        return row
+
+    def describe(self, row):
+        return "one point"
+
+    def flag(self, row):
+        return "--smaller"
 
     def load(self, item, rng):
         if item.number in self.broken:
@@ -130,11 +140,7 @@ class train:
 def one_step(task, config, devices, index=0, dtype=jnp.float32):
     """(report, gradients, new state) of the real train step on batch `index`."""
     config.optimizer.update(name="sgd", clip_norm=0.0, weight_decay=0.0)  # Its trace is then the gradient.
-    network, optimizer, devices = (
-        Network(task.build_model),
-        optim.make_optimizer(config, 10),
-        jax.devices()[:devices],
-    )
+    network, optimizer, devices = Network(task.build_model), optim.make_optimizer(config, 10), jax.devices()[:devices]
     step = sharding.parallel_step(
         make_train_step(network, task.loss, optimizer, config.seed, dtype, config.remat), devices
     )

@@ -28,10 +28,7 @@ class BasicBlock(nnx.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, dilations: tuple[int, int], *, rngs: nnx.Rngs) -> None:
         self.conv1, self.bn1 = Conv(inputs, outputs, 3, stride, dilations[0], rngs=rngs), BatchNorm(outputs)
         # A scale of zero starts each block as the identity, which trains faster from scratch.
-        self.conv2, self.bn2 = (
-            Conv(outputs, outputs, 3, 1, dilations[1], rngs=rngs),
-            BatchNorm(outputs, scale=0.0),
-        )
+        self.conv2, self.bn2 = Conv(outputs, outputs, 3, 1, dilations[1], rngs=rngs), BatchNorm(outputs, scale=0.0)
         self.downsample = Shortcut(inputs, outputs, stride, rngs=rngs) if inputs != outputs else None
 
     def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:

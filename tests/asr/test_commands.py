@@ -215,6 +215,6 @@ def test_a_clip_that_cannot_fit_is_refused_with_a_duration_that_does(keel, tmp_p
     flags = *TINY, f"--train_manifest={clips}", f"--dev_manifest={demo.DEV}", f"--workdir={tmp_path / 'run'}"
     flags += "--batch_size=1", "--devices=0", "--memory_limit=12MiB", "--dry_run"
     refusal = keel(train, *flags, status=2).err
-    assert re.search(r"44\.\d s needs [\d.]+ MiB a device .* there is 12 MiB \(--memory_limit\)", refusal)
+    assert re.search(r"44\.\d s needs [\d.]+ MiB a device, and there is 12 MiB \(--memory_limit\)", refusal)
     keel(train, *flags, re.search(r"--max_duration=[\d.]*\d", refusal)[0])
     assert "weights, gradients and optimiser state alone" in keel(train, *flags, "--memory_limit=100KiB", status=2).err

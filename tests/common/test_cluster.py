@@ -1,5 +1,6 @@
 """Two real processes on loopback, each with two devices."""
 
+import json
 import os
 import signal
 import subprocess
@@ -20,23 +21,15 @@ LONG = "--total_step=100000", "--config.eval_every=0", "--config.checkpoint_ever
 def start(tmp_path):
     started = []
 
-    def start(*flags, own=((), ()), env=None):
+    def start(*flags, own=((), ()), env=None, stderr=subprocess.STDOUT):
         """`env(rank)` makes them a scheduler's tasks. Without it they are given the cluster's flags."""
         address = f"127.0.0.1:{free_port()}"
         for rank, extra in enumerate(own):
             by_flags = [f"--coordinator_address={address}", "--num_processes=2", f"--process_id={rank}"]
-            command = [
-                sys.executable,
-                "-m",
-                "tests.toy",
-                f"--workdir={tmp_path / 'job'}",
-                "--platform=cpu",
-                *flags,
-                *extra,
-            ]
+            command = [sys.executable, "-m", "tests.toy", f"--workdir={tmp_path / 'job'}", "--platform=cpu", *flags]
             variables = os.environ | {"JAX_NUM_CPU_DEVICES": "2"} | (env(rank) if env else {})
-            options = dict(cwd=ROOT, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-            started.append(subprocess.Popen(command + ([] if env else by_flags), **options))
+            options = dict(cwd=ROOT, env=variables, stdout=subprocess.PIPE, stderr=stderr, text=True)
+            started.append(subprocess.Popen([*command, *extra, *([] if env else by_flags)], **options))
         return started[-len(own) :]
 
     yield start
@@ -104,7 +97,7 @@ def test_the_death_of_either_ends_the_other_with_a_message(start, tmp_path, vict
 )
 def test_a_refusal_on_one_ends_both_with_its_reason(start, flag, message):
     for log in finish(start(own=((), (flag,))), 2, 2):
-        assert message in log and "Traceback" not in log
+        assert message in log and log.count("error:") == 1 and "Traceback" not in log
 
 
 def test_a_process_that_never_comes_is_named(start):
@@ -117,15 +110,23 @@ def test_the_processes_split_a_scan_and_each_gets_all_of_it(tmp_path):
         import sys
         from common import cluster, errors, scan, schedulers
         rank = int(sys.argv[1])
-        cluster.join(schedulers.Membership("test", rank, 3, sys.argv[2]), 60)
+        cluster.join(schedulers.Membership("test", rank, 3, sys.argv[2]), 60, print)
         def probe(name):
             if name == "e":
                 raise errors.BadFile(name, "bad", "it is bad.")
             return f"{name}{rank}"
-        print(*scan.scan(list("abcde"), probe, files=lambda _: [], cache_name="split", label=""))
-        cluster.leave(0, "")
+        results = scan.scan(list("abcde"), probe, files=lambda _: [], cache_name="split", label="")
+        with cluster.leaving(0, ""):
+            print(*results)
     """
     address = f"127.0.0.1:{free_port()}"
     options = dict(cwd=ROOT, stdout=subprocess.PIPE, text=True)
     processes = [subprocess.Popen([sys.executable, "-c", code, str(rank), address], **options) for rank in range(3)]
     assert finish(processes, 0, 0, 0) == ["a0 b1 c2 d0 e: it is bad.\n"] * 3
+
+
+def test_standard_output_holds_only_the_leaders_json(start):
+    leader, follower = finish(start("--json", stderr=subprocess.DEVNULL), 0, 0)
+    assert json.loads(leader)["step"] == 12 and follower == ""
+    leader, _ = finish(start("--json", own=((), ("--config.sed=1",)), stderr=subprocess.DEVNULL), 2, 2)
+    assert "config.seed" in json.loads(leader)["error"]

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import signal
 import threading
 
 import fsspec
@@ -11,18 +12,16 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from common import stored
+from common import memory, stored
+from common.checkpoint import Checkpoints
 from common.errors import Refusal
 from tests import toy
 from tests.toy import last_weights, on_step, saved_steps
 
 
 def flip_a_bit(checkpoint):
-    largest = max(
-        (path for path in (checkpoint / "weights").rglob("*") if path.is_file() and "d" in path.parts[-2:]),
-        key=lambda p: p.stat().st_size,
-    )
-    for path in (checkpoint / "weights").rglob(largest.name):
+    """In every file that holds arrays, since not all of them are read."""
+    for path in (checkpoint / "weights").rglob("d/*"):
         data = bytearray(path.read_bytes())
         data[len(data) // 2] ^= 1
         path.write_bytes(data)
@@ -121,8 +120,9 @@ def test_a_bucket_works_as_a_workdir(keel, toy_train, tmp_path):
     toy_train(name="unbroken")
     bucket = f"memory:/{tmp_path}/run"
     flags = f"--workdir={bucket}", "--config.keep_checkpoints=2"
+    fsspec.filesystem("memory").pipe(f"{tmp_path}/run/checkpoints/1/weights/half-uploaded", b"")
     keel(toy.train, *flags, "--max_minutes=1e-9", status=75)
-    fsspec.filesystem("memory").pipe(f"{tmp_path}/run/checkpoints/3/weights/half-uploaded", b"")
+    fsspec.filesystem("memory").pipe(f"{tmp_path}/run/checkpoints/4/weights/half-uploaded", b"")
     assert "Resuming from step 1" in keel(toy.train, *flags).err
     np.testing.assert_equal(last_weights(bucket), last_weights(tmp_path / "unbroken"))
     fsspec.filesystem("memory").get(f"{tmp_path}/run", f"{tmp_path}/copy", recursive=True)
@@ -138,3 +138,45 @@ def test_memory_that_runs_out_all_the_same_is_explained(toy_train, tmp_path, mon
     ran = toy_train(status=2)
     assert "memory ran out, though a step was sized at about" in ran.err and "--memory_limit=" in ran.err
     assert saved_steps(tmp_path / "run") == [4]
+
+
+@pytest.mark.parametrize("step", [4, 12])
+def test_a_signal_cuts_an_evaluation_short_and_the_next_job_makes_it_up(toy_train, tmp_path, monkeypatch, step):
+    expected, score, scored = toy_train("--json", name="unbroken").json, toy.Scorer.score, []
+
+    def signal_on_the_way(self, *example):
+        scored.append(example)
+        if len(scored) == 11 * (step // 4 - 1) + 1:
+            signal.raise_signal(signal.SIGTERM)
+        return score(self, *example)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(toy.Scorer, "score", signal_on_the_way)
+        assert toy_train("--json", status=75).json["step"] == step
+    assert len(scored) % 11 and saved_steps(tmp_path / "run")[-1] == step
+    assert toy_train("--json").json == expected | {"workdir": str(tmp_path / "run")}
+    assert toy.untimed_lines(tmp_path / "run") == toy.untimed_lines(tmp_path / "unbroken")
+    assert "score" in Checkpoints(tmp_path / "run").notes(step)
+
+
+def test_a_fault_of_the_disk_is_not_taken_for_damage(toy_train, tmp_path, monkeypatch):
+    toy_train()
+
+    def fail(*_, **__):
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    monkeypatch.setattr(ocp.Checkpointer, "restore", fail)
+    assert "Stale file handle" in toy_train(status=2).err and saved_steps(tmp_path / "run") == [4, 8, 12]
+
+
+def test_a_step_that_the_compiler_gives_up_on_is_made_to_fit(toy_train, monkeypatch):
+    sizes, calls = memory.step_bytes, iter(range(99))
+
+    def exhaust_twice(compiled):
+        if next(calls) < 2:
+            raise RuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm.")
+        return sizes(compiled)
+
+    monkeypatch.setattr(memory, "step_bytes", exhaust_twice)
+    plan = toy_train("--dry_run", "--json", "--devices=0").json["memory"]
+    assert plan["remat"] and plan["micro_batches"] > 1

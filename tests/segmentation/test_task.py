@@ -1,6 +1,7 @@
 """The real train and evaluation steps, and the commands, on a few small scenes."""
 
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -60,15 +61,8 @@ def config(scenes):
 @pytest.fixture(scope="module")
 def run(keel, scenes, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("run")
-    keel(
-        train,
-        *FLAGS,
-        f"--dataset_path={scenes}",
-        "--num_classes=3",
-        "--total_step=40",
-        "--learning_rate=0.01",
-        f"--workdir={workdir}",
-    )
+    flags = f"--dataset_path={scenes}", "--num_classes=3", "--total_step=40", "--learning_rate=0.01"
+    keel(train, *FLAGS, *flags, f"--workdir={workdir}")
     return workdir
 
 
@@ -187,3 +181,11 @@ def test_the_accelerators_step_lowers_in_bfloat16_with_remat_and_accumulation(co
     batch = assemble(task.batches, 0, devices, micro_batches=2).batch
     exported = jax.export.export(jax.jit(step), platforms=[platform])(state, batch)
     assert "bf16" in exported.mlir_module() and not any(out.dtype == jnp.bfloat16 for out in exported.out_avals)
+
+
+def test_a_crop_that_cannot_fit_is_refused_with_one_that_does(keel, scenes, tmp_path):
+    flags = *FLAGS[2:], f"--dataset_path={scenes}", f"--workdir={tmp_path}", "--devices=0", "--dry_run"
+    flags += "--batch_size=2", "--config.remat", "--memory_limit=400MiB"
+    refusal = keel(train, *flags, "--train_crop_size=1024", status=2).err
+    assert re.search(r"1024 x 1024 pixels needs .* there is 400 MiB \(--memory_limit\)", refusal)
+    keel(train, *flags, re.search(r"--train_crop_size=\d+", refusal)[0])

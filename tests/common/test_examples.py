@@ -1,0 +1,46 @@
+"""What a resumed run makes of the examples that it finds."""
+
+import dataclasses
+import gzip
+
+import pytest
+
+from common.errors import BadFile
+from common.examples import ExampleIndex
+
+
+@dataclasses.dataclass
+class Letter:
+    file: str
+
+    @property
+    def identity(self):
+        return self.file.upper()
+
+
+def settle(index, train, dev, broken=""):
+    def load(letter):
+        if letter.file in broken:
+            raise BadFile(letter.file, "missing file", "it is gone.")
+
+    sets = index.settle({"train": list(map(Letter, train)), "dev": list(map(Letter, dev))}, load)
+    return ["".join(letter.file for letter in letters) for letters in sets.values()]
+
+
+@pytest.mark.parametrize(
+    ("train", "dev", "broken", "change"),
+    [
+        ("cba", "d", "", ""),
+        ("ad", "c", "b", ""),
+        ("ac", "d", "", "no longer used; first: b"),
+        ("abce", "d", "", "1 example new or changed; first: e"),
+        ("ab", "cd", "", "another set"),
+        ("abcc", "d", "", "another number of times"),
+    ],
+)
+def test_only_what_the_user_changed_is_a_change(train, dev, broken, change):
+    first, changes = ExampleIndex(), []
+    settle(first, "abc", "d")
+    second = ExampleIndex(first.digest, lambda: gzip.decompress(first.contents()).decode(), changes.extend)
+    assert settle(second, train, dev, broken) == ([train, dev] if change else ["abc", "d"])
+    assert len(changes) == bool(change) and change in "".join(changes)
