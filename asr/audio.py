@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import io
 import os
+import signal
 import stat
 import subprocess
 from collections.abc import Iterator
@@ -116,16 +117,21 @@ def _bytes(clip: Clip) -> BinaryIO:
 
 
 def _output(command: str) -> bytes:
-    try:
-        done = subprocess.run(
-            command, shell=True, stdin=subprocess.DEVNULL, capture_output=True, timeout=_COMMAND_SECONDS
-        )
-    except subprocess.TimeoutExpired as error:
-        raise BadFile(command, "failed command", f"it ran for over {_COMMAND_SECONDS} s.") from error
-    if done.returncode:
-        said = " ".join(done.stderr[-200:].decode(errors="replace").split())
-        raise BadFile(command, "failed command", f"it exited with status {done.returncode}: {said}")
-    return done.stdout
+    # In a session of its own, a signal that asks the job to save and stop does not fail the clip.
+    pipe, nothing = subprocess.PIPE, subprocess.DEVNULL
+    with subprocess.Popen(command, shell=True, stdin=nothing, stdout=pipe, stderr=pipe, start_new_session=True) as run:
+        try:
+            output, errors = run.communicate(timeout=_COMMAND_SECONDS)
+        except subprocess.TimeoutExpired as error:
+            raise BadFile(command, "failed command", f"it ran for over {_COMMAND_SECONDS} s.") from error
+        finally:
+            if run.returncode is None:
+                os.killpg(run.pid, signal.SIGKILL)  # The whole pipeline, not just its shell.
+    if run.returncode or not output:  # A pipeline's status is only that of its last program.
+        outcome = f"exited with status {run.returncode}" if run.returncode else "printed no audio"
+        said = " ".join(errors[-200:].decode(errors="replace").split())
+        raise BadFile(command, "failed command", f"it {outcome}: {said or 'it gave no reason.'}")
+    return output
 
 
 def _expect_end(file: BinaryIO, clip: Clip) -> None:

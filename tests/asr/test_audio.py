@@ -1,4 +1,6 @@
 import io
+import os
+import sys
 import tarfile
 import wave
 from concurrent.futures import ThreadPoolExecutor
@@ -170,3 +172,18 @@ def test_tar_members_are_read_in_place_until_the_archive_is_cut(tmp_path):
     assert fault(Clip(f"tar:{archive}#{long_name}")) == "truncated audio"
     write_tar(archive, {"a.wav": encoded(chirp(16000))}, "w:gz")
     assert fault(Clip(f"tar:{archive}#a.wav")) == "unreadable archive"
+
+
+def test_a_command_is_outside_the_jobs_process_group():
+    command = f"{sys.executable} -c 'import os; exit(3 + (os.getpgrp() != {os.getpgrp()}))'"
+    with pytest.raises(BadFile, match="status 4"):
+        measure(Clip(command, command=True))
+
+
+@pytest.mark.parametrize(
+    ("command", "message"), [("echo lost >&2 | cat", "printed no audio: lost"), ("sleep 60 | cat", "ran for over")]
+)
+def test_a_pipeline_that_fails_says_why(monkeypatch, command, message):
+    monkeypatch.setattr("asr.audio._COMMAND_SECONDS", 1)
+    with pytest.raises(BadFile, match=message):
+        measure(Clip(command, command=True))
