@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -32,7 +33,7 @@ def read(folder: Path, data_root: str, allow_commands: bool) -> Iterator[Utteran
         found = Utterance(key, text, speaker=speaker, where=where)
         if segmented and key not in segments:
             return found.failed("no audio", f"{folder / 'segments'} has no line for {key}.")
-        recording, *times = (segments[key].value.split() or [""]) if segmented else [key]
+        recording, *times = (_id(segments[key].value).split() or [""]) if segmented else [key]
         if recording not in recordings:
             return found.failed("no audio", f"{folder / 'wav.scp'} has no line for {recording}.")
         name = recordings[recording].value
@@ -52,12 +53,12 @@ def read(folder: Path, data_root: str, allow_commands: bool) -> Iterator[Utteran
             return found.failed("bad time", str(error))
         return found
 
-    untranscribed = dict.fromkeys(segments if segmented else recordings)
+    untranscribed = dict(segments if segmented else recordings)
     for key, entry in _entries(folder / "text"):
         untranscribed.pop(key, None)
         yield utterance(key, *entry)
-    for key in untranscribed:
-        yield utterance(key, "", "").failed("no transcript", f"{folder / 'text'} has no line for {key}.")
+    for key, entry in untranscribed.items():
+        yield utterance(key, "", entry.where).failed("no transcript", f"{folder / 'text'} has no line for {key}.")
 
 
 def _segment(utterance: Utterance, times: list[str]) -> Utterance:
@@ -77,7 +78,12 @@ def _entries(path: Path) -> Iterator[tuple[str, _Entry]]:
     seen: dict[str, _Entry] = {}
     for number, line in read_lines(path):
         key, *rest = line.strip().split(maxsplit=1)
-        entry = _Entry("".join(rest), f"{path}:{number}")
+        key, entry = _id(key), _Entry("".join(rest), f"{path}:{number}")
         if (first := seen.setdefault(key, entry)).value != entry.value:
             raise Refusal(f"{entry.where} and {first.where} give {key} different values. Remove one.")
         yield key, entry
+
+
+def _id(name: str) -> str:
+    """Ids made from a Mac's file names are NFD, and those that were typed are NFC."""
+    return unicodedata.normalize("NFC", name)

@@ -17,11 +17,11 @@ NAMES = {
     role: names.split()
     for role, names in {
         "audio": "audio_filepath wav_filename wav audio file_name path audio_path audio_file wav_path "
-        "filename file_path filepath file key",
+        "filename file_path filepath file feat key",
         "text": "text txt sentence transcript transcription normalized_text",
         "duration": "duration",
-        "start": "offset start start_time",
-        "end": "end end_time",
+        "start": "offset start start_time begin begin_time",
+        "end": "end end_time stop stop_time",
         "speaker": "speaker speaker_id client_id spk spk_id",
     }.items()
 }

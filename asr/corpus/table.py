@@ -50,10 +50,12 @@ def _layout(path: Path, top: list[tuple[int, str]]) -> tuple[str, list[str], int
             if twice := [name for name in found.values() if names.count(plain_name(name)) > 1]:
                 raise Refusal(f"{path}:{number} has two columns named {twice[0].strip()}. Rename one.")
             return delimiter, header, index + 1
-    number, line = top[0]
-    for delimiter in _DELIMITERS:
+    # A title has one cell. A line with more may be a header that puts something else in the second column.
+    titles = len(list(itertools.takewhile(lambda numbered: _is_title(numbered[1]), top)))
+    for (_, line), delimiter in itertools.product(top[titles : titles + 1], _DELIMITERS):
         if len(cells := _cells(line, delimiter)) == 2 and is_audio_name(cells[0].strip()):
-            return delimiter, ["audio", "text"], 0
+            return delimiter, ["audio", "text"], titles
+    number, line = top[0]
     if line.count("|") == 2 and (path.parent / "wavs").is_dir():  # LJSpeech.
         return "|", ["audio", "as_printed", "text"], 0
     raise Refusal(
@@ -61,6 +63,10 @@ def _layout(path: Path, top: list[tuple[int, str]]) -> tuple[str, list[str], int
         f"column ({', '.join(NAMES['audio'][:6])}) and a text column ({', '.join(NAMES['text'][:5])}).\n"
         f"  Line {number} is: {line[:120]!r}\n  If it is a table, add such a header or rename its columns."
     )
+
+
+def _is_title(line: str) -> bool:
+    return not _AUDIO_CELL.search(line) and set(line.rstrip(_DELIMITERS)).isdisjoint(_DELIMITERS)
 
 
 def _rows(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[tuple[int, str]]:

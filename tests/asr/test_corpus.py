@@ -175,3 +175,15 @@ def test_tables_without_a_header(tmp_path):
 def test_what_is_unclear_is_refused_with_the_cause(folder, content, message):
     with pytest.raises(Refusal, match=message):
         read(folder, content)
+
+
+@pytest.mark.parametrize("times", ["start,stop", "begin,end", "begin_time,end_time", "start_time,stop_time"])
+def test_each_name_for_a_segments_ends_selects_it(folder, times):
+    [utterance] = read(folder, f"feat,text,{times}\na.wav,hi,0.5,2")
+    assert utterance.clip == Clip(str(folder / "a.wav"), 0.5, 1.5)
+
+
+def test_pairs_may_follow_a_title_but_not_an_unknown_header(folder):
+    assert pairs(read(folder, "My corpus,\na.wav,hi\nb.wav,yo")) == [("a.wav", "hi"), ("b.wav", "yo")]
+    with pytest.raises(Refusal, match="no header"):
+        read(folder, "clip,speaker\na.wav,ann")

@@ -116,3 +116,10 @@ def test_published_corpora(real_data, manifest, size, speakers, text):
     assert (len(got), len({u.speaker for u in got})) == (size, speakers)
     assert not any(u.fault for u in got) and text in (None, got[0].text.strip())
     assert len(got[-1].read(16000)) > 8000
+
+
+def test_kaldi_ids_pair_across_unicode_forms(tmp_path):
+    files = {"wav.scp": "\xe9 a.wav", "segments": "e\u03011 e\u0301 1 3", "text": "\xe91 hi"}
+    for name, content in files.items():
+        (tmp_path / name).write_text(content, encoding="utf-8")
+    assert [(u.text, u.offset, u.length, u.fault) for u in read_corpus(str(tmp_path))] == [("hi", 1, 2, None)]
