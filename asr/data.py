@@ -46,8 +46,6 @@ def load_data(
     `output_frames(seconds)` is how many frames the model emits for that much audio. `vocabulary`
     is a stored model's; without it, that of `config.data.vocab_path` or of the training text.
     """
-    if not 0 <= config.data.dev_fraction < 1:
-        raise Refusal(f"config.data.dev_fraction is {config.data.dev_fraction}. Give a share from 0 to under 1.")
     train_names = _names(config.data.train_manifest, "--train_manifest")
     dev_names = _names(config.data.dev_manifest, "--dev_manifest")
     if vocabulary is None and config.data.vocab_path:

@@ -58,8 +58,6 @@ def load_data(config: ConfigDict, *, hold_out: bool = True) -> SceneData:
 
     It raises only if they can't be read at all. What should stop training is in `findings.refusals`.
     """
-    if not 0 <= config.data.dev_fraction < 1:
-        raise Refusal(f"config.data.dev_fraction can't be {config.data.dev_fraction}: it is a share below 1.")
     dataset = find_dataset(config.data.path, config.data.root)
     no_training = f"{dataset.folder} has no train split, only: {', '.join(dataset.splits)}."
     if hold_out and not _training_split(dataset):

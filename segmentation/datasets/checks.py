@@ -12,6 +12,7 @@ from segmentation.images import is_colour, show_value
 from segmentation.labels import UNKNOWN, VOID, Labels
 
 _SHOWN = 4  # Values or names in one message.
+_MOST_CLASSES = 100  # In one mask. The busiest scenes of ADE20K have about 30.
 _TRAINING_FLAG, _SCORING_FLAG = "--config.data.label_map", "--label_map"
 
 
@@ -28,6 +29,9 @@ def check_labels(pairs: list[Pair], labels: Labels, findings: Findings, *, train
             _warn(findings, pair, "all-ignored mask", "every pixel is ignored, so it counts for nothing.")
         elif pair.lossy and not labels.by_colour:
             _warn(findings, pair, "JPEG mask", "JPEG changes labels along edges. Export it again as a PNG.")
+        elif (present := len(np.unique(classes))) > _MOST_CLASSES:
+            reason = f"it has {present} labels, as a grey photograph would. In a pair, the image comes first."
+            _warn(findings, pair, "mask like a photograph", reason)
     flag = _TRAINING_FLAG if training else _SCORING_FLAG
     if stray:
         first, values = next(iter(stray.items()))

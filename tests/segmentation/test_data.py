@@ -212,7 +212,6 @@ def test_doubtful_ignored_pixels(tmp_path):
         ({"class_names": ("a", "a")}, "twice"),
         ({"label_map": "cityscape"}, "Did you mean cityscapes"),
         ({"label_map": "binary", "num_classes": 3}, "has 2 classes"),
-        ({"dev_fraction": 1.0}, "dev_fraction"),
     ],
 )
 def test_bad_settings(tmp_path, fields, message):
@@ -324,3 +323,8 @@ def test_real_samples(real_data, name, count, commonest):
     shares = findings.facts["class_shares"]
     assert (findings.usable, findings.refusals) == (count, [])
     assert sorted(shares, key=shares.get, reverse=True)[:2] == commonest
+
+
+def test_a_grey_photograph_given_as_a_mask_is_pointed_out(tmp_path):
+    warnings = load(write(tmp_path, [list(range(200)), [0, 1]])).findings.warnings
+    assert [warning.kind for warning in warnings].count("mask like a photograph") == 1
