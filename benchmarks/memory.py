@@ -7,7 +7,6 @@ Linux, it is the growth of the resident set during the steps, plus the state tha
 It fails if an estimate is more than 20% off.
 """
 
-import ctypes
 import multiprocessing
 import re
 import sys
@@ -46,7 +45,7 @@ def measure(task_name: str, fields: dict[str, Any]) -> dict[str, Any]:
 
     from asr import demo
     from asr.task import SpeechTask
-    from common import batches, devices, memory
+    from common import allocator, batches, devices, memory
     from common.trainer import Trainer
     from common.workdir import Workdir
     from segmentation.demo import make_demo
@@ -64,7 +63,7 @@ def measure(task_name: str, fields: dict[str, Any]) -> dict[str, Any]:
         trainer = Trainer(task, config, hardware, workdir)
         layout = hardware.devices, trainer.memory.plan.micro_batches
         batches.assemble(task.batches, 0, *layout)  # Loads the readers' libraries.
-        ctypes.CDLL("libc.so.6").malloc_trim(0)  # Or the steps would reuse what the compiler freed.
+        allocator.release_freed_memory()  # Or the steps would reuse what the compiler freed.
         before = resident("VmRSS") - memory.tree_bytes(trainer.state)
         Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
         with batches.stream(task.batches, range(STEPS), *layout, **config.loader) as loader:

@@ -90,7 +90,8 @@ def failure(status: int, message: str) -> Outcome:
 
 def show(outcome: Outcome, as_json: bool) -> None:
     if cluster.is_leader() and (text := _as_json(outcome.data) if as_json else outcome.text):
-        print(text, flush=True)
+        encoding = sys.stdout.encoding or "utf-8"  # A file's name may not be in it.
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     if outcome.error:
         log.error(outcome.error)
 

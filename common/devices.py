@@ -42,6 +42,7 @@ def start(platform: str = "auto", precision: str = "auto", chosen: Sequence[int]
     if platform == "cpu":
         # JAX's CUDA plugin would otherwise wake the driver as it loads, to check its versions.
         os.environ.update(CUDA_VISIBLE_DEVICES="", JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")
+        jax.config.update("jax_cpu_enable_async_dispatch", False)  # See `allocator`.
     elif platform == "gpu":
         # Picking before JAX starts keeps it from reserving memory on the others.
         visible = machine.visible_gpus()

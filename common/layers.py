@@ -4,6 +4,7 @@ Arrays are channels-last. Weights are float32, and are cast to the input's type 
 """
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -90,6 +91,25 @@ class BatchNorm(nnx.Module):
             running.set_value(running[...] + rate * (measured - running[...]))
         one_value_a_row = math.prod(x.shape[1:-1]) == 1
         return jnp.where(count > 1, y, by_running) if one_value_a_row else y
+
+
+class Repeated(nnx.Module):
+    """Blocks of one shape in sequence. Their weights are stacked, and a scan compiles the block once."""
+
+    def __init__(self, make_block: Callable[[], nnx.Module], count: int) -> None:
+        graphs, states = zip(*(nnx.split(make_block()) for _ in range(count)), strict=True)
+        self.blocks = nnx.merge(graphs[0], jax.tree.map(lambda *leaves: jnp.stack(leaves), *states))
+
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
+        graph, params, stats = nnx.split(self.blocks, nnx.Param, ...)
+
+        def apply(x: jax.Array, weights: tuple) -> tuple[jax.Array, nnx.State]:
+            block = nnx.merge(graph, *weights, copy=True)
+            return block(x, mode), nnx.state(block, nnx.Not(nnx.Param))
+
+        x, stats = jax.lax.scan(apply, x, (params, stats))
+        nnx.update(self.blocks, stats)
+        return x
 
 
 def dropout(x: jax.Array, rate: float, mode: Mode, stream: str) -> jax.Array:

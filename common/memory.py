@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from ml_collections import ConfigDict
 
-from common import cluster, sharding
+from common import allocator, cluster, sharding
 from common.batches import Batch, blank_batch
 from common.capacity import Room, format_size, host_room, parse_size
 from common.console import count, log
@@ -36,6 +36,10 @@ class Fit(NamedTuple):
 
     def __str__(self) -> str:
         return f"about {format_size(self.need)} a device, of {self.room}"
+
+    @property
+    def has_plenty(self) -> bool:
+        return 3 * self.need < self.room.size
 
     def to_json(self) -> dict[str, Any]:
         return self.plan._asdict() | {"need": self.need, "available": self.room.size}
@@ -204,6 +208,7 @@ class Planner:
         return self._state_bytes + self._gradient_bytes + batches
 
     def _room(self) -> Room:
+        allocator.release_freed_memory()  # The compiler leaves much of it.
         local, host = sharding.local(self._devices), host_room()
         on_host = local[0].platform == "cpu"
         # The host also holds the batches read ahead, and a checkpoint's copy of the state with its encoding.

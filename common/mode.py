@@ -1,6 +1,7 @@
 """What a layer needs to know about the pass that it is part of."""
 
 import dataclasses
+import functools
 import zlib
 from typing import Any, Self
 
@@ -8,7 +9,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from common.ops.fence import rematerialised
 
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["real", "key", "row_numbers"],
+    meta_fields=["training", "dtype", "axis", "remat"],
+)
 @dataclasses.dataclass(frozen=True)
 class Mode:
     """`Mode()` is float32 inference on one device. The engine fills in the rest for training."""
@@ -25,7 +33,15 @@ class Mode:
         """`block(*inputs, self)`. When memory is short, its insides are computed again for the gradient."""
         if not self.remat:
             return block(*inputs, self)
-        return nnx.remat(lambda block, *inputs: block(*inputs, self))(block, *inputs)
+        graph, params, stats = nnx.split(block, nnx.Param, ...)
+
+        def apply(params: nnx.State, stats: nnx.State, *inputs: Any) -> tuple[Any, nnx.State]:
+            block = nnx.merge(graph, params, stats, copy=True)
+            return block(*inputs), nnx.state(block, nnx.Not(nnx.Param))
+
+        outputs, stats = rematerialised(apply, params, stats, *inputs, self)
+        nnx.update(block, stats)
+        return outputs
 
     def row_keys(self, stream: str) -> jax.Array:
         """(rows,) random keys that depend on (seed, step, stream, global row), and not on the device."""

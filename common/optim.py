@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
 
@@ -27,13 +28,18 @@ def make_optimizer(config: ConfigDict, total_steps: int) -> Optimizer:
 def _direction(
     name: str, momentum: float, beta2: float, weight_decay: float, clip_norm: float
 ) -> optax.GradientTransformation:
-    clip = optax.clip_by_global_norm(clip_norm) if clip_norm else optax.identity()
+    clip = _clip(clip_norm) if clip_norm else optax.identity()
     decay = optax.add_decayed_weights(weight_decay, mask=_kernels)
     stages = {
         "adamw": dict(moments=optax.scale_by_adam(momentum, beta2), decay=decay),
         "sgd": dict(decay=decay, moments=optax.trace(momentum)),
     }
     return optax.named_chain(("clip", clip), *choose(stages, name, "optimizer.name").items())
+
+
+def _clip(limit: float) -> optax.GradientTransformation:
+    """`optax.clip_by_global_norm` as one multiplication, which XLA folds into the update rather than copy."""
+    return optax.stateless(lambda grads, _: optax.tree.scale(limit / jnp.maximum(optax.tree.norm(grads), limit), grads))
 
 
 def _kernels(params: Arrays) -> dict[str, bool]:

@@ -91,7 +91,7 @@ def _gradients(
     differentiate = jax.grad(objective, has_aux=True)
     if len(batch.real) == 1:
         grads, (sums, stats) = differentiate(*weights, jax.tree.map(lambda x: x[0], batch), None)
-        return jax.lax.psum((grads, *sums), AXIS), stats
+        return _pooled((grads, *sums)), stats
 
     # The divisors must be known before the first gradient is added. Where they depend only on the
     # labels, as is usual, the compiler drops the network from this extra pass.
@@ -103,4 +103,9 @@ def _gradients(
         return (optax.tree.add(carry[0], grads), stats), sums
 
     (grads, stats), sums = jax.lax.scan(accumulate, (optax.tree.zeros_like(weights.params), weights.stats), batch)
-    return jax.lax.psum((grads, *jax.tree.map(jnp.sum, sums)), AXIS), stats
+    return _pooled((grads, *jax.tree.map(jnp.sum, sums))), stats
+
+
+def _pooled(tree: Any) -> Any:
+    """On one device a psum would still copy every gradient."""
+    return tree if jax.lax.axis_size(AXIS) == 1 else jax.lax.psum(tree, AXIS)

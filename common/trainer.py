@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from common import batches, cluster, journal, memory, optim, sharding
+from common import allocator, batches, cluster, journal, memory, optim, sharding
 from common.console import Progress, count, log
 from common.devices import Hardware
 from common.errors import BadFile
@@ -62,6 +62,8 @@ class Trainer:
             workdir.stored.get("memory"),
         )
         self.train_step = train_step(self.memory.plan.remat)
+        if self.devices[0].platform == "cpu" and self.memory.has_plenty:
+            self.train_step = allocator.reusing_scratch(self.train_step)
         self.dev_sets = task.dev_sets(len(self.devices), self.memory.plan.eval_share)
         workdir.write_report(task.findings)
 

@@ -39,7 +39,7 @@ def get_config(variant: str = "") -> ConfigDict:
     )
     config.model = dict(
         name="deeplabv3plus",
-        backbone="resnet18",
+        backbone="resnet18",  # resnet18 or xception65.
         output_stride=16,  # 8, 16 or 32.
         width=128,  # Channels in the ASPP module and the decoder.
         rates=(6, 12, 18),  # ASPP dilations.

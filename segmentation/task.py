@@ -15,7 +15,7 @@ from common.stored import is_workdir, open_model
 from common.task import Batches, Losses, Rows
 from segmentation.batches import EvaluationBatches, Padding, TrainingBatches
 from segmentation.data import load_data
-from segmentation.loss import cross_entropy
+from segmentation.loss import upsampled_cross_entropy
 from segmentation.metrics import SceneScorer
 from segmentation.models import SegmentationModel
 from segmentation.models.timm import read_resnet
@@ -53,9 +53,7 @@ class SegmentationTask:
         return SegmentationModel(**self._config.model, classes=len(self.labels.names), rngs=rngs)
 
     def loss(self, model: Any, rows: Rows, mode: Mode) -> Losses:
-        # A padding row's mask is all ignored, so it needs no care here.
-        logits = model(rows["image"], mode)
-        return Losses({"cross_entropy": cross_entropy(logits, rows["mask"], self.labels.ignore_index)})
+        return scene_loss(model, rows, mode, self.labels.ignore_index)
 
     def dev_sets(self, devices: int, share: float = 1.0) -> Mapping[str, Batches]:
         return {"val": EvaluationBatches(self._data.dev, self._data.read, self._padding, devices, share)}
@@ -75,3 +73,9 @@ class SegmentationTask:
             f"Starting from {stored.name}" + ("." if same else "; the classes differ, so the classifier starts afresh.")
         )
         return weights
+
+
+def scene_loss(model: Any, rows: Rows, mode: Mode, ignore_index: int = 255) -> Losses:
+    # A padding row's mask is all ignored, so it needs no care here.
+    logits = model.coarse_logits(rows["image"], mode)
+    return Losses({"cross_entropy": upsampled_cross_entropy(logits, rows["mask"], ignore_index)})

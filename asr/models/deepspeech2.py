@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from asr.loss import within
-from asr.models.recurrent import CELLS, Bidirectional, clipped_relu
+from asr.models.cells import CELLS, clipped_relu
+from asr.models.recurrent import Bidirectional
 from common.errors import Refusal, choose
 from common.layers import BatchNorm, Conv, Dense, dropout
 from common.mode import Mode

@@ -5,13 +5,19 @@ Kernels have odd sides, and each side of x gets dilation * (side // 2) zeros.
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from common.ops import tiled_conv
+from common.ops.fence import fenced
+
 Stride = tuple[int, int]
+
+_FEW_INPUTS = 32  # To one output. With so few, XLA's convolution is the faster.
 
 
 def plain(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int) -> jax.Array:
@@ -35,16 +41,22 @@ def pointwise(x: jax.Array, matrix: jax.Array) -> jax.Array:
 def dense(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int) -> jax.Array:
     if kernel.shape[:2] == (1, 1):
         return pointwise(x[:, :: stride[0], :: stride[1]], kernel[0, 0])
-    return plain(x, kernel, stride, dilation)
+    if kernel[..., 0].size <= _FEW_INPUTS:
+        return plain(x, kernel, stride, dilation)
+    return _on_cpu(tiled_conv.convolve, x, kernel, stride, dilation)
 
 
 def depthwise(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int) -> jax.Array:
     """On CPU, XLA's grouped convolution is many times slower than a sum of shifted copies."""
+    return _on_cpu(_shifted_depthwise, x, kernel, stride, dilation)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3, 4))  # So that layers of one shape are traced once.
+def _on_cpu(
+    tuned: Callable[..., jax.Array], x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int
+) -> jax.Array:
     return lax.platform_dependent(
-        x,
-        kernel,
-        cpu=lambda x, kernel: _shifted_depthwise(x, kernel, stride, dilation),
-        default=lambda x, kernel: plain(x, kernel, stride, dilation),
+        cpu=lambda: tuned(x, kernel, stride, dilation), default=lambda: plain(x, kernel, stride, dilation)
     )
 
 
@@ -52,42 +64,44 @@ def _margins(kernel: jax.Array, dilation: int) -> list[tuple[int, int]]:
     return [(dilation * (side // 2),) * 2 for side in kernel.shape[:2]]
 
 
-def _taps(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int) -> Iterator[tuple[int, int, jax.Array]]:
-    """For each place (i, j) in the kernel, the pixels that it multiplies, in the output's shape."""
-    height, width = x.shape[1:3]
-    padded = jnp.pad(x, [(0, 0), *_margins(kernel, dilation), (0, 0)])
-    for i, j in itertools.product(*map(range, kernel.shape[:2])):
-        top, left = i * dilation, j * dilation
-        yield i, j, padded[:, top : top + height : stride[0], left : left + width : stride[1]]
+def _pad(x: jax.Array, kernel: jax.Array, dilation: int) -> jax.Array:
+    return jnp.pad(x, [(0, 0), *_margins(kernel, dilation), (0, 0)])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _shifted_depthwise(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int) -> jax.Array:
-    # The barriers stop XLA from fusing x's producer into each tap, or the taps into each consumer.
-    taps = _taps(lax.optimization_barrier(x), kernel, stride, dilation)
-    return lax.optimization_barrier(functools.reduce(jnp.add, (tap * kernel[i, j, 0] for i, j, tap in taps)))
+    def shifted_sum(padded: jax.Array, kernel: jax.Array) -> jax.Array:
+        def term(i: int, j: int) -> jax.Array:
+            top, left = i * dilation, j * dilation
+            return padded[:, top : top + height : stride[0], left : left + width : stride[1]] * kernel[i, j, 0]
+
+        return functools.reduce(jnp.add, itertools.starmap(term, np.ndindex(kernel.shape[:2])))
+
+    height, width = x.shape[1:3]
+    return fenced(shifted_sum, _pad(x, kernel, dilation), kernel)
 
 
-def _forward(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int) -> tuple[jax.Array, tuple]:
-    return _shifted_depthwise(x, kernel, stride, dilation), (x, kernel)
+def _kernel_gradient(x: jax.Array, kernel: jax.Array, dy: jax.Array, stride: Stride, dilation: int) -> jax.Array:
+    """Adds up a line of pixels at a time, which stays in the cache. XLA's own sum would copy x for each tap."""
+    padded, (down, across), (rows, _, width, channels) = _pad(x, kernel, dilation), kernel.shape[:2], dy.shape
+
+    def add_line(line: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+        lines = lax.dynamic_slice_in_dim(padded, line * stride[0], (down - 1) * dilation + 1, 1)[:, ::dilation]
+        gradient = lax.dynamic_slice_in_dim(dy, line, 1, 1)
+        return [sums[j] + lines[:, :, j * dilation :: stride[1]][:, :, :width] * gradient for j in range(across)]
+
+    sums = lax.fori_loop(0, dy.shape[1], add_line, [jnp.zeros((rows, down, width, channels), dy.dtype)] * across)
+    return jnp.stack([total.sum((0, 2)) for total in sums], 1).reshape(kernel.shape)
 
 
 def _backward(stride: Stride, dilation: int, saved: tuple, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, kernel = saved
-    x, dy = lax.optimization_barrier((x, dy))
-
-    def row_gradient(row: tuple[jax.Array, jax.Array]) -> jax.Array:
-        taps = _taps(row[0][None], kernel, stride, dilation)
-        return jnp.stack([jnp.sum(tap * row[1], (0, 1, 2)) for _, _, tap in taps])
-
-    # XLA copies each tap before it sums it. A row at a time, the copies stay in the CPU's cache.
-    d_kernel = lax.map(row_gradient, (x, dy)).sum(0).reshape(kernel.shape)
     # The input's gradient is the same convolution with the kernel flipped, once dy is spread out
     # to the places that the stride picked.
     gaps = [(0, (n - 1) % step, step - 1) for n, step in zip(x.shape[1:3], stride, strict=True)]
     spread = lax.pad(dy, jnp.zeros((), dy.dtype), [(0, 0, 0), *gaps, (0, 0, 0)])
     dx = _shifted_depthwise(spread, kernel[::-1, ::-1], (1, 1), dilation)
-    return dx, d_kernel
+    return dx, _kernel_gradient(x, kernel, dy, stride, dilation)
 
 
-_shifted_depthwise.defvjp(_forward, _backward)
+_shifted_depthwise.defvjp(lambda x, kernel, *shape: (_shifted_depthwise(x, kernel, *shape), (x, kernel)), _backward)

@@ -21,8 +21,8 @@ def plain(
     weight = _weight(x, mask)
     count = _pool(weight.sum() * (x[..., 0].size // weight.size), axis)
     # Two passes, because the mean square less the squared mean can round below zero.
-    mean = _pool(_total(x * weight), axis) / jnp.maximum(count, 1)
-    variance = _pool(_total(jnp.square(x - mean) * weight), axis) / jnp.maximum(count, 1)
+    mean = _pool(_total(x, mask), axis) / jnp.maximum(count, 1)
+    variance = _pool(_total(jnp.square(x - mean), mask), axis) / jnp.maximum(count, 1)
     y = (x - mean) * (scale * lax.rsqrt(variance + epsilon)) + bias
     return (y * weight).astype(x.dtype), Moments(mean, variance, count)
 
@@ -39,8 +39,10 @@ def _weight(x: jax.Array, mask: jax.Array) -> jax.Array:
     return mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)).astype(jnp.float32)
 
 
-def _total(x: jax.Array) -> jax.Array:
-    return x.reshape(-1, x.shape[-1]).sum(0)
+def _total(x: jax.Array, mask: jax.Array) -> jax.Array:
+    """(channels,). The mask comes after the sum over the other axes, which spares a pass over x."""
+    partial = x.reshape(mask.size, -1, x.shape[-1]).sum(1, dtype=jnp.float32)
+    return jnp.where(mask.reshape(-1, 1), partial, 0).sum(0)
 
 
 def _pool(x: jax.Array, axis: str | None) -> jax.Array:
@@ -57,11 +59,11 @@ def _forward(
 def _backward(epsilon: float, axis: str | None, saved: tuple, cotangents: tuple) -> tuple:
     x, scale, mask, (mean, variance, count) = saved
     weight, inverse = _weight(x, mask), lax.rsqrt(variance + epsilon)
-    dy, unit = cotangents[0] * weight, (x - mean) * inverse
-    d_bias, d_scale = _total(dy), _total(dy * unit)
+    dy, centred = cotangents[0], x - mean
+    d_bias, d_scale = _total(dy, mask), _total(dy * centred, mask) * inverse
     # The statistics are everyone's, so x needs the pooled sums. The engine pools d_scale and d_bias.
-    shift, stretch = _pool(jnp.stack([d_bias, d_scale]), axis) / jnp.maximum(count, 1)
-    dx = (dy - shift - unit * stretch) * (scale * inverse) * weight
+    shift, stretch = _pool(jnp.stack([d_bias, d_scale * inverse]), axis) / jnp.maximum(count, 1)
+    dx = (dy - shift - centred * stretch) * (scale * inverse) * weight
     return dx.astype(x.dtype), d_scale, d_bias, None
 
 

@@ -8,7 +8,8 @@ from flax import nnx
 
 from common.layers import Dense, dropout
 from common.mode import Mode
-from segmentation.models.blocks import Pointwise, Separable, image_mean, upsample
+from common.ops.upsample import upsample
+from segmentation.models.blocks import ConvUnit, Separable, image_mean
 
 _DETAIL_CHANNELS = 48
 
@@ -17,10 +18,10 @@ class ASPP(nnx.Module):
     """Atrous spatial pyramid pooling: context at several dilations, and from the whole image."""
 
     def __init__(self, inputs: int, width: int, rates: Sequence[int], *, rngs: nnx.Rngs) -> None:
-        self.pooled = Pointwise(inputs, width, rngs=rngs)
+        self.pooled = ConvUnit(inputs, width, rngs=rngs)
         atrous = [Separable(inputs, width, rate, rngs=rngs) for rate in rates]
-        self.branches = nnx.List([Pointwise(inputs, width, rngs=rngs), *atrous])
-        self.project = Pointwise((len(rates) + 2) * width, width, rngs=rngs)
+        self.branches = nnx.List([ConvUnit(inputs, width, rngs=rngs), *atrous])
+        self.project = ConvUnit((len(rates) + 2) * width, width, rngs=rngs)
 
     def __call__(self, x: jax.Array, inside: jax.Array | None, mode: Mode) -> jax.Array:
         branches = [branch(x, mode) for branch in self.branches]
@@ -40,7 +41,7 @@ class DeepLabV3Plus(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.aspp, self.dropout = ASPP(channels[-1], width, rates, rngs=rngs), dropout
-        self.detail = Pointwise(channels[0], _DETAIL_CHANNELS, rngs=rngs)
+        self.detail = ConvUnit(channels[0], _DETAIL_CHANNELS, rngs=rngs)
         self.decoder = nnx.List([Separable(inputs, width, rngs=rngs) for inputs in (width + _DETAIL_CHANNELS, width)])
         self.classifier = Dense(width, classes, rngs=rngs)
 

@@ -5,7 +5,7 @@ from flax import nnx
 
 from common.layers import BatchNorm, Conv
 from common.mode import Mode
-from segmentation.models.blocks import max_pool
+from segmentation.models.blocks import Shortcut, max_pool, stage_strides
 
 
 class Stem(nnx.Module):
@@ -14,14 +14,6 @@ class Stem(nnx.Module):
 
     def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         return max_pool(jax.nn.relu(self.bn1(self.conv1(x), mode)))
-
-
-class Shortcut(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int, *, rngs: nnx.Rngs) -> None:
-        self.conv, self.bn = Conv(inputs, outputs, 1, stride, rngs=rngs), BatchNorm(outputs)
-
-    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
-        return self.bn(self.conv(x), mode)
 
 
 class BasicBlock(nnx.Module):
@@ -43,12 +35,8 @@ class ResNet18(nnx.Module):
     def __init__(self, output_stride: int, *, rngs: nnx.Rngs) -> None:
         self.stem = Stem(rngs=rngs)
         self.stages = nnx.List[nnx.List[BasicBlock]]()
-        inputs, dilation = 64, 1
-        for number, outputs in enumerate(self.channels):
-            # Past the output stride, dilation takes the place of each stride. The convolution that
-            # would have strided keeps the old dilation, so pretrained features stay exactly as they were.
-            dilates = 4 << number > output_stride
-            stride, before, dilation = 1 if dilates or number == 0 else 2, dilation, dilation << dilates
+        inputs = 64
+        for outputs, (stride, before, dilation) in zip(self.channels, stage_strides(output_stride), strict=True):
             first = BasicBlock(inputs, outputs, stride, (before, dilation), rngs=rngs)
             self.stages.append(nnx.List([first, BasicBlock(outputs, outputs, 1, (dilation, dilation), rngs=rngs)]))
             inputs = outputs

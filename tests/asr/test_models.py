@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from asr import models
-from asr.models.recurrent import CELLS, scan_both_ways
+from asr.models.cells import CELLS
+from asr.models.recurrent import scan_both_ways
 from common.mode import Mode
 from common.network import Network
 from configs import ds2

@@ -2,7 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from segmentation.loss import cross_entropy
+from common.ops import upsample
+from segmentation.loss import cross_entropy, upsampled_cross_entropy
 from segmentation.metrics import class_iou, confusion_matrix
 from tests.toy import assert_close
 
@@ -44,3 +45,18 @@ def test_counts_stay_exact_past_float32_and_for_8_bit_ids():
     truth = np.full(2**24 + 1, 199, np.uint8)
     confusion = confusion_matrix(truth, truth, 200)
     assert confusion.dtype == np.int64 and confusion[199, 199] == confusion.sum() == 2**24 + 1
+
+
+@pytest.mark.parametrize("ignore_index", [255, 1])
+@pytest.mark.parametrize(("small", "size"), [((5, 4), (17, 16)), ((1, 3), (2, 23)), ((6, 7), (6, 7))])
+def test_the_fused_loss_equals_upsampling_and_then_the_loss(small, size, ignore_index):
+    rng = np.random.default_rng(0)
+    logits, labels = rng.standard_normal((3, *small, 4), np.float32), rng.choice([0, 2, 3, ignore_index], (3, *size))
+    labels[1] = ignore_index
+
+    def mean(term):
+        return term.total / term.size
+
+    fused = jax.value_and_grad(lambda x: mean(upsampled_cross_entropy(x, labels, ignore_index)))
+    plain = jax.value_and_grad(lambda x: mean(cross_entropy(upsample.plain(x, size), labels, ignore_index)))
+    assert_close(jax.jit(fused)(logits), jax.jit(plain)(logits), 1e-5)

@@ -7,7 +7,8 @@ from common.errors import Refusal
 from common.hub import read_safetensors
 from common.mode import Mode
 from common.network import Network, replace_weights
-from segmentation.models.blocks import image_mean, upsample
+from common.ops.upsample import upsample
+from segmentation.models.blocks import image_mean
 from segmentation.models.resnet import ResNet18
 from segmentation.models.timm import read_resnet
 

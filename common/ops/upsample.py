@@ -1,0 +1,73 @@
+"""Bilinear upsampling with half-pixel centres, of (rows, height, width, channels).
+
+It enlarges by the power of two that x was strided by, and cuts the result to `size`. Resizing straight
+to an odd size would line the pixels up differently than at an even one, and a model trained on
+769-pixel crops would then be shifted on whole images.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Size = tuple[int, ...]
+
+
+def factors(small: Size, size: Size) -> list[int]:
+    """The strides that take `size` to `small`."""
+    return [1 << (-(-full // n) - 1).bit_length() for n, full in zip(small, size, strict=True)]
+
+
+def plain(x: jax.Array, size: Size) -> jax.Array:
+    whole = np.multiply(x.shape[1:3], factors(x.shape[1:3], size))
+    return jax.image.resize(x, (len(x), *whole, x.shape[-1]), "bilinear", antialias=False)[:, : size[0], : size[1]]
+
+
+def upsample(x: jax.Array, size: Size) -> jax.Array:
+    """`plain`, as two matrix products that move no axis of x or of its gradient."""
+    return _upsample(x, x.shape[1:3], tuple(size))
+
+
+def phases(x: jax.Array, scale: list[int]) -> jax.Array:
+    """One image (channels, height, width), enlarged but not interleaved.
+
+    In the result, [i, j, c, y, x] is channel c of the pixel (y * scale[0] + i, x * scale[1] + j).
+    """
+    channels, height, width = x.shape
+    edged = jnp.pad(x, [(0, 0), (1, 1), (1, 1)], mode="edge")
+    around = jnp.stack([edged[:, i : i + height, j : j + width] for i in range(3) for j in range(3)])
+    weights = np.kron(*(_weights(3, factor)[factor : 2 * factor] for factor in scale))
+    return _product(weights, around.reshape(9, -1)).reshape(*scale, channels, height, width)
+
+
+def _weights(n: int, factor: int) -> np.ndarray:
+    """(n * factor, n)."""
+    centres = np.clip((np.arange(n * factor) + 0.5) / factor - 0.5, 0, n - 1)
+    return np.maximum(1 - abs(centres[:, None] - np.arange(n)), 0)
+
+
+def _matrices(small: Size, size: Size) -> list[np.ndarray]:
+    return [_weights(n, factor)[:full] for n, factor, full in zip(small, factors(small, size), size, strict=True)]
+
+
+def _product(matrix: np.ndarray, x: jax.Array) -> jax.Array:
+    left = jnp.broadcast_to(jnp.asarray(matrix, x.dtype), x.shape[:-2] + matrix.shape)
+    return jnp.matmul(left, x, precision="highest")
+
+
+def _resample(x: jax.Array, down: np.ndarray, across: np.ndarray) -> jax.Array:
+    rows, height, width, channels = x.shape
+    y = _product(across, x.reshape(rows * height, width, channels))
+    return _product(down, y.reshape(rows, height, -1)).reshape(rows, len(down), len(across), channels)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _upsample(x: jax.Array, small: Size, size: Size) -> jax.Array:
+    return _resample(x, *_matrices(small, size))
+
+
+_upsample.defvjp(
+    lambda x, small, size: (_upsample(x, small, size), None),
+    lambda small, size, _, dy: (_resample(dy, *(matrix.T for matrix in _matrices(small, size))),),
+)
