@@ -4,7 +4,7 @@ A row has `features` (frames, bins) and `labels` (labels,), each padded with zer
 their true lengths `frames` and `label_count`.
 """
 
-import functools
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from common.task import Plan, Row
 
 _EVAL_SECONDS = 120  # Of padded audio on each device, unless one clip is longer.
 _EVAL_ROWS = 16
+_WORTH_MORE_BUCKETS = 2 * 3600  # Seconds of audio, from which less padding repays more compiling.
 _SHORTEST_SECONDS = 0.5  # Advice to train on shorter clips than this would be of no use.
 
 
@@ -37,6 +38,24 @@ class Clip(NamedTuple):
         return self.utterance.file
 
 
+@dataclasses.dataclass(frozen=True)
+class ClipReader:
+    frontend: Frontend
+    vocabulary: Vocabulary
+    masks: Mapping[str, Any]  # For SpecAugment. Empty in evaluation.
+
+    def __call__(self, clip: Clip, rng: np.random.Generator) -> Row:
+        # Played at the model's rate, audio that was resampled to rate / speed runs at that speed.
+        features = self.frontend(clip.utterance.read(round(self.frontend.sample_rate / clip.speed)))
+        if abs(len(features) - clip.frames) > 2 + 0.01 * clip.frames:
+            raise BadFile(clip.file, "changed", "its duration is no longer the one that was checked.")
+        features = features[: clip.frames]
+        if self.masks:
+            features = spec_augment(features, clip.utterance.duration / clip.speed, rng, **self.masks)
+        labels = np.array(self.vocabulary.encode(clip.utterance.text), np.int32)
+        return _row(features, len(features), labels, len(labels))
+
+
 class _Bucketed:
     """What training and evaluation share: the shapes, and reading a clip."""
 
@@ -48,8 +67,9 @@ class _Bucketed:
         buckets: int,
         speeds: Sequence[float] = (1.0,),
     ) -> None:
-        self._utterances, self._frontend, self._vocabulary = utterances, frontend, vocabulary
-        self._speeds = speeds
+        self._utterances, self._frontend, self._speeds = utterances, frontend, speeds
+        self.load = ClipReader(frontend, vocabulary, {})
+        buckets = buckets or (8 if sum(u.duration for u in utterances) > _WORTH_MORE_BUCKETS else 4)
         # (speeds, utterances)
         self._frames = np.array([[frontend.frames(u.duration / speed) for u in utterances] for speed in speeds])
         self.edges = fit_buckets(self._frames.ravel(), buckets)
@@ -60,25 +80,15 @@ class _Bucketed:
         labels = self._label_counts[self._shortest <= frames].max(initial=0) // 8 * 8 + 8
         return _row(np.broadcast_to(np.float32(0), (frames, self._frontend.bins)), 0, np.zeros(labels, np.int32), 0)
 
-    def _plan(self, examples: np.ndarray, speeds: np.ndarray, rows: int) -> Plan:
+    def _plan(self, examples: np.ndarray, speeds: np.ndarray, rows: Sequence[int]) -> Plan:
+        """`rows` has a number for each bucket."""
         frames = self._frames[speeds, examples]
         bucket = np.searchsorted(self.edges, frames.max())
         clips = [
             Clip(self._utterances[example], int(length), self._speeds[speed])
             for example, length, speed in zip(examples, frames, speeds, strict=True)
         ]
-        return Plan(clips, rows, self._blanks[bucket])
-
-    def _features(self, clip: Clip) -> np.ndarray:
-        # Played at the model's rate, audio that was resampled to rate / speed runs at that speed.
-        features = self._frontend(clip.utterance.read(round(self._frontend.sample_rate / clip.speed)))
-        if abs(len(features) - clip.frames) > 2 + 0.01 * clip.frames:
-            raise BadFile(clip.file, "changed", "its duration is no longer the one that was checked.")
-        return features[: clip.frames]
-
-    def _labelled(self, clip: Clip, features: np.ndarray) -> Row:
-        labels = np.array(self._vocabulary.encode(clip.utterance.text), np.int32)
-        return _row(features, len(features), labels, len(labels))
+        return Plan(clips, rows[bucket], self._blanks[bucket])
 
 
 class TrainingBatches(_Bucketed):
@@ -94,26 +104,29 @@ class TrainingBatches(_Bucketed):
         sortagrad: bool,
         augment: Mapping[str, Any],
         seed: int,
+        batch_seconds: float = 0.0,
     ) -> None:
-        self._masks = {name: value for name, value in augment.items() if name != "speeds"}
         super().__init__([u for one in sets for u in one], frontend, vocabulary, buckets, augment["speeds"])
+        self.load = ClipReader(frontend, vocabulary, {name: augment[name] for name in augment.keys() - {"speeds"}})
         self._sizes, self._weights = [len(one) for one in sets], weights
         self._batch_size, self._sortagrad, self._seed = batch_size, sortagrad, seed
-        self.rows = sampling.largest_batch(len(self._utterances), batch_size)
-        self.largest, self.most_micro_batches = self._blanks[-1], len(self._utterances) // len(self)
-        self._epoch = functools.lru_cache(maxsize=2)(self._deal)
+        self._by_duration, size = bool(batch_seconds), len(self._utterances)
+        if batch_seconds:
+            self._rows = np.clip(frontend.frames(batch_seconds) // self.edges, 1, size).tolist()
+            self.global_batch = f"{self._rows[-1]} to {self._rows[0]} clips, to fill {batch_seconds:g} s"
+        else:
+            self._rows = [sampling.largest_batch(size, batch_size)] * len(self.edges)
+            self.global_batch = sampling.describe_batch(size, batch_size)
+        self._epochs = sampling.Epochs(self._deal, steady=not batch_seconds)
+        self.shapes = [Plan((), rows, blank) for rows, blank in zip(self._rows, self._blanks, strict=True)]
+        self.largest, self.most_micro_batches = self._blanks[-1], self._rows[0] if batch_seconds else size // len(self)
 
     def __len__(self) -> int:
-        return sampling.batch_count(len(self._utterances), self._batch_size)
+        return len(self._epochs)
 
     def plan(self, index: int) -> Plan:
-        epoch, place = divmod(index, len(self))
-        examples, speeds = self._epoch(epoch)[place].T
-        return self._plan(examples, speeds, self.rows)
-
-    def load(self, item: Clip, rng: np.random.Generator) -> Row:
-        seconds = item.utterance.duration / item.speed
-        return self._labelled(item, spec_augment(self._features(item), seconds, rng, **self._masks))
+        examples, speeds = self._epochs[index].T
+        return self._plan(examples, speeds, self._rows)
 
     def shrink(self, row: Row, scale: float) -> Row:
         return self._blank(max(int(scale * len(row["features"])) // 8 * 8, self._frontend.frames(_SHORTEST_SECONDS)))
@@ -134,8 +147,14 @@ class TrainingBatches(_Bucketed):
         frames = self._frames[speeds, examples]
         shortest_first = self._sortagrad and epoch == 0
         # A stable sort by bucket keeps the shuffle inside each one.
-        order = np.argsort(frames if shortest_first else np.searchsorted(self.edges, frames), kind="stable")
-        batches = sampling.deal(np.stack([examples, speeds], 1)[order], self._batch_size)
+        buckets = np.searchsorted(self.edges, frames)
+        order = np.argsort(frames if shortest_first else buckets, kind="stable")
+        clips = np.stack([examples, speeds], 1)[order]
+        if self._by_duration:
+            groups = [(clips[buckets[order] == bucket], self._rows[bucket]) for bucket in np.unique(buckets)]
+        else:
+            groups = [(clips, self._batch_size)]
+        batches = [batch for group in groups for batch in sampling.deal(*group)]
         return batches if shortest_first else [batches[n] for n in rng.permutation(len(batches))]
 
 
@@ -153,21 +172,19 @@ class EvaluationBatches(_Bucketed):
     ) -> None:
         super().__init__(utterances, frontend, vocabulary, buckets)
         bucket_of = np.searchsorted(self.edges, self._frames[0])
-        self._batches = []
+        self._batches, self._rows = [], []
         for bucket, edge in enumerate(self.edges):
             members = np.flatnonzero(bucket_of == bucket)
             rows = devices * max(int(share * min(frontend.frames(_EVAL_SECONDS) // edge, _EVAL_ROWS)), 1)
-            self._batches += [(part, min(rows, len(members))) for part in sampling.deal(members, rows)]
+            self._batches += sampling.deal(members, rows)
+            self._rows.append(min(rows, len(members)))
 
     def __len__(self) -> int:
         return len(self._batches)
 
     def plan(self, index: int) -> Plan:
-        examples, rows = self._batches[index]
-        return self._plan(examples, np.zeros_like(examples), rows)
-
-    def load(self, item: Clip, rng: np.random.Generator) -> Row:
-        return self._labelled(item, self._features(item))
+        examples = self._batches[index]
+        return self._plan(examples, np.zeros_like(examples), self._rows)
 
 
 def _row(features: np.ndarray, frames: int, labels: np.ndarray, label_count: int) -> Row:

@@ -28,11 +28,11 @@ def _pairs(value: Any, odd: bool = False) -> bool:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(["data.buckets", "data.max_duration", "features.sample_rate"], POSITIVE),
+    **dict.fromkeys(["data.max_duration", "features.sample_rate"], POSITIVE),
     **dict.fromkeys(["model.conv_channels", "model.rnn_layers", "model.rnn_width"], POSITIVE),
     **dict.fromkeys(["augment.frequency_masks", "augment.time_masks", "augment.time_width"], NOT_NEGATIVE),
     **dict.fromkeys(["data.train_manifest", "data.dev_manifest"], _PATHS),
-    "data.min_duration": NOT_NEGATIVE,
+    **dict.fromkeys(["data.min_duration", "data.batch_seconds", "data.buckets"], NOT_NEGATIVE),
     "data.train_weights": (lambda weights: all(0 < w < 1e12 for w in weights), "numbers above 0"),
     "augment.frequency_width": SHARE,
     "augment.speeds": (lambda speeds: 0.25 <= min(speeds) <= max(speeds) <= 4, "one or more from 0.25 to 4"),

@@ -59,6 +59,7 @@ class SpeechTask:
             data.vocabulary,
             weights=weights,
             batch_size=config.batch_size,
+            batch_seconds=config.data.batch_seconds,
             buckets=config.data.buckets,
             sortagrad=config.data.sortagrad and not config.init_from_pretrained_model,
             augment=config.augment.to_dict(),

@@ -66,7 +66,7 @@ def measure(task_name: str, fields: dict[str, Any]) -> dict[str, Any]:
         allocator.release_freed_memory()  # Or the steps would reuse what the compiler freed.
         before = resident("VmRSS") - memory.tree_bytes(trainer.state)
         Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-        with batches.stream(task.batches, range(STEPS), *layout, **config.loader) as loader:
+        with batches.stream(task.batches, range(STEPS), *layout, prefetch=config.loader.prefetch) as loader:
             for loaded in loader:
                 trainer.state, _ = trainer.train_step(trainer.state, loaded.placed)
         jax.block_until_ready(trainer.state)

@@ -1,10 +1,12 @@
-"""The train steps that are timed, on random data, in Keel and in PyTorch."""
+"""The train steps that are timed, on random data. JAX is imported late, to keep it out of PyTorch's process."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from ml_collections import ConfigDict
+
+from configs import deeplab, ds2
 
 CLASSES, SYMBOLS, BINS = 19, 29, 161
 
@@ -16,10 +18,6 @@ class Workload(NamedTuple):
     width: int = 256  # Of a recurrent direction.
     precision: str = "float32"
 
-    @property
-    def labels(self) -> int:
-        return self.size * 12 // 100
-
 
 WORKLOADS = {
     "ds2": Workload("ds2", 8, 500),
@@ -29,61 +27,78 @@ WORKLOADS = {
 
 
 class Step(NamedTuple):
-    run: Callable[[], float]  # Takes one step, waits for it, and returns its loss.
+    run: Callable[[], list[float]]  # Takes one step and waits. It returns the loss, and for Keel the gradient's norm.
     parameters: int
-    compiled: Any = None
+    device_peak: Callable[[], int]  # In bytes. 0 on a CPU.
+    operations: int = 0  # Floating-point ones, where they are counted.
 
 
-def keel_step(workload: Workload, platform: str = "auto") -> Step:
-    """Built as the trainer builds it, from the task's `:large` recipe with the workload's shapes."""
-    from common import allocator, devices, optim, sharding
-    from common.batches import Batch
-    from common.network import Network
-    from common.step import initial_state, make_train_step
-
-    hardware = devices.start(platform, workload.precision, (0,))
-    config, build, loss, rows = (_speech if workload.model == "ds2" else _scenes)(workload, np.random.default_rng(0))
-    network, optimizer = Network(build), optim.make_optimizer(config, 1000)
-    step = make_train_step(network, loss, optimizer, config.seed, hardware.dtype, config.remat)
-    step = sharding.parallel_step(step, hardware.devices)
-    state = sharding.replicate(initial_state(network.initial_weights(config.seed), optimizer), hardware.devices)
-    grid = sharding.row_grid(workload.batch, 1)
-    rows = {name: array[None, None] for name, array in rows.items()}
-    batch = sharding.split(Batch(rows, np.ones(grid.shape, bool), grid), hardware.devices)
-
-    take = allocator.reusing_scratch(step) if hardware.devices[0].platform == "cpu" else step
-
-    def run() -> float:
-        nonlocal state
-        state, report = take(state, batch)
-        return float(report.loss)
-
-    return Step(run, network.size, lambda: step.lower(state, batch).compile())  # type: ignore[attr-defined]
+def label_count(frames: int) -> int:
+    return frames * 12 // 100
 
 
-def _speech(workload: Workload, rng: np.random.Generator) -> tuple:
-    from asr.models import build_model
-    from asr.task import speech_loss
-    from configs import ds2
-
-    config, batch = ds2.get_config("large"), workload.batch
-    config.model.rnn_width = workload.width
-    rows = {
-        "features": rng.standard_normal((batch, workload.size, BINS), np.float32),
-        "frames": np.full(batch, workload.size, np.int32),
-        "labels": rng.integers(1, SYMBOLS, (batch, workload.labels), np.int32),
-        "label_count": np.full(batch, workload.labels, np.int32),
-    }
-    build = functools.partial(build_model, **config.model, bins=BINS, symbols=SYMBOLS)
-    return config, lambda rngs: build(rngs=rngs), speech_loss, rows
+def recipe(workload: Workload) -> ConfigDict:
+    """The task's `:large` recipe, at the peer's shapes."""
+    if workload.model == "ds2":
+        config = ds2.get_config("large")
+        config.model.rnn_width = workload.width
+    else:
+        config = deeplab.get_config("large")
+        config.model.update(backbone=workload.model, output_stride=16, rates=(6, 12, 18))
+    return config
 
 
-def _scenes(workload: Workload, rng: np.random.Generator) -> tuple:
-    from configs import deeplab
+def random_job(config: ConfigDict, batch: int, size: int) -> tuple[Callable, Callable, dict[str, np.ndarray]]:
+    """The recipe's model and loss, and rows for them."""
+    rng = np.random.default_rng(0)
+    if config.task == "asr":
+        from asr.features import Frontend
+        from asr.models import build_model
+        from asr.task import speech_loss
+
+        bins = Frontend(**config.features).bins
+        rows = {
+            "features": rng.standard_normal((batch, size, bins), np.float32),
+            "frames": np.full(batch, size, np.int32),
+            "labels": rng.integers(1, SYMBOLS, (batch, label_count(size)), np.int32),
+            "label_count": np.full(batch, label_count(size), np.int32),
+        }
+        return lambda rngs: build_model(**config.model, bins=bins, symbols=SYMBOLS, rngs=rngs), speech_loss, rows
+
     from segmentation.models import SegmentationModel
     from segmentation.task import scene_loss
 
-    config, shape = deeplab.get_config("large"), (workload.batch, workload.size, workload.size)
-    config.model.update(backbone=workload.model, output_stride=16, rates=(6, 12, 18))
-    rows = {"image": rng.integers(0, 256, (*shape, 3), np.uint8), "mask": rng.integers(0, CLASSES, shape, np.int32)}
-    return config, lambda rngs: SegmentationModel(**config.model, classes=CLASSES, rngs=rngs), scene_loss, rows
+    images = rng.integers(0, 256, (batch, size, size, 3), np.uint8)
+    rows = {"image": images, "mask": rng.integers(0, CLASSES, images.shape[:3], np.int32)}
+    return lambda rngs: SegmentationModel(**config.model, classes=CLASSES, rngs=rngs), scene_loss, rows
+
+
+def as_batch(rows: dict[str, np.ndarray], devices: int = 1, micro_batches: int = 1) -> Any:
+    from common.batches import Batch
+    from common.sharding import row_grid
+
+    grid = row_grid(len(next(iter(rows.values()))), devices, micro_batches)
+    return Batch({name: array[grid] for name, array in rows.items()}, np.ones(grid.shape, bool), grid)
+
+
+def keel_step(workload: Workload, platform: str) -> Step:
+    """Put together as the trainer does it."""
+    from common import allocator, devices, optim, sharding
+    from common.network import Network
+    from common.step import initial_state, make_train_step
+
+    hardware, config = devices.start(platform, workload.precision, (0,)), recipe(workload)
+    build, loss, rows = random_job(config, workload.batch, workload.size)
+    network, optimizer = Network(build), optim.make_optimizer(config, 1000)
+    step = make_train_step(network, loss, optimizer, config.seed, hardware.dtype, config.remat)
+    step = sharding.parallel_step(step, hardware.devices)
+    step = allocator.reusing_scratch(step) if platform == "cpu" else step
+    state = sharding.replicate(initial_state(network.initial_weights(config.seed), optimizer), hardware.devices)
+    batch = sharding.split(as_batch(rows), hardware.devices)
+
+    def run() -> list[float]:
+        nonlocal state
+        state, report = step(state, batch)
+        return [float(report.loss), float(report.grad_norm)]
+
+    return Step(run, network.size, lambda: (hardware.devices[0].memory_stats() or {}).get("peak_bytes_in_use", 0))

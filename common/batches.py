@@ -11,6 +11,7 @@ import numpy as np
 from common import sharding
 from common.errors import BadFile
 from common.task import Batches, Plan
+from common.workers import Reader, read_here, reading
 
 
 class Batch(NamedTuple):
@@ -29,18 +30,21 @@ class Loaded(NamedTuple):
 
 
 def assemble(
-    batches: Batches, index: int, devices: Sequence[jax.Device], micro_batches: int = 1, seed: int = 0
+    batches: Batches,
+    index: int,
+    devices: Sequence[jax.Device],
+    micro_batches: int = 1,
+    seed: int = 0,
+    read: Reader | None = None,
 ) -> Loaded:
     """Batch `index`. A row's contents depend on (seed, index, global row), and not on the devices."""
     plan, broken = batches.plan(index), []
     batch = _padding(plan, devices, micro_batches)
-    for place, number in np.ndenumerate(batch.row_numbers):
-        if number >= len(plan.items):
-            continue
-        try:
-            row = batches.load(plan.items[number], np.random.default_rng([seed, index, number]))
-        except BadFile as fault:
-            broken.append(fault)
+    numbers = {place: int(n) for place, n in np.ndenumerate(batch.row_numbers) if n < len(plan.items)}
+    jobs = [(plan.items[number], [seed, index, number]) for number in numbers.values()]
+    for place, row in zip(numbers, read(jobs) if read else read_here(batches.load, jobs), strict=True):
+        if isinstance(row, BadFile):
+            broken.append(row)
             continue
         batch.real[place] = True
         for name, array in row.items():
@@ -63,17 +67,19 @@ def stream(
     *,
     threads: int = 2,
     prefetch: int = 4,
+    workers: int = 0,
 ) -> Iterator[Iterator[Loaded]]:
     """The batches with these indices, in order, read ahead of their use."""
     if not indices:
         yield iter(())
         return
-    dataset = grain.MapDataset.range(indices.start, indices.stop).map(
-        lambda index: assemble(batches, index, devices, micro_batches, seed)
-    )
     options = grain.ReadOptions(num_threads=min(threads, prefetch), prefetch_buffer_size=prefetch)
-    with contextlib.closing(iter(dataset.to_iter_dataset(options))) as iterator:
-        yield iterator
+    with reading(batches.load, workers) as read:
+        dataset = grain.MapDataset.range(indices.start, indices.stop).map(
+            lambda index: assemble(batches, index, devices, micro_batches, seed, read)
+        )
+        with contextlib.closing(iter(dataset.to_iter_dataset(options))) as iterator:
+            yield iterator
 
 
 def padded_size(size: int, steps_per_doubling: int = 4) -> int:

@@ -1,6 +1,7 @@
-"""How much memory there is: on a device, on the host, and under the job's limits."""
+"""How much memory and how many cores there are, on the host and under the job's limits."""
 
 import contextlib
+import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -41,6 +42,11 @@ def format_size(size: float) -> str:
         if (number := size / 2**power) >= 1:
             return f"{number:.0f} {unit}" if number >= 100 else f"{number:.3g} {unit}"
     return f"{max(size, 0) / 2**10:.0f} KiB"
+
+
+def cores() -> int:
+    """The cores that this job may use, which under a scheduler is not all of the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def host_room(root: Path = Path("/")) -> Room:

@@ -56,6 +56,9 @@ class DepthwiseConv(nnx.Module):
 
     def __init__(self, channels: int, stride: int = 1, dilation: int = 1, *, rngs: nnx.Rngs) -> None:
         self.kernel = random_kernel(rngs, (3, 3, 1, channels), 1 / 9)
+        if dilation > 1:
+            # A tap that reaches past a training crop never learns. At zero, it can't spoil a whole image.
+            self.kernel = nnx.Param(jnp.zeros((3, 3, 1, channels)).at[1, 1].set(1))
         self.stride, self.dilation = _pair(stride), dilation
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -101,7 +104,7 @@ class Repeated(nnx.Module):
         self.blocks = nnx.merge(graphs[0], jax.tree.map(lambda *leaves: jnp.stack(leaves), *states))
 
     def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
-        graph, params, stats = nnx.split(self.blocks, nnx.Param, ...)
+        graph, params, stats, *_ = nnx.split(self.blocks, nnx.Param, ...)
 
         def apply(x: jax.Array, weights: tuple) -> tuple[jax.Array, nnx.State]:
             block = nnx.merge(graph, *weights, copy=True)

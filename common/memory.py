@@ -1,21 +1,22 @@
 """Sizes the compiled steps before the first is taken, and makes them fit or says what would."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from ml_collections import ConfigDict
 
-from common import allocator, cluster, sharding
+from common import allocator, cluster, sharding, workers
 from common.batches import Batch, blank_batch
 from common.capacity import Room, format_size, host_room, parse_size
 from common.console import count, log
 from common.devices import Hardware
 from common.errors import Refusal, is_out_of_memory
 from common.step import State
-from common.task import Batches, Plan, Row, Sizing, Task
+from common.task import Plan, Row, Sizing, Task
 
 _HEADROOM = 0.9  # Of the memory that is measured: allocators fragment, and later shapes must be compiled.
 _AIM = 0.9  # Of the room, when guessing a size that will fit.
@@ -33,6 +34,7 @@ class Fit(NamedTuple):
     need: int  # Bytes on each device, for the largest training or evaluation batch.
     room: Room
     training_need: int
+    workers: int  # For the loader.
 
     def __str__(self) -> str:
         return f"about {format_size(self.need)} a device, of {self.room}"
@@ -80,7 +82,10 @@ class Planner:
         """`state` gives only shapes. It refuses here what needs no compiling to refuse."""
         self._task, self._sizing, self._config, self._devices = task, task.sizing, config, hardware.devices
         self._state_bytes, self._gradient_bytes = tree_bytes(state), tree_bytes(state.weights.params)
-        self._neighbours = cluster.neighbours()
+        self._most_rows, self._neighbours = max(shape.rows for shape in task.sizing.shapes), cluster.neighbours()
+        self._workers = config.loader.workers
+        if self._workers < 0:
+            self._workers = workers.suitable_count(sharding.local(self._devices), self._neighbours)
         self._resident = 0  # Bytes a device that are already allocated when the room is measured.
         room = self._room()
         if (fixed := self._state_bytes + self._gradient_bytes) > room.size:
@@ -108,7 +113,7 @@ class Planner:
             log.info(f"A step needs {self._size(need)} a device, and there is {room}. Making it fit.")
             plan, need = self._fit_training(plan, need, room)
         share, eval_need = self._fit_evaluation(room)
-        fit = Fit(plan._replace(eval_share=share), max(need, eval_need), room, need)
+        fit = Fit(plan._replace(eval_share=share), max(need, eval_need), room, need, self._workers)
         self._explain(fit, stored)
         return fit
 
@@ -134,10 +139,9 @@ class Planner:
     def _fit_evaluation(self, room: Room) -> tuple[float, int]:
         share = 1.0
         while True:
-            needs = [
-                (self._inference_need(plan), plan)
-                for plan in _largest_plans(self._task.dev_sets(len(self._devices), share))
-            ]
+            sets = self._task.dev_sets(len(self._devices), share).values()
+            plans = [batches.plan(index) for batches in sets for index in range(len(batches))]
+            needs = [(self._inference_need(plan), plan) for plan in _extremes(plans, len(self._devices))]
             need, worst = max(needs, key=lambda pair: pair[0])
             if need <= room.size:
                 return share, need
@@ -173,11 +177,18 @@ class Planner:
     def _training_need(self, plan: MemoryPlan, row: Row) -> int:
         if (fixed := self._fixed(row)) >= self._overflow:
             return fixed  # Even a blank batch may be too much to allocate.
-        blank = Plan((), self._sizing.rows, row)
-        return self._need(
-            lambda: self._compile_step(plan.remat, blank_batch(blank, self._devices, plan.micro_batches)),
-            beside=self._config.loader.prefetch * self._batch_bytes(row),
-        )
+        ahead = self._config.loader.prefetch * self._batch_bytes(row)
+
+        def need(shape: Plan) -> int:
+            batch = functools.partial(blank_batch, shape, self._devices, plan.micro_batches)
+            return self._need(lambda: self._compile_step(plan.remat, batch()), beside=ahead)
+
+        return max(map(need, _extremes(self._shapes(row), len(self._devices) * plan.micro_batches)))
+
+    def _shapes(self, row: Row) -> Sequence[Plan]:
+        """The task's own, or its last with `row` for the largest example."""
+        shapes = self._sizing.shapes
+        return shapes if row is self._sizing.largest else [shapes[-1]._replace(blank=row)]
 
     def _inference_need(self, plan: Plan) -> int:
         optimizer = self._state_bytes - self._gradient_bytes
@@ -197,10 +208,10 @@ class Planner:
 
     def _rows(self, micro_batches: int) -> int:
         """On one device at one time."""
-        return -(-self._sizing.rows // (len(self._devices) * micro_batches))
+        return -(-self._most_rows // (len(self._devices) * micro_batches))
 
     def _batch_bytes(self, row: Row) -> int:
-        return self._rows(1) * tree_bytes(row)
+        return max(_share(shape, len(self._devices)) for shape in self._shapes(row))
 
     def _fixed(self, row: Row) -> int:
         """What no number of micro-batches reduces."""
@@ -213,12 +224,13 @@ class Planner:
         on_host = local[0].platform == "cpu"
         # The host also holds the batches read ahead, and a checkpoint's copy of the state with its encoding.
         batches = (self._config.loader.prefetch + 2) * len(local) * self._batch_bytes(self._sizing.largest)
+        batches += self._workers * workers.BYTES
         spare = _HEADROOM * host.size / self._neighbours - 2 * self._state_bytes - batches
         if spare <= 0:
             raise Refusal(
                 f"reading batches and saving checkpoints need {format_size(2 * self._state_bytes + batches)} "
                 f"on the host, and there is {host}.\n"
-                f"  Lower --batch_size or {self._sizing.flag(self._sizing.largest)}, or find more memory."
+                "  Lower --batch_size, the examples' size or --config.loader.workers, or find more memory."
             )
         rooms = [Room(int(spare / len(local)) + self._resident, host.source)] if on_host else []
         limits = [(device.memory_stats() or {}).get("bytes_limit") for device in local]
@@ -228,7 +240,7 @@ class Planner:
         return min(Room(*room) for room in cluster.gather(min(rooms, default=Room(2**62, "no known limit"))))
 
     def _explain(self, fit: Fit, stored: Mapping[str, Any] | None) -> None:
-        plan, rows = fit.plan, self._sizing.rows
+        plan, rows = fit.plan, self._most_rows
         log.info(f"Memory: {fit}")
         if plan.remat:
             log.info("  Rematerialising: activations are computed again in the backward pass, not kept.")
@@ -249,9 +261,13 @@ class Planner:
             )
 
 
-def _largest_plans(sets: Mapping[str, Batches]) -> list[Plan]:
-    """The batch with the most data, and the one with the largest example, if that is another shape."""
-    plans = [batches.plan(index) for batches in sets.values() for index in range(len(batches))]
-    fullest = max(plans, key=lambda plan: (plan.rows * tree_bytes(plan.blank), tree_bytes(plan.blank)))
+def _share(plan: Plan, parts: int) -> int:
+    """The bytes in one of a batch's parts."""
+    return -(-plan.rows // parts) * tree_bytes(plan.blank)
+
+
+def _extremes(plans: Sequence[Plan], parts: int) -> list[Plan]:
+    """The batch with the most data in a part, and the one with the largest example, if that is another shape."""
+    fullest = max(plans, key=lambda plan: (_share(plan, parts), tree_bytes(plan.blank)))
     longest = max(plans, key=lambda plan: (tree_bytes(plan.blank), plan.rows))
     return [fullest] if tree_bytes(longest.blank) == tree_bytes(fullest.blank) else [fullest, longest]

@@ -44,7 +44,8 @@ class Network(Generic[Model]):
             # This generator compiles in a fraction of the time of the default one.
             return self.weights_of(self._build(nnx.Rngs(jax.random.key(seed, impl="unsafe_rbg"))))
 
-        return jax.device_get(jax.jit(draw)(np.uint32(seed)))
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):  # Its numbers differ by platform.
+            return jax.device_get(jax.jit(draw)(np.uint32(seed)))
 
     def bind(self, weights: Weights) -> Model:
         """The model with these weights."""

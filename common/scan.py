@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from common import cluster
+from common.capacity import cores
 from common.console import Progress, log
 from common.errors import BadFile, Refusal
 from common.files import cache_dir
@@ -61,7 +62,7 @@ def _scan(
             return BadFile(fault.file, fault.kind, fault.reason)  # Its traceback would keep the data alive.
 
     results: list[Any | BadFile] = []
-    cache, pool = _Cache(cache_name), ThreadPoolExecutor(min(_cores(), _MAX_THREADS))
+    cache, pool = _Cache(cache_name), ThreadPoolExecutor(min(cores(), _MAX_THREADS))
     try:
         with Progress(label, len(sources)) as progress:
             for start in range(0, len(sources), _BLOCK):
@@ -85,11 +86,6 @@ def _scan(
         pool.shutdown(cancel_futures=True)
         cache.close()
     return results
-
-
-def _cores() -> int:
-    """The cores that this job may use, which under a scheduler is not all of the machine's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _stamp(paths: Sequence[str]) -> str:

@@ -39,6 +39,7 @@ _TRAINING = {
     "init_from_pretrained_model": Short("init_from_pretrained_model", "Start from this model's weights."),
     "memory_limit": Short("memory_limit", "The most that a step may take on one device, as 4GiB."),
     "max_minutes": Short("max_minutes", "Save and exit with status 75 after this long."),
+    "profile": Short("profile", "Write a trace of five steps to profile/ in the workdir.", flags.DEFINE_bool),
     **_HARDWARE,
     **DATA_ROOT,
 }
@@ -51,6 +52,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(["optimizer.momentum", "optimizer.beta2", "schedule.warmup"], BELOW_ONE),
     **dict.fromkeys(["schedule.final", "data.max_unusable"], SHARE),
     **dict.fromkeys(["max_skipped_steps", "loader.threads", "loader.prefetch"], POSITIVE),
+    "loader.workers": (lambda workers: workers >= -1, "0 or more, or -1 to choose"),
     "data.dev_fraction": BELOW_ONE,
     "seed": (lambda seed: 0 <= seed < 2**31, "from 0 to 2147483647"),
     "workdir": (bool, "a folder"),

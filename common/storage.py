@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from upath import UPath
 
@@ -30,6 +31,11 @@ def open_path(spec: str) -> AnyPath:
     except Exception as error:  # Each store's client has its own kinds.
         raise Refusal(f"can't reach {spec}: {error}. Check the address and your credentials.") from error
     return path
+
+
+def local_folder(workdir: str, name: str) -> Path:
+    """For what can't be written to a bucket: inside the workdir, or else in the working folder."""
+    return Path("" if "://" in workdir else workdir, name).expanduser()
 
 
 @contextlib.contextmanager
@@ -113,7 +119,7 @@ def local_copy(folder: AnyPath) -> Iterator[Path]:
 def whole_folders(parent: AnyPath, marker: str) -> list[str]:
     """The names of those that `new_folder` finished. A bucket can't rename, so its drafts are those with no marker."""
     with reading(parent):
-        folders = list(parent.iterdir()) if parent.is_dir() else []
+        folders: list[Any] = list(parent.iterdir()) if parent.is_dir() else []
         return [folder.name for folder in folders if isinstance(folder, Path) or (folder / marker).exists()]
 
 

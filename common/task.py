@@ -1,6 +1,6 @@
 """What a task gives the engine. The engine alone owns gradients, randomness, checkpoints and logs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -31,8 +31,9 @@ class Batches(Protocol):
     def plan(self, index: int) -> Plan:
         """A pure function of `index`, which in training runs on through the epochs."""
 
-    def load(self, item: Any, rng: np.random.Generator) -> Row:
-        """Reads one example, no larger than the plan's blank row, or raises BadFile."""
+    @property
+    def load(self) -> Callable[[Any, np.random.Generator], Row]:
+        """Reads one example, no larger than the plan's blank row, or raises BadFile. Workers get it pickled."""
 
 
 class Term(NamedTuple):
@@ -71,9 +72,13 @@ class Scorer(Protocol):
 class Sizing(Protocol):
     """What the memory plan needs to know of an example's size. Rows here are blank ones."""
 
-    rows: int  # In a training batch, over all devices.
+    global_batch: str  # For the summary.
     largest: Row  # In training.
     most_micro_batches: int  # Before BatchNorm's groups become too small.
+
+    @property
+    def shapes(self) -> Sequence[Plan]:
+        """A plan with no items for each shape of training batch. The last is that of `largest`."""
 
     def shrink(self, row: Row, scale: float) -> Row:
         """One with about `scale` of the data, but no less than the least that is useful."""

@@ -8,13 +8,14 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from common import allocator, batches, cluster, journal, memory, optim, sharding
+from common import allocator, batches, cluster, journal, memory, optim, sharding, storage
 from common.console import Progress, count, log
 from common.devices import Hardware
 from common.errors import BadFile
 from common.evaluation import Evaluator
 from common.health import Health
 from common.network import Network
+from common.profiling import Profiler
 from common.step import State, initial_state, make_train_step
 from common.stopping import StopRequest
 from common.task import Task
@@ -84,13 +85,17 @@ class Trainer:
     def _loop(self, stop: StopRequest, record: journal.Journal) -> bool:
         """Returns whether the run is complete."""
         config, first = self.config, int(self.state.step)
+        steps = range(first + 1, self.total_steps + 1)
+        options = config.loader.to_dict() | {"workers": self.memory.workers}
         layout = self.devices, self.memory.plan.micro_batches, config.seed
         with (
-            batches.stream(self.task.batches, range(first, self.total_steps), *layout, **config.loader) as loader,
+            batches.stream(self.task.batches, range(first, self.total_steps), *layout, **options) as loader,
             Progress("step", self.total_steps, first) as progress,
+            Profiler(storage.local_folder(config.workdir, "profile") if config.profile else None, steps) as profiler,
         ):
             window = Window(self._notes.get("window", {}), self.health.observe_step)
-            for step in range(first + 1, self.total_steps + 1):
+            for step in steps:
+                profiler.before(step, self.state)
                 asked = time.perf_counter()
                 loaded = next(loader)
                 waited = time.perf_counter() - asked
@@ -170,14 +175,13 @@ class Trainer:
         return sharding.replicate(sharding.from_leader(state), self.devices), notes
 
     def _summary(self, hardware: Hardware) -> list[str]:
-        config, rows = self.config, self.task.sizing.rows
-        evenly = f", cut to {rows} so that this set's batches are even" if rows < config.batch_size else ""
+        config = self.config
         return [
             f"Devices: {hardware}",
             *self.task.summary,
             *self.task.findings.summary(),
             f"Model: {config.model.name}, {self.network.size:,} parameters",
-            f"Global batch: {config.batch_size}{evenly}",
+            f"Global batch: {self.task.sizing.global_batch}",
             f"Length: {count(self.total_steps, 'step')}, {self.total_steps / len(self.task.batches):.3g} epochs",
             f"Workdir: {config.workdir}",
         ]

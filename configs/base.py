@@ -51,10 +51,12 @@ def get_config() -> ConfigDict:
     config.checkpoint_minutes = 15.0  # Also save when this long has passed without. 0 means never.
     config.keep_checkpoints = 3  # The latest ones, besides the best.
     config.max_minutes = 0.0  # Save and exit with status 75 after this long. 0 means no limit.
+    config.profile = False  # Write a trace of five steps to profile/ in the workdir.
     config.max_skipped_steps = 10  # Stop after this many non-finite steps in a row.
 
     config.loader = dict(
         threads=2,  # That read and augment batches while the devices compute.
+        workers=-1,  # Processes that do it for the threads. -1 means up to 8 an accelerator, and none on a CPU.
         prefetch=4,  # Batches kept ready.
     )
     config.data = dict(

@@ -29,7 +29,8 @@ def get_config(variant: str = "") -> ConfigDict:
         duration_tolerance=0.25,  # Seconds by which a listed duration may differ from the audio's.
         vocab_path="",  # One symbol a line. Empty means the characters of the training text.
         allow_commands=False,  # Whether to run the commands in a Kaldi wav.scp.
-        buckets=4,  # Padded lengths. Each is compiled once.
+        batch_seconds=0.0,  # Fill each batch with this much padded audio, in place of batch_size clips.
+        buckets=0,  # Padded lengths. Each is compiled once. 0 means 4, or 8 for over two hours of audio.
         sortagrad=True,  # The first epoch runs shortest first, unless the weights are pretrained.
     )
     config.text = dict(
@@ -68,6 +69,5 @@ def get_config(variant: str = "") -> ConfigDict:
 
 def _large(config: ConfigDict) -> None:
     config.update(batch_size=64, num_epoch=50, learning_rate=5e-4, eval_every=2000, checkpoint_every=1000)
-    config.data.buckets = 8
     config.features.update(kind="linear", window_ms=20.0)
     config.model.update(conv_kernels=((11, 41), (11, 21)), conv_strides=((3, 2), (1, 2)), rnn_width=1024)

@@ -49,27 +49,24 @@ class TrainingBatches:
         augment: Mapping[str, Any],
         seed: int,
     ) -> None:
-        self._samples, self._read, self._batch_size, self._seed = samples, read, batch_size, seed
-        self._changes = {name: value for name, value in augment.items() if name != "crop_size"}
+        self._samples, self._batch_size, self._seed = samples, batch_size, seed
         height, width = np.median([(sample.height, sample.width) for sample in samples], axis=0)
         side = augment["crop_size"]
         self.crop = (side, side) if side else (min(int(height), _USUAL_CROP), min(int(width), _USUAL_CROP))
-        self.rows, self.largest = sampling.largest_batch(len(samples), batch_size), padding.row(self.crop)
-        self._padding = padding
+        self.largest = padding.row(self.crop)
+        self.shapes = [Plan((), sampling.largest_batch(len(samples), batch_size), self.largest)]
+        self._padding, self.global_batch = padding, sampling.describe_batch(len(samples), batch_size)
+        changes = {name: value for name, value in augment.items() if name != "crop_size"}
+        self.load = functools.partial(_load_crop, read, self.crop, changes)
+        self._epochs = sampling.Epochs(self._deal)
         # The image-pooling branch gives BatchNorm one value an image, so a group needs two.
         self.most_micro_batches = max(len(samples) // len(self) // 2, 1)
-        self._epoch = functools.lru_cache(maxsize=2)(self._deal)
 
     def __len__(self) -> int:
-        return sampling.batch_count(len(self._samples), self._batch_size)
+        return len(self._epochs)
 
     def plan(self, index: int) -> Plan:
-        epoch, place = divmod(index, len(self))
-        return Plan([self._samples[n] for n in self._epoch(epoch)[place]], self.rows, self.largest)
-
-    def load(self, item: Sample, rng: np.random.Generator) -> Row:
-        image, mask = augment(*self._read(item), self.crop, rng, **self._changes)
-        return {"image": image, "mask": mask}
+        return self.shapes[0]._replace(items=[self._samples[n] for n in self._epochs[index]])
 
     def shrink(self, row: Row, scale: float) -> Row:
         side = int(math.sqrt(max(scale, 0) * row["mask"].size)) // _SMALLEST_CROP * _SMALLEST_CROP
@@ -110,3 +107,8 @@ class EvaluationBatches:
     def load(self, item: Sample, rng: np.random.Generator) -> Row:
         image, mask = self._read(item)
         return {"image": image, "mask": mask, "inside": np.broadcast_to(True, mask.shape)}
+
+
+def _load_crop(read: Reader, crop: tuple[int, int], changes: dict, sample: Sample, rng: np.random.Generator) -> Row:
+    image, mask = augment(*read(sample), crop, rng, **changes)
+    return {"image": image, "mask": mask}

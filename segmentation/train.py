@@ -55,12 +55,13 @@ def epilogue(config: ConfigDict, hardware: "Hardware") -> str:
 
     if not is_demo(config.data.path):
         return ""
+    from common.storage import local_folder
     from segmentation.images import read_image
     from segmentation.predictions import prepare_folder, write_prediction
     from segmentation.segmenter import Segmenter
 
     segmenter = Segmenter(config.workdir, hardware)
-    folder = Path("" if "://" in config.workdir else config.workdir, "predictions").expanduser()
+    folder = local_folder(config.workdir, "predictions")
     files = [str(path) for path in sorted(Path(config.data.path).glob("leftImg8bit/val/*/*.png"))[:4]]
     prepare_folder(folder, files)
     lines = ["Predictions on held-out scenes of the synthetic demo:"]

@@ -45,7 +45,8 @@ class Points:
 
     def __init__(self, size, rows, seed=None, broken=(), poisoned=()):
         self.size, self.rows, self.seed, self.broken, self.poisoned = size, rows, seed, broken, poisoned
-        self.most_micro_batches = rows // 2
+        self.shapes = [Plan((), rows, self.largest)]
+        self.most_micro_batches, self.global_batch = rows // 2, str(rows)
 
     def __len__(self):
         return sampling.batch_count(self.size, self.rows)

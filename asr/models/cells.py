@@ -71,8 +71,8 @@ def _zeros(cell: Cell, inputs: jax.Array, kernel: jax.Array) -> Carry:
 
 def _forward(cell: Cell, inputs: jax.Array, kernel: jax.Array, real: jax.Array) -> tuple[jax.Array, tuple]:
     def step(carry: Carry, frame: tuple) -> tuple[Carry, tuple]:
-        h = _product(carry[0], kernel)
-        return _update(cell, *frame, h, carry), (h, carry)
+        (real, x), h = frame, _product(carry[0], kernel)
+        return _update(cell, real, x, h, carry), (h, carry)
 
     last, (recurrent, carries) = jax.lax.scan(step, _zeros(cell, inputs, kernel), (real, inputs))
     outputs = jnp.concatenate([carries[0][1:], last[0][None]]).astype(inputs.dtype)

@@ -55,9 +55,10 @@ def depthwise(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int) ->
 def _on_cpu(
     tuned: Callable[..., jax.Array], x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int
 ) -> jax.Array:
-    return lax.platform_dependent(
-        cpu=lambda: tuned(x, kernel, stride, dilation), default=lambda: plain(x, kernel, stride, dilation)
-    )
+    def in_float32() -> jax.Array:  # The tuned forms have many steps, each of which would round.
+        return tuned(x.astype(jnp.float32), kernel.astype(jnp.float32), stride, dilation).astype(x.dtype)
+
+    return lax.platform_dependent(cpu=in_float32, default=lambda: plain(x, kernel, stride, dilation))
 
 
 def _margins(kernel: jax.Array, dilation: int) -> list[tuple[int, int]]:

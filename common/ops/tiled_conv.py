@@ -63,7 +63,7 @@ def _forward(frame: Frame, x: jax.Array, kernel: jax.Array) -> jax.Array:
 def _backward(frame: Frame, x: jax.Array, kernel: jax.Array, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
     """dx is dy correlated with the kernel turned round. The kernel's gradient shares dy's tiles with it."""
     top, left = (frame.dilation * (side - 1) - zeros for side, zeros in zip(kernel.shape, frame.before, strict=False))
-    back = Frame((top, left), x.shape[1:3], frame.dilation)
+    back = Frame((top, left), (x.shape[1], x.shape[2]), frame.dilation)
     schemes = _schemes(kernel, back)
     signal, turned = _signal(dy, schemes, back), [s.kernel[:, ::-1] for s in schemes]
     dx = _output(jnp.einsum("abto,abio->abti", signal, _transform(turned, kernel)), schemes, len(x), back)

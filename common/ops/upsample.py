@@ -25,8 +25,11 @@ def plain(x: jax.Array, size: Size) -> jax.Array:
 
 
 def upsample(x: jax.Array, size: Size) -> jax.Array:
-    """`plain`, as two matrix products that move no axis of x or of its gradient."""
-    return _upsample(x, x.shape[1:3], tuple(size))
+    """`plain`, on a CPU as two matrix products that move no axis of x or of its gradient.
+
+    They copy one matrix for each line, which is small beside x only if x has many channels.
+    """
+    return jax.lax.platform_dependent(cpu=lambda: _upsample(x, x.shape[1:3], size), default=lambda: plain(x, size))
 
 
 def phases(x: jax.Array, scale: list[int]) -> jax.Array:

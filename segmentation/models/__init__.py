@@ -9,12 +9,12 @@ from flax import nnx
 
 from common.errors import choose
 from common.mode import Mode
-from common.ops.upsample import upsample
+from common.ops import upsample
 from segmentation.models.deeplab import DeepLabV3Plus
 from segmentation.models.resnet import ResNet18
 from segmentation.models.xception import Xception65
 
-BACKBONES = {"resnet18": ResNet18, "xception65": Xception65}
+BACKBONES: dict[str, Any] = {"resnet18": ResNet18, "xception65": Xception65}
 HEADS = {"deeplabv3plus": DeepLabV3Plus}
 
 
@@ -40,7 +40,7 @@ class SegmentationModel(nnx.Module):
 
         `inside` is (rows, height, width), and False for the padding of a whole image.
         """
-        return upsample(self.coarse_logits(images, mode, inside), images.shape[1:3])
+        return upsample.plain(self.coarse_logits(images, mode, inside), images.shape[1:3])
 
     def coarse_logits(self, images: jax.Array, mode: Mode, inside: jax.Array | None = None) -> jax.Array:
         """The same before they are upsampled, at the head's stride."""

@@ -60,6 +60,6 @@ class Xception65(nnx.Module):
             x = mode.run(layer, x)
         x, detail = self.entry[1].with_inner(self.entry[0](x, mode), mode)
         x = self.exit(self.middle(self.entry[2](x, mode), mode), mode)
-        for layer in self.top:
-            x = mode.run(layer, x)
+        for unit in self.top:
+            x = mode.run(unit, x)
         return [detail, x]

@@ -19,8 +19,8 @@ DURATIONS = np.random.default_rng(0).uniform(0.5, 9, 101)
 UTTERANCES = [Utterance(f"{n}.wav", "ab" * int(5 * seconds), seconds) for n, seconds in enumerate(DURATIONS)]
 
 
-def training(utterances, sortagrad=True, **augment):
-    options = dict(weights=(), batch_size=8, buckets=3, sortagrad=sortagrad, seed=0)
+def training(utterances, sortagrad=True, batch_seconds=0, **augment):
+    options = dict(batch_seconds=batch_seconds, weights=(), batch_size=8, buckets=3, sortagrad=sortagrad, seed=0)
     return TrainingBatches(
         [utterances], FRONTEND, VOCABULARY, augment={**ds2.get_config().augment, **augment}, **options
     )
@@ -81,3 +81,15 @@ def test_speed_scales_the_length_and_the_pitch_at_any_sample_rate(tmp_path, rate
     soundfile.write(tmp_path / "a.wav", np.zeros(rate), rate)
     with pytest.raises(BadFile):
         batches.load(clip, np.random.default_rng(0))
+
+
+def test_batches_by_duration_keep_to_it_and_hold_every_clip_once_an_epoch():
+    batches = training(UTTERANCES, batch_seconds=42)
+    plans = [batches.plan(index) for index in range(6 * len(batches))]
+    files = [clip.file for plan in plans for clip in plan.items]
+    for start in range(0, 505, 101):
+        assert sorted(files[start : start + 101]) == sorted(u.file for u in UTTERANCES)
+    shapes = {(plan.rows, len(plan.blank["features"])) for plan in plans}
+    assert len(shapes) == len(dict(shapes)) == 3 and all(3000 < rows * frames <= 4201 for rows, frames in shapes)
+    assert all(len(plan.items) <= plan.rows for plan in plans)
+    assert training(UTTERANCES, batch_seconds=42).plan(len(plans) - 1).items == plans[-1].items

@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import jax
 import jiwer
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import soxr
 
 from asr import check, demo, evaluate, train, transcribe
 from common.stored import open_model
-from tests.toy import metrics_lines
+from tests.toy import metrics_lines, on_step
 
 TINY = [
     f"--config.{field}"
@@ -218,3 +219,20 @@ def test_a_clip_that_cannot_fit_is_refused_with_a_duration_that_does(keel, tmp_p
     assert re.search(r"44\.\d s needs [\d.]+ MiB a device, and there is 12 MiB \(--memory_limit\)", refusal)
     keel(train, *flags, re.search(r"--max_duration=[\d.]*\d", refusal)[0])
     assert "weights, gradients and optimiser state alone" in keel(train, *flags, "--memory_limit=100KiB", status=2).err
+
+
+def test_nothing_is_traced_or_compiled_once_every_shape_has_been_seen(keel, tmp_path, monkeypatch):
+    events, seen = [], []
+
+    def listen(event, *_, **__):
+        events.extend([event] if "/core/compile/" in event else [])
+
+    flags = *TINY, f"--train_manifest={manifest(tmp_path / 'm.jsonl', CLIPS)}", f"--dev_manifest={tmp_path / 'm.jsonl'}"
+    flags += "--config.data.buckets=2", "--config.data.batch_seconds=12", "--config.loader.workers=1", "--devices=0"
+    on_step(monkeypatch, 9, lambda: seen.append(len(events)))
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        keel(train, *flags, "--total_step=20", "--config.eval_every=8", f"--workdir={tmp_path / 'run'}")
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert seen == [len(events)] and events

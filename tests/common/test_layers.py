@@ -1,11 +1,14 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
-from common.layers import BatchNorm, dropout
+from common.layers import BatchNorm, Dense, Repeated, dropout
 from common.mode import Mode
+from common.network import Network, Weights
 from common.ops import norm
-from tests.toy import assert_close
+from tests.toy import assert_close, some_weights
 
 RNG = np.random.default_rng(0)
 X = (5 + 3 * RNG.standard_normal((4, 6, 2, 3))).astype(np.float32)
@@ -62,3 +65,33 @@ def test_dropout_follows_the_global_row_and_the_stream():
     assert (both[0] != both[1]).any() and (both != drop([0, 7], "b")).any()
     assert (both == 0).mean() == pytest.approx(0.25, abs=0.02)
     assert both.mean() == pytest.approx(1, abs=0.03)
+
+
+class Block(nnx.Module):
+    def __init__(self, rngs):
+        self.dense, self.norm = Dense(3, 3, bias=False, rngs=rngs), BatchNorm(3)
+
+    def __call__(self, x, mode):
+        return x + jnp.tanh(mode.run(self.norm, self.dense(x)))
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_repeated_blocks_equal_a_loop(remat):
+    stacked, single = Network(lambda rngs: Repeated(lambda: Block(rngs), 4)), Network(Block)
+    weights, x = some_weights(stacked), np.random.default_rng(0).standard_normal((5, 2, 3), np.float32)
+
+    def scanned(params):
+        model = stacked.bind(weights._replace(params=params))
+        return jnp.sin(model(x, Mode(training=True, remat=remat))).sum(), list(stacked.weights_of(model).stats.values())
+
+    def looped(params):
+        y, stats = x, []
+        for n in range(4):
+            parts = (
+                {name.removeprefix("blocks."): a[n] for name, a in part.items()} for part in (params, weights.stats)
+            )
+            y = (block := single.bind(Weights(*parts)))(y, Mode(training=True))
+            stats.append(single.weights_of(block).stats.values())
+        return jnp.sin(y).sum(), [jnp.stack(each) for each in zip(*stats, strict=True)]
+
+    assert_close(*(jax.jit(jax.value_and_grad(run, has_aux=True))(weights.params) for run in (scanned, looped)))

@@ -132,3 +132,9 @@ def test_collapse_is_explained_when_it_lasts(toy_train, monkeypatch):
     monkeypatch.setattr(toy.Scorer, "collapse", lambda *_: next(verdicts))
     before, after = toy_train("--config.eval_every=2").err.split("warning: all alike")
     assert "eval at step 8" in before and "eval at step 10" in after
+
+
+def test_profile_writes_a_trace(toy_train, tmp_path):
+    assert "A trace from step 11 on" in toy_train("--profile", "--total_step=20").err
+    (trace,) = tmp_path.glob("run/profile/**/*.xplane.pb")
+    assert trace.stat().st_size > 1000

@@ -58,3 +58,9 @@ def test_only_the_cpu_avoids_the_native_convolution(operation, shape, platform):
     shapes = np.zeros((1, 8, 8, 5), np.float32), np.zeros(shape, np.float32)
     text = jax.export.export(step, platforms=[platform])(*shapes).mlir_module()
     assert ("stablehlo.convolution" in text) == (platform != "cpu") != ("stablehlo.slice" in text)
+
+
+def test_bfloat16_is_rounded_once():
+    rng = np.random.default_rng(0)
+    x, kernel = (rng.standard_normal(shape).astype(jax.numpy.bfloat16) for shape in [(1, 9, 9, 8), (3, 3, 8, 4)])
+    assert_close(conv.dense(x, kernel, (1, 1), 1), conv.plain(np.float32(x), np.float32(kernel), (1, 1), 1), 2**-8)

@@ -1,0 +1,169 @@
+"""The workloads in plain PyTorch: the yardstick for step time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks.workloads import BINS, CLASSES, SYMBOLS, Step, Workload, label_count
+
+
+def cbr(i: int, o: int, k: int = 1, s: int = 1, d: int = 1, g: int = 1, act: bool = True) -> nn.Sequential:
+    layers = [nn.Conv2d(i, o, k, s, d * (k // 2), d, g, bias=False), nn.BatchNorm2d(o)]
+    return nn.Sequential(*layers, *([nn.ReLU(inplace=True)] if act else []))
+
+
+def sep(i: int, o: int, s: int = 1, d: int = 1, act: bool = True) -> nn.Sequential:
+    return nn.Sequential(cbr(i, i, 3, s, d, i, act), cbr(i, o, act=act))
+
+
+class DS2(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.conv = nn.Sequential(
+            *(nn.Conv2d(1, 32, (41, 11), (2, 3), (20, 5), bias=False), nn.BatchNorm2d(32), nn.Hardtanh(0, 24)),
+            *(nn.Conv2d(32, 32, (21, 11), (2, 1), (10, 5), bias=False), nn.BatchNorm2d(32), nn.Hardtanh(0, 24)),
+        )
+        self.rnn = nn.GRU(32 * 41, size, 3, bidirectional=True)
+        self.out = nn.Linear(2 * size, SYMBOLS)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.out(self.rnn(self.conv(x).flatten(1, 2).permute(2, 0, 1))[0])
+
+
+class XceptionBlock(nn.Module):
+    def __init__(self, i: int, widths: Sequence[int], s: int = 1) -> None:
+        super().__init__()
+        shapes = zip([i, *widths[:-1]], widths, (1, 1, s), strict=True)
+        self.units = nn.ModuleList(sep(a, b, t, act=False) for a, b, t in shapes)
+        self.skip = nn.Identity() if (i, s) == (widths[-1], 1) else cbr(i, widths[-1], 1, s, act=False)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        a = self.units[1](F.relu(self.units[0](F.relu(x))))
+        return self.units[2](F.relu(a)) + self.skip(x), a
+
+
+class Xception(nn.Module):
+    widths = (256, 2048)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem = nn.Sequential(cbr(3, 32, 3, 2), cbr(32, 64, 3))
+        plan = [(64, [128] * 3, 2), (128, [256] * 3, 2), (256, [728] * 3, 2)]
+        plan += [*[(728, [728] * 3, 1)] * 16, (728, [728, 1024, 1024], 1)]
+        self.blocks = nn.ModuleList(XceptionBlock(*p) for p in plan)
+        self.exit = nn.Sequential(sep(1024, 1536, d=2), sep(1536, 1536, d=2), sep(1536, 2048, d=2))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        x = self.stem(x)
+        for n, block in enumerate(self.blocks):
+            x, inner = block(x)
+            if n == 1:
+                low = inner
+        return low, self.exit(x)
+
+
+class Basic(nn.Module):
+    def __init__(self, i: int, o: int, s: int = 1, d: int = 1) -> None:
+        super().__init__()
+        self.first, self.second = cbr(i, o, 3, s, d, act=False), cbr(o, o, 3, 1, d, act=False)
+        self.downsample = cbr(i, o, 1, s, act=False) if i != o else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(self.second(F.relu(self.first(x))) + self.downsample(x))
+
+
+class ResNet18(nn.Module):
+    widths = (64, 512)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem = cbr(3, 64, 7, 2, act=False)
+        plan = (64, 64, 1, 1), (64, 128, 2, 1), (128, 256, 2, 1), (256, 512, 1, 2)
+        self.layer1, *rest = (nn.Sequential(Basic(i, o, s, d), Basic(o, o, 1, d)) for i, o, s, d in plan)
+        self.rest = nn.Sequential(*rest)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        low = self.layer1(F.max_pool2d(F.relu(self.stem(x)), 3, 2, 1))
+        return low, self.rest(low)
+
+
+class DeepLab(nn.Module):
+    def __init__(self, backbone: Xception | ResNet18, w: int = 256) -> None:
+        super().__init__()
+        low, top = backbone.widths
+        self.backbone = backbone
+        self.aspp = nn.ModuleList([cbr(top, w), *[sep(top, w, d=d) for d in (6, 12, 18)]])
+        self.pool, self.project, self.low = cbr(top, w), cbr(5 * w, w), cbr(low, 48)
+        self.decoder = nn.Sequential(sep(w + 48, w), sep(w, w), nn.Conv2d(w, CLASSES, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        low, top = self.backbone(x)
+        pooled = self.pool(top.mean((2, 3), keepdim=True)).expand(-1, -1, *top.shape[2:])
+        y = self.project(torch.cat([pooled, *[b(top) for b in self.aspp]], 1))
+        y = torch.cat([F.interpolate(y, low.shape[2:], mode="bilinear"), self.low(low)], 1)
+        return F.interpolate(self.decoder(y), x.shape[2:], mode="bilinear")
+
+
+def torch_step(workload: Workload, platform: str) -> Step:
+    """On a GPU it gets what Keel has there: cuDNN's autotuning, TF32, a compiler and a fused optimiser."""
+    device, half = "cuda" if platform == "gpu" else "cpu", workload.precision == "bfloat16"
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cuda.matmul.allow_tf32 = True
+    model, optimizer, x, criterion = _parts(workload, device)
+    operations = _direct_operations(model, x)
+
+    def loss() -> Tensor:
+        with torch.autocast(device, torch.bfloat16, enabled=half):
+            return criterion(model(x))
+
+    forward = torch.compile(loss) if device == "cuda" else loss
+
+    def run() -> list[float]:
+        optimizer.zero_grad()
+        value = forward()
+        value.backward()
+        optimizer.step()
+        return [value.item()]
+
+    def peak() -> int:
+        return torch.cuda.max_memory_allocated() if device == "cuda" else 0
+
+    return Step(run, sum(p.numel() for p in model.parameters()), peak, operations)
+
+
+def _parts(workload: Workload, device: str) -> tuple[Any, torch.optim.Optimizer, Tensor, Callable[[Tensor], Tensor]]:
+    batch, size, fused = workload.batch, workload.size, device == "cuda" or None
+    model: Any
+    if workload.model == "ds2":
+        model, x = DS2(workload.width).to(device), torch.randn(batch, 1, BINS, size, device=device)
+        model.conv.to(memory_format=torch.channels_last)
+        y = torch.randint(1, SYMBOLS, (batch, label_count(size)), device=device)
+        lengths: Any = [-(-size // 3)] * batch, [label_count(size)] * batch
+        adam = torch.optim.Adam(model.parameters(), fused=fused)
+        return model, adam, x, lambda out: F.ctc_loss(out.log_softmax(-1), y, *lengths)
+    model = DeepLab(ResNet18() if workload.model == "resnet18" else Xception())
+    model.to(device, memory_format=torch.channels_last)
+    x = torch.randn(batch, 3, size, size, device=device).to(memory_format=torch.channels_last)
+    y = torch.randint(0, CLASSES, (batch, size, size), device=device)
+    sgd = torch.optim.SGD(model.parameters(), 1e-3, 0.9, fused=fused)
+    return model, sgd, x, lambda out: F.cross_entropy(out, y, ignore_index=255)
+
+
+def _direct_operations(model: nn.Module, x: Tensor) -> int:
+    """Multiplications and additions in a step's products, computed directly: three times the forward pass's."""
+    counts = []
+
+    def count(layer: nn.Module, _: Any, output: Any) -> None:
+        weights = sum(p.numel() for p in layer.parameters() if p.ndim > 1)
+        output = output[0] if isinstance(layer, nn.GRU) else output
+        counts.append(6 * weights * output.numel() // output.shape[1 if isinstance(layer, nn.Conv2d) else -1])
+
+    hooks = [m.register_forward_hook(count) for m in model.modules() if isinstance(m, nn.Conv2d | nn.Linear | nn.GRU)]
+    with torch.no_grad():
+        model(x)
+    for hook in hooks:
+        hook.remove()
+    return sum(counts)

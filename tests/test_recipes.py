@@ -1,0 +1,47 @@
+"""Each recipe's step at least lowers for the accelerators, and the benchmarks time what they say."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from benchmarks import workloads
+from benchmarks.workloads import WORKLOADS, Workload
+from common import sharding
+from common.config import PACKAGED, load_recipe
+from common.network import Network
+from common.optim import make_optimizer
+from common.step import initial_state, make_train_step
+
+RECIPES = [f"configs/{path.name}" for path in sorted(PACKAGED.glob("d*.py"))]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "dtype", "short_of_memory"),
+    [
+        *((recipe, jnp.float32, False) for recipe in RECIPES),
+        ("configs/ds2.py:large", jnp.bfloat16, True),
+        ("configs/deeplab.py:large", jnp.bfloat16, True),
+        ("xception", jnp.bfloat16, True),
+    ],
+)
+def test_each_recipes_step_lowers_for_cuda_and_tpu(recipe, dtype, short_of_memory):
+    config = workloads.recipe(WORKLOADS[recipe]) if recipe in WORKLOADS else load_recipe(recipe)
+    devices = jax.devices()
+    build, loss, rows = workloads.random_job(config, 16, 65)
+    network, optimizer = Network(build), make_optimizer(config, 10)
+    step = sharding.parallel_step(make_train_step(network, loss, optimizer, 0, dtype, short_of_memory), devices)
+    state = jax.eval_shape(lambda weights: initial_state(weights, optimizer), network.shapes)
+    batch = workloads.as_batch(rows, len(devices), 2 if short_of_memory else 1)
+    exported = jax.export.export(jax.jit(step), platforms=["cuda", "tpu"])(state, batch)
+    text = exported.mlir_module()
+    assert ("bf16" in text) == (dtype == jnp.bfloat16) and all(out.dtype != jnp.bfloat16 for out in exported.out_avals)
+    assert "stablehlo.convolution" in text and "callback" not in text
+
+
+@pytest.mark.parametrize("workload", WORKLOADS.values(), ids=WORKLOADS)
+def test_each_workload_has_the_parameters_of_its_peer(workload):
+    pytest.importorskip("torch")
+    from benchmarks.torch_models import torch_step
+
+    build, _, _ = workloads.random_job(workloads.recipe(workload), 2, 33)
+    assert Network(build).size == torch_step(Workload(workload.model, 2, 33), "cpu").parameters
