@@ -6,7 +6,7 @@ their true lengths `frames` and `label_count`.
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,7 +68,7 @@ class _Bucketed:
         speeds: Sequence[float] = (1.0,),
     ) -> None:
         self._utterances, self._frontend, self._speeds = utterances, frontend, speeds
-        self.load = ClipReader(frontend, vocabulary, {})
+        self.load: Callable[[Clip, np.random.Generator], Row] = ClipReader(frontend, vocabulary, {})
         buckets = buckets or (8 if sum(u.duration for u in utterances) > _WORTH_MORE_BUCKETS else 4)
         # (speeds, utterances)
         self._frames = np.array([[frontend.frames(u.duration / speed) for u in utterances] for speed in speeds])

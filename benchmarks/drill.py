@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,15 +49,15 @@ def free_port() -> int:
 
 
 class Case:
-    def __init__(self, task: str, processes: int, steps: int, folder: Path) -> None:
-        self.task, self.processes, self.steps, self.folder = task, processes, steps, folder
+    def __init__(self, task: str, processes: int, steps: int, folder: Path, extra: Sequence[str]) -> None:
+        self.task, self.processes, self.steps, self.folder, self.extra = task, processes, steps, folder, extra
 
     @contextlib.contextmanager
     def job(self, name: str) -> Iterator[list[subprocess.Popen]]:
         fields = [*SMALL[self.task], "log_every=2", f"eval_every={self.steps // 2}", "checkpoint_every=1"]
         line = [sys.executable, "-m", f"{self.task}.train", f"--workdir={self.folder / name}", "--platform=cpu"]
         line += ["--batch_size=3", f"--total_step={self.steps}", *(f"--config.{field}" for field in fields)]
-        line += [f"--coordinator_address=127.0.0.1:{free_port()}", f"--num_processes={self.processes}"]
+        line += [f"--coordinator_address=127.0.0.1:{free_port()}", f"--num_processes={self.processes}", *self.extra]
         with (self.folder / "log").open("w") as output:
             options: dict[str, Any] = dict(stdout=output, stderr=output, env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"})
             job = [subprocess.Popen([*line, f"--process_id={rank}"], **options) for rank in range(self.processes)]
@@ -116,11 +116,12 @@ class Case:
         return arrays, [{key: value for key, value in line.items() if "seconds" not in key} for line in lines]
 
 
-def drill(task: str, processes: int, kills: int, seed: int = 0) -> dict[str, Any]:
+def drill(task: str, processes: int, kills: int, seed: int = 0, extra: Sequence[str] = ()) -> dict[str, Any]:
+    """`extra` are more flags for the training command."""
     rng, identical = random.Random(f"{task} {processes} {seed}"), []
     moments: list[str] = []
     with tempfile.TemporaryDirectory() as folder:
-        case = Case(task, processes, STEPS_A_KILL * kills + 4, Path(folder))
+        case = Case(task, processes, STEPS_A_KILL * kills + 4, Path(folder), extra)
         unbroken = case.outcome("unbroken")
         while True:
             while len(moments) < kills and case.saved_step("broken") < case.steps:

@@ -104,7 +104,7 @@ class Repeated(nnx.Module):
         self.blocks = nnx.merge(graphs[0], jax.tree.map(lambda *leaves: jnp.stack(leaves), *states))
 
     def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
-        graph, params, stats, *_ = nnx.split(self.blocks, nnx.Param, ...)
+        graph, (params, stats) = nnx.graphdef(self.blocks), nnx.state(self.blocks, nnx.Param, ...)
 
         def apply(x: jax.Array, weights: tuple) -> tuple[jax.Array, nnx.State]:
             block = nnx.merge(graph, *weights, copy=True)

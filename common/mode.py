@@ -33,7 +33,7 @@ class Mode:
         """`block(*inputs, self)`. When memory is short, its insides are computed again for the gradient."""
         if not self.remat:
             return block(*inputs, self)
-        graph, params, stats, *_ = nnx.split(block, nnx.Param, ...)
+        graph, (params, stats) = nnx.graphdef(block), nnx.state(block, nnx.Param, ...)
 
         def apply(params: nnx.State, stats: nnx.State, *inputs: Any) -> tuple[Any, nnx.State]:
             block = nnx.merge(graph, params, stats, copy=True)

@@ -12,9 +12,9 @@ from configs import deeplab
 def get_config() -> ConfigDict:
     config = deeplab.get_config()
     config.init_from_pretrained_model = "timm/resnet18.a1_in1k"
-    config.total_step = 600
+    config.total_step = 500
     config.learning_rate = 1e-3
-    config.eval_every = config.checkpoint_every = 300
+    config.eval_every = config.checkpoint_every = 250
     config.data.label_map = "camvid"
     config.augment.crop_size = 192
     return config

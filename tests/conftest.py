@@ -20,6 +20,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 for name in [name for name in os.environ if name.startswith(("SLURM_", "OMPI_", "KUBERNETES_", "TPU_WORKER"))]:
     del os.environ[name]
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # The models are tiny, so compiling is the cost.
 # Compiled steps outlive a test run; everything else that Keel caches does not.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".pytest_cache" / "jax"))
 

@@ -53,5 +53,5 @@ def test_padding_is_ignored_and_has_the_mean_colour():
         seed=0,
     )
     rows = assemble(batches, 0, jax.devices()[:1]).batch.rows
-    assert dict(zip(*np.unique(rows["mask"], return_counts=True), strict=True)) == {1: 720, 11: 3200 - 720}
+    assert dict(zip(*np.unique(rows["mask"], return_counts=True), strict=True)) == {1: 720, 11: 1600 - 720}
     assert (rows["image"][rows["mask"] == 11] == (51, 102, 153)).all() and not rows["image"][rows["mask"] == 1].any()

@@ -1,6 +1,5 @@
 """The real train and evaluation steps, and the commands, on a few small scenes."""
 
-import json
 import re
 
 import jax
@@ -18,6 +17,7 @@ from common.stored import open_model
 from segmentation import check, evaluate, predict, train
 from segmentation.task import SegmentationTask
 from tests import toy
+from tests.segmentation import tiny
 
 TINY = {
     "batch_size": "6",
@@ -26,7 +26,7 @@ TINY = {
     "model.rates": "2,3",
     "model.dropout": "0.3",
 }
-FLAGS = [f"--config.{name}={value}" for name, value in TINY.items()]
+FLAGS = [*(f"--config.{name}={value}" for name, value in TINY.items()), f"--config={tiny.__file__}"]
 COLOURS = np.array([(200, 40, 40), (40, 200, 40), (40, 40, 200)])
 
 
@@ -47,7 +47,7 @@ def scenes(tmp_path_factory):
 
 @pytest.fixture
 def config(scenes):
-    config = load_recipe("configs/deeplab.py")
+    config = load_recipe(tiny.__file__)
     for name, value in (TINY | {"data.path": str(scenes)}).items():
         set_field(config, name, value)
     return config
@@ -62,16 +62,18 @@ def run(keel, scenes, tmp_path_factory):
 
 
 @pytest.mark.parametrize("index", [0, 1])
-def test_one_and_four_devices_give_the_same_loss_gradients_and_statistics(config, index):
-    """Batches of 6 and 5 rows, so that one of the four devices holds only padding."""
-    one, four = (
-        jax.device_get(toy.one_step(SegmentationTask(config, ExampleIndex()), config, devices, index))
-        for devices in (1, 4)
-    )
+def test_one_and_four_devices_give_the_same_loss_gradients_and_statistics(config, index, monkeypatch):
+    """Batches of 6 and 5 rows, so that one of the four devices holds only padding.
+
+    ReLU is made smooth. Otherwise rounding tips a unit that sits at zero, and moves a gradient by a percent.
+    """
+    monkeypatch.setattr(jax.nn, "relu", jax.nn.softplus)
+    config.model.backbone = "resnet18"
+    task = SegmentationTask(config, ExampleIndex())
+    one, four = (jax.device_get(toy.one_step(task, config, devices, index)) for devices in (1, 4))
     assert one[0].applied and all(np.abs(gradient).max() > 0 for gradient in one[1].values())
     assert four[0].loss == pytest.approx(one[0].loss, rel=1e-5)
-    # Rounding tips a few ReLUs that sit at zero, which moves some small gradients by more than rounding.
-    toy.assert_close(four, one, 1e-2)
+    toy.assert_close(four, one, 2e-3)
 
 
 def test_one_and_four_devices_give_the_same_metrics(config, run):
@@ -148,15 +150,14 @@ def test_the_demo_says_what_it_is_and_what_to_run_next(keel, tmp_path):
     assert len(list(tmp_path.glob("predictions/overlays/*.png"))) == 4
 
 
-def test_the_camvid_recipe_passes_a_dry_run(keel, real_data, tmp_path):
-    flags = (
-        "--config=configs/deeplab_camvid.py",
-        f"--dataset_path={real_data / 'camvid'}",
-        f"--workdir={tmp_path}",
-    )
-    assert "backbone starts from timm/resnet18.a1_in1k" in keel(train, *flags, "--dry_run").err
-    report = json.loads((tmp_path / "data_report.json").read_text())
-    assert (report["usable"], report["num_classes"], report["problems"]) == (367 + 101, 11, [])
+def test_the_camvid_recipe_reads_its_data_and_its_backbone(real_data):
+    config = load_recipe("configs/deeplab_camvid.py")
+    config.data.path = str(real_data / "camvid")
+    task = SegmentationTask(config, ExampleIndex())
+    assert (task.findings.usable, len(task.labels.names), task.findings.problems) == (367 + 101, 11, [])
+    start = toy.some_weights(Network(task.build_model))
+    for name, array in task.warm_start(start, config.init_from_pretrained_model).named().items():
+        assert (array == start.named()[name]).all() == name.startswith("head.")
 
 
 @pytest.mark.parametrize("batch_size", range(2, 13))
@@ -170,9 +171,9 @@ def test_the_memory_plan_never_leaves_batch_norm_one_image(config, batch_size):
 
 def test_a_crop_that_cannot_fit_is_refused_with_one_that_does(keel, scenes, tmp_path):
     flags = *FLAGS[2:], f"--dataset_path={scenes}", f"--workdir={tmp_path}", "--devices=0", "--dry_run"
-    flags += "--batch_size=2", "--config.remat", "--memory_limit=400MiB"
+    flags += "--batch_size=2", "--config.remat", "--memory_limit=200MiB"
     refusal = keel(train, *flags, "--train_crop_size=1024", status=2).err
-    assert re.search(r"1024 x 1024 pixels needs .* there is 400 MiB \(--memory_limit\)", refusal)
+    assert re.search(r"1024 x 1024 pixels needs .* there is 200 MiB \(--memory_limit\)", refusal)
     keel(train, *flags, re.search(r"--train_crop_size=\d+", refusal)[0])
 
 

@@ -1,0 +1,25 @@
+"""A recipe whose backbone has one of ResNet's blocks, since compiling is most of the tests' time."""
+
+from flax import nnx
+
+from configs import deeplab
+from segmentation.models import BACKBONES
+from segmentation.models.resnet import BasicBlock, Stem
+
+
+class Tiny(nnx.Module):
+    channels = (64, 8)
+
+    def __init__(self, output_stride, *, rngs):
+        self.stem, self.block = Stem(rngs=rngs), BasicBlock(64, 8, 4, (1, 1), rngs=rngs)
+
+    def __call__(self, x, mode):
+        x = mode.run(self.stem, x)
+        return [x, mode.run(self.block, x)]
+
+
+def get_config():
+    BACKBONES["tiny"] = Tiny
+    config = deeplab.get_config()
+    config.model.backbone = "tiny"
+    return config
