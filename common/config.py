@@ -26,7 +26,8 @@ NOT_NEGATIVE: Rule = (lambda value: value >= 0, "0 or more")
 SHARE: Rule = (lambda value: 0 <= value <= 1, "from 0 to 1")
 BELOW_ONE: Rule = (lambda value: 0 <= value < 1, "at least 0 and below 1")
 
-_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_BOOLEANS = dict.fromkeys(["true", "t", "yes", "y", "on", "1"], True)
+_BOOLEANS |= dict.fromkeys(["false", "f", "no", "n", "off", "0"], False)
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", tuple: "a list, such as 1,2"}
 
 
@@ -73,14 +74,19 @@ def set_field(config: ConfigDict, name: str, value: Any) -> None:
     if name not in known:
         raise Refusal(f"there is no field config.{name}. {_nearest_field(name, list(known))}")
     if isinstance(value, str):
-        try:
-            value = _parse(value, known[name])
-        except (ValueError, KeyError, TypeError, OverflowError) as error:
-            raise Refusal(f"config.{name} takes {_describe(known[name])}, not {value!r}.") from error
+        value = parse_as(value, known[name], f"config.{name}")
     *sections, leaf = name.split(".")
     for section in sections:
         config = config[section]
     config[leaf] = tuple(value) if isinstance(value, list) else value
+
+
+def parse_as(text: str, like: Any, name: str) -> Any:
+    """`text` as a value of the type of `like`, for the field or flag `name`."""
+    try:
+        return _parse(text, like)
+    except (ValueError, KeyError, TypeError, OverflowError) as error:
+        raise Refusal(f"{name} takes {_describe(like)}, not {text!r}.") from error
 
 
 def require(config: ConfigDict, rules: Mapping[str, Rule]) -> None:

@@ -13,7 +13,7 @@ from common.devices import Hardware
 from common.errors import BadFile
 from common.mode import Mode
 from common.network import Network, Weights
-from common.task import Batches, Rows, Scorer, Sums
+from common.task import Batches, Row, Rows, Scorer, Sums
 
 _SAMPLES = 3
 
@@ -27,12 +27,16 @@ class Evaluation(NamedTuple):
 class Evaluator:
     """Keeps its compiled shapes from one evaluation to the next."""
 
-    def __init__(self, network: Network, scorer: Scorer, hardware: Hardware) -> None:
+    def __init__(
+        self, network: Network, scorer: Scorer, hardware: Hardware, keep: Callable[[Any, Row], None] | None = None
+    ) -> None:
+        """`keep(item, output)` is shown each example's outputs."""
+
         def infer(weights: Weights, batch: Batch) -> Rows:
             rows, real, _ = jax.tree.map(lambda x: x[0], batch)
             return scorer.infer(network.bind(weights), rows, Mode(dtype=hardware.dtype, real=real))
 
-        self._scorer, self._devices = scorer, hardware.devices
+        self._scorer, self._devices, self._keep = scorer, hardware.devices, keep
         self._infer = sharding.parallel_rows(infer, hardware.devices)
 
     def compile(self, weights: Weights, batch: Batch) -> Any:
@@ -73,6 +77,8 @@ class Evaluator:
                 row = {name: array[device, 0, position] for name, array in loaded.batch.rows.items()}
                 output = {name: array[device, position] for name, array in on_host.items()}
                 read = loaded.batch.real[device, 0, position]
+                if read and self._keep:
+                    self._keep(loaded.plan.items[number], output)
                 yield self._scorer.score(loaded.plan.items[number], row, output if read else None)
 
 

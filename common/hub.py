@@ -17,6 +17,11 @@ def read_safetensors(source: str) -> dict[str, np.ndarray]:
     path = Path(source).expanduser()
     if path.is_dir():
         path /= _FILE
+        if not path.exists():
+            raise Refusal(
+                f"{source} holds neither a Keel model nor a {_FILE}, and no other weights can be read. "
+                "Name a workdir, a safetensors file, or a hub name."
+            )
     elif not path.exists():
         path = _download(source)
     try:

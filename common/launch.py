@@ -7,7 +7,7 @@ from absl import flags
 from ml_collections import ConfigDict
 
 from common import accelerators, cluster, command, schedulers
-from common.console import count
+from common.console import count, log
 from common.errors import DONE, REFUSED, STOPPED_EARLY, BadFile, Refusal
 from common.findings import Findings
 from common.stopping import StopRequest
@@ -30,10 +30,14 @@ def train(
         if member := _membership(values):
             cluster.join(member, values.cluster_timeout, lambda *why: command.show(command.failure(*why), values.json))
         config = configure()
-        from common import devices, trainer, workdir
+        from common import devices, trainer, workdir, writers
 
         # The quick refusals come before the scan of the data, which can take minutes.
         hardware = devices.start(config.platform, config.precision, config.devices)
+        if config.batch_per_device:
+            # From here on, and in the workdir, it is global: so a resume on other devices can't change it unseen.
+            log.info(f"In this recipe --batch_size={config.batch_size} is for each device.")
+            config.update(batch_size=config.batch_size * len(hardware.devices), batch_per_device=False)
         with workdir.Workdir(config, allow_change=values.allow_config_change) as folder:
             task = make_task(config, folder.examples)
             loop = trainer.Trainer(task, config, hardware, folder)
@@ -50,6 +54,8 @@ def train(
     lines = [f"Trained for {count(step, 'step')}. The model is --model={config.workdir}"]
     if metrics:
         lines.append(f"Its best checkpoint is step {best_step:,}: {task.scorer.headline(metrics)}")
+    if config.kpis and cluster.is_leader():
+        lines += writers.kpis(folder.path, len(hardware.devices))
     if epilogue and cluster.is_leader():
         lines.append(epilogue(config, hardware))
     return command.Outcome(data, "\n".join(filter(None, lines)))

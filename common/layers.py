@@ -75,6 +75,7 @@ class BatchNorm(nnx.Module):
         self.scale, self.bias = nnx.Param(jnp.full(channels, scale)), nnx.Param(jnp.zeros(channels))
         self.mean, self.variance = nnx.BatchStat(jnp.zeros(channels)), nnx.BatchStat(jnp.ones(channels))
         self.momentum, self.epsilon = momentum, epsilon
+        self.frozen = False  # If set, training too goes by the running statistics, and leaves them be.
 
     def __call__(self, x: jax.Array, mode: Mode, mask: jax.Array | None = None) -> jax.Array:
         """`mask` covers the leading axes of x, and by default marks the real rows.
@@ -84,7 +85,7 @@ class BatchNorm(nnx.Module):
         scale, bias = self.scale[...], self.bias[...]
         gain = scale * jax.lax.rsqrt(self.variance[...] + self.epsilon)
         by_running = ((x - self.mean[...]) * gain + bias).astype(x.dtype)
-        if not mode.training:
+        if self.frozen or not mode.training:
             return by_running
         mask = mode.real_rows(len(x)) if mask is None else mask
         y, (mean, variance, count) = norm.batch_norm(x, scale, bias, mask, self.epsilon, mode.axis)
@@ -94,6 +95,34 @@ class BatchNorm(nnx.Module):
             running.set_value(running[...] + rate * (measured - running[...]))
         one_value_a_row = math.prod(x.shape[1:-1]) == 1
         return jnp.where(count > 1, y, by_running) if one_value_a_row else y
+
+
+class GroupNorm(nnx.Module):
+    """Normalises each row alone, in the number of groups nearest to 32 that divides its channels."""
+
+    def __init__(self, scale: nnx.Param, bias: nnx.Param, epsilon: float) -> None:
+        self.scale, self.bias, self.epsilon = scale, bias, epsilon
+        channels = scale.shape[-1]
+        self.groups = min((n for n in range(channels, 0, -1) if channels % n == 0), key=lambda n: abs(n - 32))
+
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
+        def group_mean(values: jax.Array) -> jax.Array:
+            # Summing the pixels first keeps the channels, which lie side by side in memory, in one piece.
+            means = values.mean(1, jnp.float32).reshape(len(x), 1, self.groups, -1).mean(-1)
+            return jnp.repeat(means, x.shape[-1] // self.groups, -1)
+
+        pixels = x.reshape(len(x), -1, x.shape[-1])
+        centred = pixels - group_mean(pixels)
+        gain = self.scale[...] * jax.lax.rsqrt(group_mean(jnp.square(centred)) + self.epsilon)
+        return (centred * gain + self.bias[...]).astype(x.dtype).reshape(x.shape)
+
+
+def use_group_norm(model: nnx.Module) -> None:
+    """Puts a GroupNorm in the place of each BatchNorm, under the same name."""
+    for _, parent in list(nnx.iter_modules(model)):
+        for name, layer in list(vars(parent).items()):
+            if isinstance(layer, BatchNorm):
+                setattr(parent, name, GroupNorm(layer.scale, layer.bias, layer.epsilon))
 
 
 class Repeated(nnx.Module):

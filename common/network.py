@@ -4,14 +4,16 @@ NNX transforms cost Python time on each call, so a model is split once and only 
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from flax import nnx
 
-from common.errors import Refusal
+from common.errors import Refusal, suggest
+from common.layers import BatchNorm
 
 Model = TypeVar("Model", bound=nnx.Module)
 Arrays = dict[str, Any]  # By path in the model, such as "backbone.conv1.kernel".
@@ -19,20 +21,25 @@ Arrays = dict[str, Any]  # By path in the model, such as "backbone.conv1.kernel"
 
 class Weights(NamedTuple):
     params: Arrays  # Learned by gradient.
-    stats: Arrays  # Updated by the forward pass, as BatchNorm's are.
+    stats: Arrays  # Updated by the forward pass, as BatchNorm's are, or frozen.
 
     def named(self) -> Arrays:
         return self.params | self.stats
 
 
 class Network(Generic[Model]):
-    def __init__(self, build: Callable[[nnx.Rngs], Model]) -> None:
-        self._build = build
+    def __init__(self, build: Callable[[nnx.Rngs], Model], freeze: Sequence[str] = ()) -> None:
+        """`freeze` names layers, as "backbone.stem" or "rnns.*.norm", that training is to leave as they are."""
+        self._build, self._freeze = build, [str(layer) for layer in freeze]
         model = nnx.eval_shape(lambda: build(nnx.Rngs(0)))
+        for path, layer in nnx.iter_modules(model):
+            if isinstance(layer, BatchNorm):
+                layer.frozen = self._is_frozen(_name(path))
         self._graph, state = nnx.split(model)
         self._structure: Any = jax.tree.structure(state)
         self._names = list(_named(state))
         self.shapes = self.weights_of(model)
+        self._check_freeze()
 
     @property
     def size(self) -> int:
@@ -52,9 +59,21 @@ class Network(Generic[Model]):
         named = weights.named()
         return nnx.merge(self._graph, self._structure.unflatten(named[name] for name in self._names))
 
-    @staticmethod
-    def weights_of(model: nnx.Module) -> Weights:
-        return Weights(*map(_named, nnx.state(model, nnx.Param, ...)))
+    def weights_of(self, model: nnx.Module) -> Weights:
+        learned = nnx.All(nnx.Param, lambda path, _: not self._is_frozen(_name(path)))
+        return Weights(*map(_named, nnx.state(model, learned, ...)))
+
+    def _is_frozen(self, name: str) -> bool:
+        return any(_within(name, layer) for layer in self._freeze)
+
+    def _check_freeze(self) -> None:
+        for layer in self._freeze:
+            if not any(_within(name, layer) for name in self._names):
+                depth = layer.count(".") + 1
+                known = dict.fromkeys(".".join(name.split(".")[:depth]) for name in self._names)
+                raise Refusal(f"--freeze names {layer!r}, which is no layer of this model. {suggest(layer, known)}")
+        if not self.shapes.params:
+            raise Refusal("--freeze leaves nothing to train. Name fewer layers.")
 
 
 def replace_weights(
@@ -78,4 +97,12 @@ def replace_weights(
 
 
 def _named(state: Any) -> Arrays:
-    return {".".join(map(str, path)): variable.get_value() for path, variable in nnx.to_flat_state(state)}
+    return {_name(path): variable.get_value() for path, variable in nnx.to_flat_state(state)}
+
+
+def _name(path: Sequence[Any]) -> str:
+    return ".".join(map(str, path))
+
+
+def _within(name: str, layer: str) -> bool:
+    return fnmatchcase(f"{name}.", f"{layer}.*")

@@ -1,5 +1,7 @@
 """The optimiser and its learning-rate schedule, from optax."""
 
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -21,20 +23,34 @@ def run_length(config: ConfigDict, steps_per_epoch: int) -> int:
     return config.total_step or max(config.num_epoch * steps_per_epoch, config.min_step)
 
 
-def make_optimizer(config: ConfigDict, total_steps: int) -> Optimizer:
-    return Optimizer(_direction(**config.optimizer), _schedule(config.learning_rate, total_steps, **config.schedule))
+def make_optimizer(config: ConfigDict, total_steps: int, epoch_steps: int = 1, rows: float = 1) -> Optimizer:
+    """A staircase also needs the steps in an epoch, and the `rows` in a batch."""
+    schedule = config.schedule.to_dict()
+    schedule["period"] = schedule["period"] / rows or epoch_steps
+    return Optimizer(_direction(**config.optimizer), _schedule(config.learning_rate, total_steps, **schedule))
 
 
 def _direction(
-    name: str, momentum: float, beta2: float, weight_decay: float, clip_norm: float
+    name: str,
+    momentum: float,
+    beta2: float,
+    weight_decay: float,
+    no_decay: Sequence[str],
+    clip_norm: float,
+    clip_value: float,
 ) -> optax.GradientTransformation:
-    clip = _clip(clip_norm) if clip_norm else optax.identity()
-    decay = optax.add_decayed_weights(weight_decay, mask=_kernels)
+    def decayed(params: Arrays) -> dict[str, bool]:
+        return {name: not any(fnmatchcase(name, pattern) for pattern in no_decay) for name in params}
+
+    clips = [clip(limit) for clip, limit in [(optax.clip, clip_value), (_clip, clip_norm)] if limit]
+    decay = optax.add_decayed_weights(weight_decay, mask=decayed)
     stages = {
         "adamw": dict(moments=optax.scale_by_adam(momentum, beta2), decay=decay),
         "sgd": dict(decay=decay, moments=optax.trace(momentum)),
     }
-    return optax.named_chain(("clip", clip), *choose(stages, name, "optimizer.name").items())
+    return optax.named_chain(
+        ("clip", optax.chain(optax.identity(), *clips)), *choose(stages, name, "optimizer.name").items()
+    )
 
 
 def _clip(limit: float) -> optax.GradientTransformation:
@@ -42,15 +58,15 @@ def _clip(limit: float) -> optax.GradientTransformation:
     return optax.stateless(lambda grads, _: optax.tree.scale(limit / jnp.maximum(optax.tree.norm(grads), limit), grads))
 
 
-def _kernels(params: Arrays) -> dict[str, bool]:
-    return {name: name.endswith("kernel") for name in params}
-
-
-def _schedule(peak: float, steps: int, name: str, warmup: float, final: float, power: float) -> optax.Schedule:
+def _schedule(
+    peak: float, steps: int, name: str, warmup: float, final: float, power: float, factor: float, period: float
+) -> optax.Schedule:
     climb = int(warmup * steps)
     decays = {
         "cosine": optax.cosine_decay_schedule(peak, steps - climb, final),
         "polynomial": optax.polynomial_schedule(peak, final * peak, power, steps - climb),
+        # The nudge keeps a step that ends a fractional period exactly from rounding down.
+        "staircase": lambda step: peak * factor ** jnp.floor((step + 1e-3) / period),
         "constant": optax.constant_schedule(peak),
     }
     # It starts above zero, so that no step is wasted.

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 
 from common import command
 from common.capacity import parse_size
-from common.config import BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHARE, Rule, load_recipe, require, set_field
+from common.config import BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHARE, Rule, load_recipe, parse_as, require, set_field
 from common.console import log
 from common.errors import Refusal
 
@@ -24,12 +24,33 @@ class Short(NamedTuple):
     define: Callable[..., Any] = flags.DEFINE_string  # Text is read as the type that the field has.
 
 
+class Old(NamedTuple):
+    """A flag of a trainer that Keel replaces, where it is more than another name for a field."""
+
+    kind: type  # Of its value: bool or int.
+    fields: Callable[[Any], dict[str, Any]]  # What a value sets. Where that is nothing, `help` is printed as a note.
+    help: str
+    define: Callable[..., Any] = flags.DEFINE_string  # Paddle's took `--use_gpu True` too.
+
+
+def unused(why: str) -> Old:
+    return Old(bool, lambda _: {}, why)
+
+
+Flags = Mapping[str, Short | Old]
+
+
+class Given(NamedTuple):
+    flag: str  # As it was typed.
+    value: Any
+
+
 DATA_ROOT = {"data_root": Short("data.root", "Where to find files listed under another machine's paths.")}
 _HARDWARE = {
     "platform": Short("platform", "auto, cpu, gpu or tpu."),
     "devices": Short("devices", "Which of the visible devices to use, as 0,2; by default all."),
 }
-_TRAINING = {
+_TRAINING: Flags = {
     "workdir": Short("workdir", "A folder or gs:// address; by default runs/<recipe>. Run again to resume."),
     "batch_size": Short("batch_size", "Examples in one update, over all devices."),
     "total_step": Short("total_step", "The run's length in updates, in place of the recipe's."),
@@ -37,20 +58,27 @@ _TRAINING = {
     "learning_rate": Short("learning_rate", "The peak learning rate."),
     "seed": Short("seed", "Decides the first weights, the order of the data and the augmentation."),
     "init_from_pretrained_model": Short("init_from_pretrained_model", "Start from this model's weights."),
+    "freeze": Short("freeze", "Layers to leave as they are, as convs,rnns.0 or backbone."),
     "memory_limit": Short("memory_limit", "The most that a step may take on one device, as 4GiB."),
     "max_minutes": Short("max_minutes", "Save and exit with status 75 after this long."),
     "profile": Short("profile", "Write a trace of five steps to profile/ in the workdir.", flags.DEFINE_bool),
     **_HARDWARE,
     **DATA_ROOT,
+    "use_gpu": Old(
+        bool,
+        lambda use: {} if use else {"platform": "cpu"},
+        "True takes an accelerator if there is one, and --platform=gpu insists on it.",
+    ),
 }
 
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(["batch_size", "micro_batches", "learning_rate", "keep_checkpoints"], POSITIVE),
     **dict.fromkeys(["total_step", "num_epoch", "min_step", "max_minutes"], NOT_NEGATIVE),
     **dict.fromkeys(["log_every", "eval_every", "checkpoint_every", "checkpoint_minutes"], NOT_NEGATIVE),
-    **dict.fromkeys(["optimizer.weight_decay", "optimizer.clip_norm", "schedule.power"], NOT_NEGATIVE),
+    **dict.fromkeys(["eval_epochs", "checkpoint_epochs", "schedule.power", "schedule.period"], NOT_NEGATIVE),
+    **dict.fromkeys(["optimizer.weight_decay", "optimizer.clip_norm", "optimizer.clip_value"], NOT_NEGATIVE),
     **dict.fromkeys(["optimizer.momentum", "optimizer.beta2", "schedule.warmup"], BELOW_ONE),
-    **dict.fromkeys(["schedule.final", "data.max_unusable"], SHARE),
+    **dict.fromkeys(["schedule.final", "schedule.factor", "data.max_unusable"], SHARE),
     **dict.fromkeys(["max_skipped_steps", "loader.threads", "loader.prefetch"], POSITIVE),
     "loader.workers": (lambda workers: workers >= -1, "0 or more, or -1 to choose"),
     "data.dev_fraction": BELOW_ONE,
@@ -68,7 +96,7 @@ class ConfigFlags:
         values: flags.FlagValues,
         task: str,
         recipe: str,
-        shorts: Mapping[str, Short],
+        shorts: Flags,
         rules: Mapping[str, Rule],
     ) -> None:
         self._values, self._task, self._shorts, self._rules = values, task, shorts, {**_RULES, **rules}
@@ -82,35 +110,56 @@ class ConfigFlags:
             raise Refusal(f"{self._values.config} is a recipe for {config.task or 'no task'}, not {self._task}.")
         if self.gives_length():
             config.update(total_step=0, num_epoch=0, min_step=0)
-        for name, value in self._given().items():
-            set_field(config, name, value)
+        for name, given in self.given().items():
+            try:
+                set_field(config, name, given.value)
+                require(config, {name: self._rules[name]} if name in self._rules else {})
+            except Refusal as refusal:
+                if given.flag.startswith(f"--{command.FIELD_PREFIX}"):
+                    raise
+                raise Refusal(f"{given.flag} can't be used: {refusal}") from refusal
         require(config, self._rules)
+        for name, old in self._shorts.items():
+            if isinstance(old, Old) and self._values[name].value is not None and not self._fields(name):
+                log.info(f"Note: {self._spelling(name)} changes nothing. {old.help}")
         if not (config.total_step or config.num_epoch):
             raise Refusal("the run has no length. Give --total_step or --num_epoch a value above 0.")
-        if config.total_step and "num_epoch" in self._given():
+        if config.total_step and "num_epoch" in self.given():
             log.warning("--total_step sets the length, so --num_epoch has no effect.")
         if config.micro_batches > config.batch_size:
             raise Refusal(f"config.micro_batches must be at most the batch size, {config.batch_size}.")
         return config
 
     def gives_length(self) -> bool:
-        return bool(self._given().keys() & {"total_step", "num_epoch"})
+        return bool(self.given().keys() & {"total_step", "num_epoch"})
 
-    def _given(self) -> dict[str, Any]:
-        given = {}
+    def given(self) -> dict[str, Given]:
+        """The fields that the command line sets."""
+        given: dict[str, Given] = {}
         for name in self._values:
-            value = self._values[name].value
-            if value is not None and name.startswith(command.FIELD_PREFIX):
-                given[name.removeprefix(command.FIELD_PREFIX)] = value
-        for name, short in self._shorts.items():
-            value = self._values[name].value
-            if value is not None and given.setdefault(short.field, value) != value:
-                raise Refusal(f"--{name} and --config.{short.field} set the same field. Give only one.")
+            for field, value in self._fields(name).items():
+                first = given.setdefault(field, Given(self._spelling(name), value))
+                if first.value != value:
+                    raise Refusal(f"{first.flag} and {self._spelling(name)} set the same field. Give only one.")
         return given
+
+    def _fields(self, name: str) -> dict[str, Any]:
+        value, short = self._values[name].value, self._shorts.get(name)
+        if value is None:
+            return {}
+        if isinstance(short, Old):
+            return short.fields(parse_as(str(value), short.kind(), f"--{name}"))
+        if short:
+            return {short.field: value}
+        return {name.removeprefix(command.FIELD_PREFIX): value} if name.startswith(command.FIELD_PREFIX) else {}
+
+    def _spelling(self, name: str) -> str:
+        value = self._values[name].value
+        return f"--{name}={','.join(value) if isinstance(value, list) else value}"
 
 
 def define_training_flags(
-    values: flags.FlagValues, task: str, recipe: str, shorts: Mapping[str, Short], rules: Mapping[str, Rule]
+    values: flags.FlagValues, task: str, recipe: str, shorts: Flags, rules: Mapping[str, Rule]
 ) -> ConfigFlags:
     config_flags = ConfigFlags(values, task, recipe, {**shorts, **_TRAINING}, rules)
     define: list[tuple[Any, str, Any, str]] = [
@@ -128,7 +177,7 @@ def define_training_flags(
 
 def define_model_flags(values: flags.FlagValues) -> None:
     """The flags of a command that uses a trained model."""
-    about = "A workdir D: its best checkpoint, or D:last, or D:STEP."
+    about = "A workdir D: its best checkpoint, or D:last, or D:STEP. For speech, a Paddle model folder too."
     flags.DEFINE_string("model", None, about, required=True, flag_values=values)
     _define(values, _HARDWARE)
 
@@ -142,6 +191,6 @@ def start_hardware(values: flags.FlagValues) -> "Hardware":
     return devices.start(values.platform or "auto", "auto", config.devices)
 
 
-def _define(values: flags.FlagValues, shorts: Mapping[str, Short]) -> None:
+def _define(values: flags.FlagValues, shorts: Flags) -> None:
     for name, short in shorts.items():
         short.define(name, None, short.help, flag_values=values)

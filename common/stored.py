@@ -33,9 +33,13 @@ def is_workdir(spec: str) -> bool:
     return (_split(spec)[0] / workdir.MODEL).is_file()
 
 
-def open_model(spec: str, task: str) -> StoredModel:
-    """`D` is the workdir's best checkpoint, `D:last` its latest, and `D:STEP` that step's."""
-    path, choice = _split(spec)
+def has_checkpoint(folder: str) -> bool:
+    return bool(Checkpoints(storage.open_path(folder)).steps())
+
+
+def describe_model(spec: str, task: str) -> StoredModel:
+    """A workdir's model without its arrays. It touches no device."""
+    path, _ = _split(spec)
     if not (path / workdir.MODEL).is_file():
         cause = f"it has no {workdir.MODEL}" if path.exists() else "there is no such folder"
         raise Refusal(f"{path} is not a Keel model: {cause}. Name the --workdir of a training run.")
@@ -43,6 +47,12 @@ def open_model(spec: str, task: str) -> StoredModel:
     config = from_json(workdir.read_json(path / workdir.CONFIG))
     if config.task != task:
         raise Refusal(f"{path} is a model for {config.task}, not {task}. Use the {config.task} commands.")
+    return StoredModel(str(path), config, assets, {})
+
+
+def open_model(spec: str, task: str) -> StoredModel:
+    """`D` is the workdir's best checkpoint, `D:last` its latest, and `D:STEP` that step's."""
+    model, (path, choice) = describe_model(spec, task), _split(spec)
     checkpoints = Checkpoints(path)
     if not (steps := checkpoints.steps()):
         raise Refusal(f"{path} has no checkpoint yet. Let its training run for longer.")
@@ -50,7 +60,7 @@ def open_model(spec: str, task: str) -> StoredModel:
     if choice not in known:
         raise Refusal(f"{path} has no checkpoint {choice!r}. Choose from: {', '.join(known)}.")
     checkpoint = checkpoints.first_whole(known[choice], ["weights"])
-    return StoredModel(f"{path}:{checkpoint.step}", config, assets, checkpoint.items["weights"])
+    return model._replace(name=f"{path}:{checkpoint.step}", arrays=checkpoint.items["weights"])
 
 
 def _split(spec: str) -> tuple[storage.AnyPath, str]:

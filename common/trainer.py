@@ -1,6 +1,7 @@
 """The one training loop: restore, step, log, evaluate, save."""
 
 import functools
+import statistics
 import time
 from typing import Any, NamedTuple
 
@@ -43,8 +44,9 @@ class Trainer:
         self.task, self.config, self.devices, self.workdir = task, config, hardware.devices, workdir
         self.total_steps = optim.run_length(config, len(task.batches))
         workdir.check_same_run(task.assets, self.total_steps)
-        self.network = Network(task.build_model)
-        self.optimizer = optim.make_optimizer(config, self.total_steps)
+        self.network = Network(task.build_model, config.freeze)
+        rows = statistics.fmean(shape.rows for shape in task.sizing.shapes)
+        self.optimizer = optim.make_optimizer(config, self.total_steps, len(task.batches), rows)
         self.evaluator = Evaluator(self.network, task.scorer, hardware)
         self.health = Health(task.findings, config.data.max_unusable, config.max_skipped_steps)
         log.info("\n".join(self._summary(hardware)))
@@ -105,8 +107,9 @@ class Trainer:
                 record.check()
 
                 stopping = self._confer(stop, loaded.broken)
-                logs, evaluates = self._due(step, config.log_every), self._due(step, config.eval_every)
-                saves = self._due(step, config.checkpoint_every) or record.save_is_overdue()
+                logs = self._due(step, config.log_every)
+                evaluates = self._due(step, config.eval_every, config.eval_epochs)
+                saves = self._due(step, config.checkpoint_every, config.checkpoint_epochs) or record.save_is_overdue()
                 if not (stopping or logs or evaluates or saves):
                     continue
                 with window.paused():
@@ -126,8 +129,9 @@ class Trainer:
                     return False
         return True
 
-    def _due(self, step: int, every: int) -> bool:
-        return step == self.total_steps or (every > 0 and step % every == 0)
+    def _due(self, step: int, steps: int, epochs: int = 0) -> bool:
+        periods = steps, epochs * len(self.task.batches)
+        return step == self.total_steps or any(every > 0 and step % every == 0 for every in periods)
 
     def _confer(self, stop: StopRequest, broken: list[BadFile]) -> bool:
         """Pools each process's news of this step, and returns whether any of them was asked to stop."""
@@ -176,11 +180,12 @@ class Trainer:
 
     def _summary(self, hardware: Hardware) -> list[str]:
         config = self.config
+        frozen = f" to train, with {', '.join(map(str, config.freeze))} frozen" if config.freeze else ""
         return [
             f"Devices: {hardware}",
             *self.task.summary,
             *self.task.findings.summary(),
-            f"Model: {config.model.name}, {self.network.size:,} parameters",
+            f"Model: {config.model.name}, {self.network.size:,} parameters{frozen}",
             f"Global batch: {self.task.sizing.global_batch}",
             f"Length: {count(self.total_steps, 'step')}, {self.total_steps / len(self.task.batches):.3g} epochs",
             f"Workdir: {config.workdir}",

@@ -27,8 +27,8 @@ CONFIG, MODEL, DATA_REPORT, EXAMPLES = "config.json", "model.json", "data_report
 # What may differ without making another experiment. The length and the examples are checked apart.
 _FREE_FIELDS = (
     *("workdir", "platform", "devices", "memory_limit", "loader.", "max_minutes", "max_skipped_steps"),
-    *("log_every", "eval_every", "checkpoint_", "keep_checkpoints", "data.root", "data.max_unusable"),
-    *("total_step", "num_epoch", "min_step", "profile"),
+    *("log_every", "eval_", "checkpoint_", "keep_checkpoints", "data.root", "data.max_unusable"),
+    *("total_step", "num_epoch", "min_step", "profile", "kpis"),
 )
 
 
@@ -66,7 +66,7 @@ class Workdir:
         if self.stored["assets"] != json.loads(json.dumps(assets)):
             name = self._config.workdir
             raise Refusal(
-                f"{name} was trained on other symbols or classes than this data has. Choose another "
+                f"{name} was trained on other symbols, classes or feature statistics than this run has. Choose another "
                 f"--workdir; to start from its weights, add --init_from_pretrained_model={name}."
             )
         if total_steps < self.stored["total_steps"]:
@@ -94,7 +94,13 @@ class Workdir:
         storage.remove_drafts(self.path)
         if Checkpoints(self.path).steps():
             stored = read_model_file(self.path)
-            self._refuse_changes(self._training_changes(read_json(self.path / CONFIG)))
+            config = read_json(self.path / CONFIG)
+            self._refuse_changes(self._training_changes(config))
+            if (source := self._config.init_from_pretrained_model) not in ("", config["init_from_pretrained_model"]):
+                raise Refusal(
+                    f"{self.path} holds a run, which would go on from its checkpoint and not from {source}.\n"
+                    "  Choose another --workdir, or name the weights as that run did: they need not be there still."
+                )
             return stored
         if (self.path / CONFIG).exists() and not (self.path / MODEL).exists():
             raise Refusal(f"{self.path} holds a {CONFIG} that is not Keel's. Choose another --workdir.")

@@ -8,6 +8,7 @@ import struct
 import time
 from typing import Any
 
+import numpy as np
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
@@ -49,6 +50,17 @@ class Writers:
     def flush(self) -> None:
         self._metrics.flush()
         self._events.flush()
+
+
+def kpis(workdir: AnyPath, devices: int) -> list[str]:
+    """For Paddle's continuous evaluation: the mean seconds a step, and the last loss in the log."""
+    with reading(workdir / METRICS):
+        lines = map(json.loads, (workdir / METRICS).read_bytes().splitlines())
+    trained = [line for line in lines if line["split"] == "train"]
+    steps = np.diff([0, *(line["step"] for line in trained)])
+    seconds = np.average([line["step_seconds"] for line in trained], weights=steps)
+    figures = {"each_pass_duration": seconds, "train_loss": trained[-1]["loss"]}
+    return [f"kpis\t{name}_card{devices}\t{value}" for name, value in figures.items()]
 
 
 def _record(**fields: Any) -> bytes:

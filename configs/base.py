@@ -17,8 +17,10 @@ def get_config() -> ConfigDict:
     config.precision = "auto"  # float32, bfloat16, or auto: bfloat16 where the accelerator has it.
     config.seed = 0
     config.init_from_pretrained_model = ""  # Where the first weights come from. Empty means at random.
+    config.freeze = ()  # Layers that keep their weights and statistics, by the start of their names.
 
     config.batch_size = 16  # Examples in one update, over all devices.
+    config.batch_per_device = False  # If set, batch_size is for each device instead.
     config.micro_batches = 1  # Accumulate each batch in this many parts. BatchNorm sees one at a time.
     config.remat = False  # Compute activations again for the gradient, rather than keep them.
     config.memory_limit = ""  # For one device, as "4GiB". The two fields above are raised to meet it.
@@ -31,27 +33,33 @@ def get_config() -> ConfigDict:
 
     config.learning_rate = 1e-3  # At the schedule's peak.
     config.schedule = dict(
-        name="cosine",  # cosine, polynomial or constant.
+        name="cosine",  # cosine, polynomial, staircase or constant.
         warmup=0.1,  # The share of the run over which the rate climbs to its peak.
         final=0.0,  # The last rate, as a share of the peak.
         power=0.9,  # For polynomial.
+        factor=0.9,  # A staircase multiplies the rate by this,
+        period=0,  # after every so many examples. 0 means an epoch.
     )
     config.optimizer = dict(
         name="adamw",  # adamw or sgd.
         momentum=0.9,  # Also Adam's first beta.
         beta2=0.999,
-        weight_decay=0.01,  # On kernels only. Decoupled for adamw; L2 for sgd.
+        weight_decay=0.01,  # Decoupled for adamw; L2 for sgd.
+        no_decay=("*.bias", "*.scale"),  # Patterns for the names of the weights that it spares.
         clip_norm=5.0,  # The largest global gradient norm. 0 turns clipping off.
+        clip_value=0.0,  # The same for each element of the gradient.
     )
 
     # In steps; 0 means only at the end. A new best evaluation is always saved.
     config.log_every = 50
     config.eval_every = 500
     config.checkpoint_every = 500
+    config.eval_epochs = config.checkpoint_epochs = 0  # Also after every so many epochs. 0 means never.
     config.checkpoint_minutes = 15.0  # Also save when this long has passed without. 0 means never.
     config.keep_checkpoints = 3  # The latest ones, besides the best.
     config.max_minutes = 0.0  # Save and exit with status 75 after this long. 0 means no limit.
     config.profile = False  # Write a trace of five steps to profile/ in the workdir.
+    config.kpis = False  # End with the two `kpis` lines that Paddle's continuous evaluation reads.
     config.max_skipped_steps = 10  # Stop after this many non-finite steps in a row.
 
     config.loader = dict(

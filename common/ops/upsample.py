@@ -3,6 +3,8 @@
 It enlarges by the power of two that x was strided by, and cuts the result to `size`. Resizing straight
 to an odd size would line the pixels up differently than at an even one, and a model trained on
 769-pixel crops would then be shifted on whole images.
+
+With `aligned`, pixel i of x lands on pixel i * factor. At sizes such as 769 that is resizing with aligned corners.
 """
 
 import functools
@@ -19,20 +21,27 @@ def factors(small: Size, size: Size) -> list[int]:
     return [1 << (-(-full // n) - 1).bit_length() for n, full in zip(small, size, strict=True)]
 
 
-def plain(x: jax.Array, size: Size) -> jax.Array:
-    whole = np.multiply(x.shape[1:3], factors(x.shape[1:3], size))
+def plain(x: jax.Array, size: Size, aligned: bool = False) -> jax.Array:
+    scale = np.array(factors(x.shape[1:3], size))
+    if aligned:
+        edged, shape = jnp.pad(x, [(0, 0), (0, 1), (0, 1), (0, 0)], mode="edge"), (len(x), *size, x.shape[-1])
+        move = jnp.asarray(scale, jnp.float32), jnp.asarray((1 - scale) / 2, jnp.float32)
+        return jax.image.scale_and_translate(edged, shape, (1, 2), *move, "bilinear", antialias=False).astype(x.dtype)
+    whole = scale * x.shape[1:3]
     return jax.image.resize(x, (len(x), *whole, x.shape[-1]), "bilinear", antialias=False)[:, : size[0], : size[1]]
 
 
-def upsample(x: jax.Array, size: Size) -> jax.Array:
+def upsample(x: jax.Array, size: Size, aligned: bool = False) -> jax.Array:
     """`plain`, on a CPU as two matrix products that move no axis of x or of its gradient.
 
     They copy one matrix for each line, which is small beside x only if x has many channels.
     """
-    return jax.lax.platform_dependent(cpu=lambda: _upsample(x, x.shape[1:3], size), default=lambda: plain(x, size))
+    return jax.lax.platform_dependent(
+        cpu=lambda: _upsample(x, x.shape[1:3], size, aligned), default=lambda: plain(x, size, aligned)
+    )
 
 
-def phases(x: jax.Array, scale: list[int]) -> jax.Array:
+def phases(x: jax.Array, scale: list[int], aligned: bool = False) -> jax.Array:
     """One image (channels, height, width), enlarged but not interleaved.
 
     In the result, [i, j, c, y, x] is channel c of the pixel (y * scale[0] + i, x * scale[1] + j).
@@ -40,18 +49,20 @@ def phases(x: jax.Array, scale: list[int]) -> jax.Array:
     channels, height, width = x.shape
     edged = jnp.pad(x, [(0, 0), (1, 1), (1, 1)], mode="edge")
     around = jnp.stack([edged[:, i : i + height, j : j + width] for i in range(3) for j in range(3)])
-    weights = np.kron(*(_weights(3, factor)[factor : 2 * factor] for factor in scale))
+    weights = np.kron(*(_weights(3, factor, aligned)[factor : 2 * factor] for factor in scale))
     return _product(weights, around.reshape(9, -1)).reshape(*scale, channels, height, width)
 
 
-def _weights(n: int, factor: int) -> np.ndarray:
+def _weights(n: int, factor: int, aligned: bool) -> np.ndarray:
     """(n * factor, n)."""
-    centres = np.clip((np.arange(n * factor) + 0.5) / factor - 0.5, 0, n - 1)
+    half = 0 if aligned else 0.5
+    centres = np.clip((np.arange(n * factor) + half) / factor - half, 0, n - 1)
     return np.maximum(1 - abs(centres[:, None] - np.arange(n)), 0)
 
 
-def _matrices(small: Size, size: Size) -> list[np.ndarray]:
-    return [_weights(n, factor)[:full] for n, factor, full in zip(small, factors(small, size), size, strict=True)]
+def _matrices(small: Size, size: Size, aligned: bool) -> list[np.ndarray]:
+    axes = zip(small, factors(small, size), size, strict=True)
+    return [_weights(n, factor, aligned)[:full] for n, factor, full in axes]
 
 
 def _product(matrix: np.ndarray, x: jax.Array) -> jax.Array:
@@ -65,12 +76,12 @@ def _resample(x: jax.Array, down: np.ndarray, across: np.ndarray) -> jax.Array:
     return _product(down, y.reshape(rows, height, -1)).reshape(rows, len(down), len(across), channels)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def _upsample(x: jax.Array, small: Size, size: Size) -> jax.Array:
-    return _resample(x, *_matrices(small, size))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
+def _upsample(x: jax.Array, small: Size, size: Size, aligned: bool) -> jax.Array:
+    return _resample(x, *_matrices(small, size, aligned))
 
 
 _upsample.defvjp(
-    lambda x, small, size: (_upsample(x, small, size), None),
-    lambda small, size, _, dy: (_resample(dy, *(matrix.T for matrix in _matrices(small, size))),),
+    lambda x, *shapes: (_upsample(x, *shapes), None),
+    lambda small, size, aligned, _, dy: (_resample(dy, *(matrix.T for matrix in _matrices(small, size, aligned))),),
 )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from common.layers import BatchNorm, Dense, Repeated, dropout
+from common.layers import BatchNorm, Dense, GroupNorm, Repeated, dropout
 from common.mode import Mode
 from common.network import Network, Weights
 from common.ops import norm
@@ -95,3 +95,12 @@ def test_repeated_blocks_equal_a_loop(remat):
         return jnp.sin(y).sum(), [jnp.stack(each) for each in zip(*stats, strict=True)]
 
     assert_close(*(jax.jit(jax.value_and_grad(run, has_aux=True))(weights.params) for run in (scanned, looped)))
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(64, 32), (728, 28), (304, 38), (48, 24)])
+def test_group_norm_equals_pytorch(channels, groups):
+    torch, rng = pytest.importorskip("torch"), np.random.default_rng(0)
+    x, (scale, bias) = rng.normal(3, 2, (2, 3, 5, channels)).astype(np.float32), rng.random((2, channels), np.float32)
+    theirs = torch.tensor(x).permute(0, 3, 1, 2), groups, torch.tensor(scale), torch.tensor(bias)
+    ours = jax.jit(lambda x: GroupNorm(nnx.Param(scale), nnx.Param(bias), 1e-5)(x, Mode()))(x)
+    np.testing.assert_allclose(ours, torch.nn.functional.group_norm(*theirs).permute(0, 2, 3, 1), atol=1e-5)

@@ -2,6 +2,9 @@ import numpy as np
 import pytest
 
 from common import optim
+from common.network import Network
+from configs import deeplab_cityscapes, ds2_mxnet
+from segmentation.models import SegmentationModel
 from tests import toy
 
 
@@ -39,3 +42,26 @@ def test_updates_equal_pytorch_with_clipping_and_decay_on_kernels_only(name):
         torch.nn.utils.clip_grad_norm_(theirs.values(), 1.0)
         reference.step()
     toy.assert_close(params, {key: tensor.detach().numpy() for key, tensor in theirs.items()})
+
+
+@pytest.mark.parametrize(("period", "falls"), [(0, [0, 0, 0, 1, 1, 1, 2]), (10, [0, 0, 0, 1, 1, 2, 2])])
+def test_a_staircase_falls_after_each_epoch_or_so_many_examples(period, falls):
+    config = toy.get_config()
+    config.schedule.update(name="staircase", warmup=0.0, factor=0.5, period=period)
+    rate = optim.make_optimizer(config, 100, epoch_steps=3, rows=4).rate
+    assert [rate(step) for step in range(7)] == pytest.approx([0.05 / 2**n for n in falls])
+
+
+def test_clipping_by_value():
+    direction, grads = optim.make_optimizer(ds2_mxnet.get_config(), 1).direction, {"kernel": np.array([3e3, -5, -200])}
+    assert direction.update(grads, direction.init(grads), grads)[0]["kernel"].tolist() == [100, -5, -100]
+
+
+def test_paddles_deeplab_decays_all_but_depthwise_kernels_and_norms():
+    config = deeplab_cityscapes.get_config()
+    names = Network(lambda rngs: SegmentationModel(**config.model, classes=19, rngs=rngs)).shapes.params
+    params, direction = dict.fromkeys(names, np.float32(1)), optim.make_optimizer(config, 1).direction
+    updates, _ = direction.update(dict.fromkeys(names, np.float32(0)), direction.init(params), params)
+    for name, update in updates.items():
+        dense = names[name].ndim > 3 and names[name].shape[-2] > 1
+        assert update == pytest.approx(4e-5 * (dense or "classifier" in name)), name
