@@ -2,6 +2,8 @@
 
 import numpy as np
 
+SPEC_AUGMENT = ("frequency_masks", "frequency_width", "time_masks", "time_width")  # Its fields in `config.augment`.
+
 
 def spec_augment(
     features: np.ndarray,

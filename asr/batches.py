@@ -11,15 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asr.augment import spec_augment
-from asr.buckets import fit_buckets
+from asr import orders
+from asr.augment import SPEC_AUGMENT, spec_augment
+from asr.buckets import fit_buckets, given_buckets
 from asr.corpus import Utterance
+from asr.effects import Effects
 from asr.features import Frontend
-from asr.text import Vocabulary
+from asr.vocabulary import Vocabulary
 from common import sampling
 from common.errors import BadFile
 from common.task import Plan, Row
 
+_NO_EFFECTS = Effects()
 _EVAL_SECONDS = 120  # Of padded audio on each device, unless one clip is longer.
 _EVAL_ROWS = 16
 _WORTH_MORE_BUCKETS = 2 * 3600  # Seconds of audio, from which less padding repays more compiling.
@@ -43,10 +46,10 @@ class ClipReader:
     frontend: Frontend
     vocabulary: Vocabulary
     masks: Mapping[str, Any]  # For SpecAugment. Empty in evaluation.
+    effects: Effects = _NO_EFFECTS
 
     def __call__(self, clip: Clip, rng: np.random.Generator) -> Row:
-        # Played at the model's rate, audio that was resampled to rate / speed runs at that speed.
-        features = self.frontend(clip.utterance.read(round(self.frontend.sample_rate / clip.speed)))
+        features = self.frontend(self.effects.play(clip.utterance, self.frontend.sample_rate, clip.speed, rng))
         if abs(len(features) - clip.frames) > 2 + 0.01 * clip.frames:
             raise BadFile(clip.file, "changed", "its duration is no longer the one that was checked.")
         features = features[: clip.frames]
@@ -64,16 +67,19 @@ class _Bucketed:
         utterances: Sequence[Utterance],
         frontend: Frontend,
         vocabulary: Vocabulary,
-        buckets: int,
+        buckets: int | Sequence[int],
         speeds: Sequence[float] = (1.0,),
     ) -> None:
+        """`buckets` is how many to fit, or their frames. `speeds` span those that a clip may be played at."""
         self._utterances, self._frontend, self._speeds = utterances, frontend, speeds
         self.load: Callable[[Clip, np.random.Generator], Row] = ClipReader(frontend, vocabulary, {})
         buckets = buckets or (8 if sum(u.duration for u in utterances) > _WORTH_MORE_BUCKETS else 4)
         # (speeds, utterances)
         self._frames = np.array([[frontend.frames(u.duration / speed) for u in utterances] for speed in speeds])
-        self.edges = fit_buckets(self._frames.ravel(), buckets)
-        self._label_counts, self._shortest = np.array([len(u.text) for u in utterances]), self._frames.min(0)
+        lengths = self._frames.ravel()
+        self.edges = fit_buckets(lengths, buckets) if isinstance(buckets, int) else given_buckets(lengths, buckets)
+        self._label_counts = np.array([len(vocabulary.split(u.text)) for u in utterances])
+        self._shortest = self._frames.min(0)
         self._blanks = [self._blank(edge) for edge in self.edges]
 
     def _blank(self, frames: int) -> Row:
@@ -82,13 +88,13 @@ class _Bucketed:
 
     def _plan(self, examples: np.ndarray, speeds: np.ndarray, rows: Sequence[int]) -> Plan:
         """`rows` has a number for each bucket."""
-        frames = self._frames[speeds, examples]
-        bucket = np.searchsorted(self.edges, frames.max())
-        clips = [
-            Clip(self._utterances[example], int(length), self._speeds[speed])
-            for example, length, speed in zip(examples, frames, speeds, strict=True)
-        ]
+        clips = [self._clip(int(example), float(speed)) for example, speed in zip(examples, speeds, strict=True)]
+        bucket = int(np.searchsorted(self.edges, max(clip.frames for clip in clips)))
         return Plan(clips, rows[bucket], self._blanks[bucket])
+
+    def _clip(self, example: int, speed: float) -> Clip:
+        utterance = self._utterances[example]
+        return Clip(utterance, self._frontend.frames(utterance.duration / speed), speed)
 
 
 class TrainingBatches(_Bucketed):
@@ -100,26 +106,36 @@ class TrainingBatches(_Bucketed):
         *,
         weights: Sequence[float],
         batch_size: int,
-        buckets: int,
+        buckets: int | Sequence[int],
         sortagrad: bool,
         augment: Mapping[str, Any],
         seed: int,
         batch_seconds: float = 0.0,
+        shuffle: str = "buckets",
+        effects: Effects = _NO_EFFECTS,
     ) -> None:
-        super().__init__([u for one in sets for u in one], frontend, vocabulary, buckets, augment["speeds"])
-        self.load = ClipReader(frontend, vocabulary, {name: augment[name] for name in augment.keys() - {"speeds"}})
+        least, most = effects.speed_range
+        speeds = np.unique(np.outer(augment["speeds"], np.linspace(least, most, 5))).tolist()
+        super().__init__([u for one in sets for u in one], frontend, vocabulary, buckets, speeds)
+        self.load = ClipReader(frontend, vocabulary, {name: augment[name] for name in SPEC_AUGMENT}, effects)
+        self._own_speeds, self._effects, self._order = np.array(augment["speeds"]), effects, orders.ORDERS.get(shuffle)
         self._sizes, self._weights = [len(one) for one in sets], weights
         self._batch_size, self._sortagrad, self._seed = batch_size, sortagrad, seed
         self._by_duration, size = bool(batch_seconds), len(self._utterances)
         if batch_seconds:
             self._rows = np.clip(frontend.frames(batch_seconds) // self.edges, 1, size).tolist()
             self.global_batch = f"{self._rows[-1]} to {self._rows[0]} clips, to fill {batch_seconds:g} s"
+        elif self._order:
+            self._rows = [min(batch_size, size)] * len(self.edges)
+            self.global_batch = f"{batch_size}" + (f", but the set has only {size}" if size < batch_size else "")
         else:
             self._rows = [sampling.largest_batch(size, batch_size)] * len(self.edges)
             self.global_batch = sampling.describe_batch(size, batch_size)
-        self._epochs = sampling.Epochs(self._deal, steady=not batch_seconds)
+        self._epochs = sampling.Epochs(self._deal, steady=not (batch_seconds or shuffle.endswith("clipped")))
         self.shapes = [Plan((), rows, blank) for rows, blank in zip(self._rows, self._blanks, strict=True)]
-        self.largest, self.most_micro_batches = self._blanks[-1], self._rows[0] if batch_seconds else size // len(self)
+        self.largest, self.most_micro_batches = self._blanks[-1], self._rows[0]
+        if not batch_seconds:
+            self.most_micro_batches = min(size // len(self), self._rows[0])
 
     def __len__(self) -> int:
         return len(self._epochs)
@@ -143,13 +159,18 @@ class TrainingBatches(_Bucketed):
         """Each batch as rows of (utterance, speed)."""
         rng = sampling.epoch_rng(self._seed, epoch)
         examples = sampling.epoch_examples(self._sizes, self._weights, self._seed, epoch)
-        speeds = rng.integers(len(self._speeds), size=len(examples))
-        frames = self._frames[speeds, examples]
-        shortest_first = self._sortagrad and epoch == 0
+        speeds = self._own_speeds[rng.integers(len(self._own_speeds), size=len(examples))]
+        speeds = speeds * self._effects.draw_speeds(len(examples), rng)
+        frames = np.array([self._clip(*one).frames for one in zip(examples.tolist(), speeds.tolist(), strict=True)])
+        clips, shortest_first = np.stack([examples, speeds], 1), self._sortagrad and epoch == 0
+        if self._order and shortest_first:
+            return orders.in_turn(clips[np.argsort(frames, kind="stable")], self._batch_size)
+        if self._order:
+            return [clips[places] for places in self._order(frames, self._batch_size, rng)]
         # A stable sort by bucket keeps the shuffle inside each one.
         buckets = np.searchsorted(self.edges, frames)
         order = np.argsort(frames if shortest_first else buckets, kind="stable")
-        clips = np.stack([examples, speeds], 1)[order]
+        clips = clips[order]
         if self._by_duration:
             groups = [(clips[buckets[order] == bucket], self._rows[bucket]) for bucket in np.unique(buckets)]
         else:
@@ -184,7 +205,7 @@ class EvaluationBatches(_Bucketed):
 
     def plan(self, index: int) -> Plan:
         examples = self._batches[index]
-        return self._plan(examples, np.zeros_like(examples), self._rows)
+        return self._plan(examples, np.ones(len(examples)), self._rows)
 
 
 def _row(features: np.ndarray, frames: int, labels: np.ndarray, label_count: int) -> Row:

@@ -1,5 +1,7 @@
 """Chooses the few lengths that clips are padded to."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 _MULTIPLE = 8
@@ -24,3 +26,9 @@ def fit_buckets(lengths: np.ndarray, buckets: int) -> np.ndarray:
         if start[chosen[-1]] > 0:
             chosen.append(start[chosen[-1]] - 1)
     return edges[chosen[::-1]]
+
+
+def given_buckets(lengths: np.ndarray, edges: Sequence[int]) -> np.ndarray:
+    """Those of `edges` that the lengths range over, and one more if a clip is longer than them all."""
+    known = np.unique([*edges, max(*edges, lengths.max())])
+    return known[np.searchsorted(known, lengths.min()) : np.searchsorted(known, lengths.max()) + 1]

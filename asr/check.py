@@ -33,15 +33,17 @@ def main(_: list[str]) -> command.Outcome:
     if not config.data.train_manifest:
         raise Refusal("--manifest is needed: the corpus to inspect, file or folder.")
     from asr.data import describe
+    from asr.pretrained import inherit
     from asr.task import check_data, model_subsampling
     from common import devices
 
     devices.start("cpu")  # Only shapes are needed, and a login node has no accelerator.
+    inherit(config, CONFIG.given())
     data, subsampling = check_data(config, hold_out=False), model_subsampling(config)
-    data.findings.facts |= {"subsampling": subsampling, "tokens": "characters"}
+    data.findings.facts |= {"subsampling": subsampling, "tokens": config.tokens.kind}
     assumed = (
-        f"Assumed, from {FLAGS.config}: character tokens, subsampling by {subsampling} (a frame every "
-        f"{subsampling * config.features.hop_ms:g} ms), and speeds up to {max(config.augment.speeds):g}."
+        f"Assumed, from {FLAGS.config}: {config.tokens.kind[:-1]} tokens, subsampling by {subsampling} (a frame every "
+        f"{subsampling * config.features.hop_ms:g} ms), and speeds up to {data.findings.facts['fastest_speed']:g}."
     )
     return launch.checked(data.findings, [assumed, *data.notes, *describe(data)])
 

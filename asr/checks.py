@@ -3,14 +3,16 @@
 import dataclasses
 import shlex
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from ml_collections import ConfigDict
 
 from asr import archives, audio
 from asr.corpus import Utterance, read_corpus
-from asr.text import Normalizer, Vocabulary, frames_needed
+from asr.text import Normalizer
+from asr.vocabulary import Vocabulary, frames_needed
 from common.errors import BadFile
 from common.findings import Finding
 from common.scan import scan
@@ -26,8 +28,7 @@ def read_checked(manifest: str, config: ConfigDict, warnings: list[Finding], *, 
     scored all the same, with a warning.
     """
     utterances = read_corpus(manifest, config.data.root, config.data.allow_commands)
-    clips = [utterance.clip for utterance in utterances if not utterance.fault]
-    results = iter(scan(clips, audio.measure, files=_files, cache_name="audio-2", label="Checking audio"))
+    results = iter(measure([utterance.clip for utterance in utterances if not utterance.fault]))
     normalize, tolerance = Normalizer(**config.text), config.data.duration_tolerance
 
     def checked(listed: Utterance) -> Utterance:
@@ -61,6 +62,11 @@ def read_checked(manifest: str, config: ConfigDict, warnings: list[Finding], *, 
     return utterances
 
 
+def measure(clips: list[audio.Clip]) -> list[Any]:
+    """For each, the fields of an `audio.Measurement`, or its BadFile."""
+    return scan(clips, audio.measure, files=_files, cache_name="audio-2", label="Checking audio")
+
+
 def _files(clip: audio.Clip) -> list[str]:
     """What `clip` is read from. For a command, the files that it names."""
     if not clip.command:
@@ -71,18 +77,20 @@ def _files(clip: audio.Clip) -> list[str]:
         return []
 
 
-def too_few_frames(utterance: Utterance, output_frames: Callable[[float], int], speed: float) -> Finding | None:
+def too_few_frames(
+    utterance: Utterance, split: Callable[[str], Sequence[str]], output_frames: Callable[[float], int], speed: float
+) -> Finding | None:
     """Whether CTC can align the transcript when the clip is played at `speed`."""
     text, frames = utterance.text, output_frames(utterance.duration / speed)
-    if frames > 2 * len(text) or frames >= (needed := max(frames_needed(text), 1)):
+    if frames > 2 * len(text) or frames >= (needed := max(frames_needed(tokens := split(text)), 1)):
         return None
     if output_frames(utterance.duration) >= needed:
-        advice = "It fits at its own speed: lower the fastest of config.augment.speeds."
+        advice = "It fits at its own speed: lower the fastest speed in config.augment."
     else:
         advice = "Check that the transcript is this clip's, or lower the time strides in config.model."
     return utterance.finding(
         "too few frames",
-        f"the transcript needs {needed:,} frames ({len(text):,} characters, and a blank between repeats), "
+        f"the transcript needs {needed:,} frames ({len(tokens):,} labels, and a blank between repeats), "
         f"but {utterance.duration:.2f} s{f' at speed {speed:g}' * (speed != 1)} gives {frames:,}. {advice}",
     )
 

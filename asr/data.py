@@ -14,7 +14,8 @@ from ml_collections import ConfigDict
 
 from asr import checks, holdout
 from asr.corpus import Utterance
-from asr.text import Vocabulary
+from asr.effects import Effects, load_effects
+from asr.vocabulary import SPLITS, Vocabulary
 from common.console import count
 from common.errors import Refusal
 from common.findings import Findings
@@ -32,30 +33,31 @@ class SpeechData:
     vocabulary: Vocabulary
     findings: Findings  # Its `usable` counts the training manifests before any of them is held out.
     notes: list[str]
+    effects: Effects
 
 
 def load_data(
     config: ConfigDict,
     output_frames: Callable[[float], int],
-    vocabulary: Vocabulary | None = None,
+    inherited: Vocabulary | None = None,
     *,
     hold_out: bool = True,
 ) -> SpeechData:
     """Reads and checks a run's corpora. What would stop training is in `findings.refusals`, not raised.
 
-    `output_frames(seconds)` is how many frames the model emits for that much audio. `vocabulary`
-    is a stored model's; without it, that of `config.data.vocab_path` or of the training text.
+    `output_frames(seconds)` is how many frames the model emits for that much audio. The
+    vocabulary is that of `config.data.vocab_path`, or else as `choose_vocabulary` says.
     """
     train_names = _names(config.data.train_manifest, "--train_manifest")
     dev_names = _names(config.data.dev_manifest, "--dev_manifest")
-    if vocabulary is None and config.data.vocab_path:
-        vocabulary = Vocabulary.from_file(config.data.vocab_path)
+    vocabulary = Vocabulary.from_file(config.data.vocab_path, **config.tokens) if config.data.vocab_path else None
     findings = Findings(facts={"outside_duration_range": 0})
     notes: list[str] = []
 
-    frames = functools.cache(output_frames)
+    frames, effects = functools.cache(output_frames), load_effects(config, findings, notes)
+    speed = findings.facts["fastest_speed"] = max(config.augment.speeds, default=1.0) * effects.speed_range[1]
     train = {
-        name: _training_set(manifest, config, frames, vocabulary, findings, notes)
+        name: _training_set(manifest, config, frames, speed, vocabulary, findings, notes)
         for name, manifest in train_names.items()
     }
     findings.usable = sum(map(len, train.values()))
@@ -68,15 +70,22 @@ def load_data(
         train, dev, note = holdout.split(train, config.data.dev_fraction)
         notes.append(note)
 
-    characters = _count_characters([utterance.text for utterance in itertools.chain(*train.values())])
+    texts = [utterance.text for utterance in itertools.chain(*train.values())]
+    characters = _count_characters(texts)
     if findings.usable and not characters:
         findings.refusals.append("every training transcript is empty. Check the list's text field.")
-    vocabulary = vocabulary or Vocabulary.from_texts(characters)
+    vocabulary = vocabulary or choose_vocabulary(texts, config, inherited)
     for utterance in itertools.chain(*dev.values()):
         if finding := checks.unknown_characters(utterance, vocabulary, "They will count as errors."):
             findings.warnings.append(finding)
     findings.facts |= _facts(train, dev) | {"characters": characters}
-    return SpeechData(train, dev, vocabulary, findings, notes)
+    return SpeechData(train, dev, vocabulary, findings, notes, effects)
+
+
+def choose_vocabulary(texts: list[str], config: ConfigDict, inherited: Vocabulary | None) -> Vocabulary:
+    """That of the model that the run starts from, in its order, if it can spell every text. Else the texts' own."""
+    own = Vocabulary.from_texts(texts, **config.tokens)
+    return inherited if inherited and inherited.kind == own.kind and {*own.symbols} <= {*inherited.symbols} else own
 
 
 def load_references(manifest: str, config: ConfigDict) -> tuple[list[Utterance], Findings]:
@@ -100,13 +109,14 @@ def _training_set(
     manifest: str,
     config: ConfigDict,
     output_frames: Callable[[float], int],
+    speed: float,
     vocabulary: Vocabulary | None,
     findings: Findings,
     notes: list[str],
 ) -> list[Utterance]:
     """The usable utterances of `manifest`. The others are added to `findings` and `notes`."""
     shortest, longest = config.data.min_duration, config.data.max_duration
-    speed = max(config.augment.speeds, default=1.0)
+    split = vocabulary.split if vocabulary else SPLITS[config.tokens.kind]
     advice = "Mend the transcript, or the vocabulary if it comes from --vocab_path."
     utterances = checks.read_checked(manifest, config, findings.warnings, training=True)
     usable, problems, outside = [], [], []
@@ -116,7 +126,7 @@ def _training_set(
         elif problem := (
             utterance.fault
             or (checks.unknown_characters(utterance, vocabulary, advice) if vocabulary else None)
-            or checks.too_few_frames(utterance, output_frames, speed)
+            or checks.too_few_frames(utterance, split, output_frames, speed)
         ):
             problems.append(problem)
         else:

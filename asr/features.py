@@ -1,6 +1,7 @@
-"""From samples to log spectra, on the host."""
+"""From samples to log spectra or cepstra, on the host."""
 
 import functools
+from typing import Any
 
 import numpy as np
 import scipy.fft
@@ -8,46 +9,93 @@ import scipy.sparse
 
 from common.errors import Refusal, choose
 
+Statistics = dict[str, list[float]]  # A corpus's `mean` and `std` for each bin.
+
 _FLOOR = 1e-10
 _RANGE_DB = 80.0  # Anything further below the peak is clamped, so digital silence is no outlier.
+_CEPSTRA = 13
 
 
 class Frontend:
     """Centred Hann frames, as in librosa: n samples give 1 + n // hop frames."""
 
     def __init__(self, kind: str, sample_rate: int, window_ms: float, hop_ms: float, mels: int) -> None:
-        self.sample_rate = sample_rate
+        self.kind, self.sample_rate, self._mels = kind, sample_rate, mels
         self.window, self.hop = round(window_ms * sample_rate / 1000), round(hop_ms * sample_rate / 1000)
         if min(self.window, self.hop, mels) < 1:
             raise Refusal("config.features needs a window and a hop of a sample or more, and mels above 0.")
-        self.bins = choose({"mel": mels, "linear": self.window // 2 + 1}, kind, "features.kind")
-        self._mel = kind == "mel"
-        self._taper = np.hanning(self.window + 1)[:-1].astype(np.float32)
+        sizes = {"mel": mels, "linear": self.window // 2 + 1, "mfcc": 3 * min(_CEPSTRA, mels)}
+        self.bins = choose(sizes, kind, "features.kind")
 
     def frames(self, seconds: float) -> int:
         return 1 + round(seconds * self.sample_rate) // self.hop
 
-    def decibels(self, samples: np.ndarray) -> np.ndarray:
-        """(frames, bins) of power in dB."""
+    def levels(self, samples: np.ndarray) -> np.ndarray:
+        """(frames, bins) of power in dB, or for mfcc its cepstra and their first two differences."""
         left = self.window // 2
         padded = np.pad(samples.astype(np.float32, copy=False), (left, self.window - left))
-        windows = np.lib.stride_tricks.sliding_window_view(padded, self.window)[:: self.hop]
-        spectrum = scipy.fft.rfft(windows * self._taper)
-        power = np.square(spectrum.real) + np.square(spectrum.imag)
-        if self._mel:
-            power = (self._filters @ power.T).T
-        level = 10 * np.log10(np.maximum(power, _FLOOR))
-        return np.maximum(level, level.max() - _RANGE_DB)
+        power = self._power(padded, np.hanning(self.window + 1)[:-1].astype(np.float32))
+        level = 10 * np.log10(np.maximum(self._banded(power), _FLOOR))
+        return self._transformed(np.maximum(level, level.max() - _RANGE_DB))
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
         """(frames, bins) float32, with each bin standardised over the clip. Silence gives zeros."""
         peak = np.abs(samples).max(initial=0)
-        level = self.decibels(samples / peak if peak > _FLOOR else samples)
+        level = self.levels(samples / peak if peak > _FLOOR else samples)
         return (level - level.mean(0)) / np.maximum(level.std(0), 1.0)
+
+    def _power(self, samples: np.ndarray, taper: np.ndarray) -> np.ndarray:
+        windows = np.lib.stride_tricks.sliding_window_view(samples, self.window)[:: self.hop]
+        spectrum = scipy.fft.rfft(windows * taper)
+        return np.square(spectrum.real) + np.square(spectrum.imag)
+
+    def _banded(self, power: np.ndarray) -> np.ndarray:
+        return power if self.kind == "linear" else (self._filters @ power.T).T
+
+    def _transformed(self, level: np.ndarray) -> np.ndarray:
+        if self.kind != "mfcc":
+            return level
+        cepstra = scipy.fft.dct(level, norm="ortho")[:, :_CEPSTRA]
+        return np.hstack([cepstra, slope := _slope(cepstra), _slope(slope)])
 
     @functools.cached_property
     def _filters(self) -> scipy.sparse.csr_array:
         """Sparse, because a dense product would wake BLAS threads that fight the step for cores."""
         import librosa  # It takes a second, which linear features need not pay.
 
-        return scipy.sparse.csr_array(librosa.filters.mel(sr=self.sample_rate, n_fft=self.window, n_mels=self.bins))
+        return scipy.sparse.csr_array(librosa.filters.mel(sr=self.sample_rate, n_fft=self.window, n_mels=self._mels))
+
+
+class PaddleFrontend(Frontend):
+    """Paddle's: one loudness, whole frames only, and bins standardised by a corpus's `statistics`."""
+
+    statistics: Statistics
+
+    def frames(self, seconds: float) -> int:
+        return 1 + max(round(seconds * self.sample_rate) - self.window, 0) // self.hop
+
+    def levels(self, samples: np.ndarray) -> np.ndarray:
+        """(frames, bins) of the natural logarithm of the power density, at an RMS of 0.1."""
+        samples, taper = samples.astype(np.float64), np.hanning(self.window)
+        samples *= 0.1 / (np.sqrt(np.mean(np.square(samples))) or 1)
+        power = self._power(np.pad(samples, (0, max(self.window - len(samples), 0))), taper)
+        power[:, 1:-1] *= 2
+        return self._transformed(np.log(self._banded(power / (self.sample_rate * np.square(taper).sum())) + 1e-14))
+
+    def __call__(self, samples: np.ndarray) -> np.ndarray:
+        mean, std = self.statistics["mean"], np.add(self.statistics["std"], 1e-14)
+        return ((self.levels(samples) - mean) / std).astype(np.float32)
+
+
+def build_frontend(convention: str, statistics: Statistics | None = None, **options: Any) -> Frontend:
+    """From the fields of `config.features`. Without `statistics`, Paddle's gives only `frames` and `levels`."""
+    frontend = choose({"librosa": Frontend, "paddle": PaddleFrontend}, convention, "features.convention")(**options)
+    if statistics and isinstance(frontend, PaddleFrontend):
+        frontend.statistics = statistics
+    return frontend
+
+
+def _slope(x: np.ndarray) -> np.ndarray:
+    """Of the line through each five frames. The ends repeat."""
+    x = np.pad(x, [(2, 2), (0, 0)], mode="edge")
+    return (2 * (x[4:] - x[:-4]) + x[3:-1] - x[1:-3]) / 10

@@ -9,9 +9,11 @@ from asr import models
 from asr.batches import EvaluationBatches
 from asr.data import load_references
 from asr.decoding import greedy
-from asr.features import Frontend
+from asr.features import build_frontend
+from asr.pretrained import open_model
 from asr.scoring import SpeechScorer
-from asr.text import Normalizer, Vocabulary
+from asr.text import Normalizer
+from asr.vocabulary import Vocabulary
 from common import sharding
 from common.batches import padded_size
 from common.console import Progress
@@ -20,16 +22,17 @@ from common.evaluation import Evaluation, Evaluator
 from common.findings import Finding, Findings
 from common.mode import Mode
 from common.network import Network, Weights
-from common.stored import open_model
 
 
 class Recognizer:
     def __init__(self, spec: str, hardware: Hardware) -> None:
         """`spec` is what `--model` takes."""
-        stored = open_model(spec, "asr")
+        stored = open_model(spec)
+        exact = stored.config.precision == "float32"
+        hardware = hardware._replace(dtype=np.float32) if exact else hardware
         self.name, self.config, self._hardware = stored.name, stored.config, hardware
-        self.frontend, self.normalize = Frontend(**stored.config.features), Normalizer(**stored.config.text)
-        self.vocabulary = Vocabulary(tuple(stored.assets["symbols"]), stored.assets["blank"])
+        self.frontend = build_frontend(**stored.config.features, statistics=stored.assets.get("statistics"))
+        self.normalize, self.vocabulary = Normalizer(**stored.config.text), Vocabulary.from_assets(stored.assets)
         sizes: dict[str, Any] = {"bins": self.frontend.bins, "symbols": len(self.vocabulary)}
         network = Network(lambda rngs: models.build_model(**stored.config.model, **sizes, rngs=rngs))
         self._network, self._weights = (
@@ -40,7 +43,8 @@ class Recognizer:
         @jax.jit
         def emit(weights: Weights, features: jax.Array, frames: jax.Array) -> tuple[jax.Array, jax.Array]:
             model = network.bind(weights)
-            logits = model(features[None], frames[None], Mode(dtype=hardware.dtype))[0]
+            with jax.default_matmul_precision("highest" if exact else "default"):
+                logits = model(features[None], frames[None], Mode(dtype=hardware.dtype))[0]
             return jax.nn.log_softmax(logits.astype(np.float32)), models.output_frames(frames, model.subsampling)
 
         self._emit = emit
@@ -54,7 +58,10 @@ class Recognizer:
         return log_probs[:frames]
 
     def transcribe(self, samples: np.ndarray) -> str:
-        symbols = greedy(self.emissions(samples).argmax(-1), self.vocabulary.blank)
+        return self.decode(self.emissions(samples))
+
+    def decode(self, emissions: np.ndarray) -> str:
+        symbols = greedy(emissions.argmax(-1), self.vocabulary.blank)
         return self.normalize(self.vocabulary.decode(symbols))
 
     def evaluate(self, manifest: str) -> tuple[Evaluation, Findings]:

@@ -10,7 +10,8 @@ from asr.batches import Clip
 from asr.decoding import greedy
 from asr.loss import alignable, ctc_loss
 from asr.models import output_frames
-from asr.text import Normalizer, Vocabulary
+from asr.text import Normalizer
+from asr.vocabulary import Vocabulary
 from common.mode import Mode
 from common.task import Row, Rows, Sums
 

@@ -4,8 +4,11 @@ from typing import Any
 
 from absl import flags
 
+from asr.orders import ORDERS
+from asr.vocabulary import SPLITS
 from common.config import BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHARE, Rule
-from common.settings import Short
+from common.errors import Refusal
+from common.settings import Flags, Old, Short, unused
 
 RECIPE = "configs/ds2.py"
 
@@ -19,6 +22,36 @@ CORPUS_FLAGS = {
     "vocab_path": Short("data.vocab_path", "The symbols, one a line; by default those of the training text."),
 }
 
+
+def paddle_convolutions(layers: int) -> dict[str, Any]:
+    """The fields of `config.model` for this many of Paddle's."""
+    if not 1 <= layers <= 100:
+        raise Refusal(f"--num_conv_layers must be from 1 to 100, not {layers}.")
+    later = layers - 1
+    return {"conv_kernels": ((11, 41), *[(11, 21)] * later), "conv_strides": ((3, 2), *[(1, 2)] * later)}
+
+
+# Those of Paddle's DeepSpeech2 trainer that Keel doesn't have under the same name.
+PADDLE_FLAGS: Flags = {
+    "num_conv_layers": Old(
+        int, lambda n: {f"model.{name}": value for name, value in paddle_convolutions(n).items()}, "Convolutions."
+    ),
+    "num_rnn_layers": Short("model.rnn_layers", "Recurrent layers."),
+    "rnn_layer_size": Short("model.rnn_width", "The width of each recurrent direction."),
+    "use_gru": Old(bool, lambda gru: {"model.cell": "paddle_gru" if gru else "paddle_rnn"}, "Or simple RNNs."),
+    "share_rnn_weights": Short("model.share_inputs", "One input projection for a simple RNN's two directions."),
+    "specgram_type": Short("features.kind", "linear or mfcc."),
+    "mean_std_path": Short("data.mean_std_path", "The features' statistics; by default they are measured."),
+    "augment_conf_path": Short("augment.effects", "A JSON file of changes to the audio."),
+    "use_sortagrad": Short("data.sortagrad", "Run the first epoch shortest first."),
+    "shuffle_method": Short("data.shuffle", f"{', '.join(ORDERS)}, or buckets."),
+    "num_samples": Short("schedule.period", "The examples between two falls of the learning rate."),
+    "num_iter_print": Short("log_every", "The steps between two lines of the log."),
+    "save_epoch": Short("checkpoint_epochs", "The epochs between two checkpoints."),
+    "test_off": Old(bool, lambda off: {"eval_every": 0, "eval_epochs": int(not off)}, "Evaluate only at the end."),
+    "output_model_dir": Short("workdir", "As --workdir."),
+    "is_local": unused("A cluster is detected."),
+}
 
 _PATHS: Rule = (lambda paths: all(path and isinstance(path, str) for path in paths), "paths, such as ./2024")
 
@@ -38,5 +71,13 @@ RULES: dict[str, Rule] = {
     "augment.speeds": (lambda speeds: 0.25 <= min(speeds) <= max(speeds) <= 4, "one or more from 0.25 to 4"),
     "model.conv_kernels": (lambda pairs: _pairs(pairs, odd=True), "(time, frequency) pairs of odd sizes"),
     "model.conv_strides": (_pairs, "(time, frequency) pairs above 0"),
+    "model.conv_cap": POSITIVE,
+    "model.dense_width": NOT_NEGATIVE,
+    "data.bucket_frames": (lambda edges: all(type(n) is int and n > 0 for n in edges), "whole numbers above 0"),
+    "data.shuffle": (lambda name: name in ("buckets", *ORDERS), f"buckets, {', '.join(ORDERS)}"),
+    "tokens.kind": (lambda kind: kind in SPLITS, " or ".join(SPLITS)),
+    "loss_per": (lambda unit: unit in ("label", "utterance", "paddle"), "label, utterance or paddle"),
+    **dict.fromkeys(["augment.noise_probability", "augment.impulse_probability"], SHARE),
+    "augment.noise_snr": (lambda snr: len(snr) == 2 and -200 <= snr[0] <= snr[1] <= 200, "(least, most) in dB"),
     "model.dropout": BELOW_ONE,
 }

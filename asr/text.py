@@ -1,21 +1,11 @@
-"""Transcripts: one spelling for each, and the symbols that a model writes them in."""
+"""Gives each transcript one spelling."""
 
 import dataclasses
 import functools
-import itertools
-import operator
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
-from typing import Self
+from collections.abc import Callable, Iterable
 
-from common.errors import Refusal
-from common.lists import read_lines
-
-BLANK = "<blank>"
-
-_BLANK_NAMES = {BLANK, "<blk>", "<eps>", "<pad>"}
 _JOINERS = "\u200c\u200d\u180e"  # Invisible, but part of Persian, Indic and Mongolian spelling.
 _SHAPES = ("<wide>", "<narrow>", "<isolated>", "<initial>", "<medial>", "<final>")
 _LIGATURES = "ﬀﬁﬂﬃﬄﬅﬆ"
@@ -59,6 +49,13 @@ class Normalizer:
             text = unicodedata.normalize("NFC", _LOOSE_JOINERS.sub("", text))
         return " ".join(text.split())
 
+    def sparing(self, symbols: Iterable[str]) -> "Normalizer":
+        """The same, but for capitals and punctuation that a model with these symbols can write."""
+        letters = "".join(symbol for symbol in symbols if not re.fullmatch(r"<\S+>", symbol))
+        marks = sorted({mark for mark in letters if _GAP in mark.translate(_punctuation(self.keep))} - {_GAP})
+        lowercase = self.lowercase and letters == letters.lower()
+        return dataclasses.replace(self, lowercase=lowercase, keep=self.keep + "".join(marks))
+
     def _word_mark(self, found: re.Match[str]) -> str:
         text, at = found.string, found.start()
         inside = at > 0 and unicodedata.category(text[at - 1])[0] in "LMN" and text[at + 1 : at + 2].isalpha()
@@ -98,56 +95,3 @@ def _punctuation(keep: str) -> _Translation:
         return "" if character in _ARMENIAN_MARKS else _GAP
 
     return _Translation(rule)
-
-
-@dataclasses.dataclass(frozen=True)
-class Vocabulary:
-    """A model's outputs, in order. `symbols[blank]` is only a placeholder for CTC's blank."""
-
-    symbols: tuple[str, ...]
-    blank: int = 0
-
-    @classmethod
-    def from_texts(cls, texts: Iterable[str]) -> Self:
-        """The blank, then the characters of `texts` in code point order."""
-        return cls((BLANK, *sorted(set(itertools.chain.from_iterable(texts)))))
-
-    @classmethod
-    def from_file(cls, path: str | Path) -> Self:
-        """One symbol a line, in order. The blank comes first unless a line places it."""
-        lines: dict[str, int] = {}
-        for number, line in read_lines(Path(path), keep_spaces=True):
-            symbol = unicodedata.normalize("NFC", line.strip()) or " "
-            symbol = BLANK if symbol in _BLANK_NAMES else " " if symbol == "<space>" else symbol
-            if symbol in lines:
-                raise Refusal(f"{path}:{number} repeats {symbol!r} from line {lines[symbol]}. Remove one.")
-            if len(symbol) > 1 and not re.fullmatch(r"<\S+>", symbol):
-                raise Refusal(f"{path}:{number} holds {symbol[:40]!r}. Put one character on each line.")
-            lines[symbol] = number
-        if not lines.keys() - {BLANK}:
-            raise Refusal(f"{path} holds no symbols. Put one character on each line.")
-        symbols = tuple(lines) if BLANK in lines else (BLANK, *lines)
-        return cls(symbols, symbols.index(BLANK))
-
-    def __len__(self) -> int:
-        return len(self.symbols)
-
-    @functools.cached_property
-    def _ids(self) -> dict[str, int]:
-        return {symbol: index for index, symbol in enumerate(self.symbols) if index != self.blank}
-
-    def encode(self, text: str) -> list[int]:
-        """The ids of `text`'s characters, leaving out any that are `unknown`."""
-        return [self._ids[character] for character in text if character in self._ids]
-
-    def unknown(self, text: str) -> set[str]:
-        return set(text).difference(self._ids)
-
-    def decode(self, ids: Iterable[int]) -> str:
-        """The text of `ids`, without blanks. Merging repeated frames is the decoder's job."""
-        return "".join(self.symbols[index] for index in ids if index != self.blank)
-
-
-def frames_needed(labels: Sequence[object]) -> int:
-    """The fewest frames that CTC can align `labels` to: one each, and a blank between equal neighbours."""
-    return len(labels) + sum(map(operator.eq, labels, labels[1:]))

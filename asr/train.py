@@ -32,6 +32,7 @@ CONFIG = define_training_flags(
         ),
         "train_weights": Short("data.train_weights", "Each corpus's share, as 3,1; by default its size."),
         **settings.CORPUS_FLAGS,
+        **settings.PADDLE_FLAGS,
     },
     settings.RULES,
 )
@@ -49,6 +50,10 @@ def configure() -> ConfigDict:
         log.info("No --train_manifest, so this is the demo: synthetic speech from text-to-speech voices.")
         config.data.train_manifest = (str(demo.TRAIN),)
         config.data.dev_manifest = config.data.dev_manifest or (str(demo.DEV),)
+    from asr import effects, pretrained
+
+    config.augment.effects = config.augment.effects and effects.inline_effects(config.augment.effects)
+    pretrained.inherit(config, CONFIG.given())
     return config
 
 

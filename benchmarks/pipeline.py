@@ -75,13 +75,13 @@ def padding(lengths: Path) -> dict[str, Any]:
     """Over the default recipe's second epoch, with speed perturbation. Rows that only fill a batch count too."""
     from asr.batches import TrainingBatches
     from asr.corpus import Utterance
-    from asr.features import Frontend
-    from asr.text import Vocabulary
+    from asr.features import build_frontend
+    from asr.vocabulary import Vocabulary
 
     config, records = ds2.get_config(), map(json.loads, lengths.read_text().splitlines())
     clips = [Utterance("", record["text"], record["duration"]) for record in records]
     options = dict(batch_size=config.batch_size, buckets=config.data.buckets, augment=config.augment.to_dict())
-    frontend, vocabulary = Frontend(**config.features), Vocabulary.from_texts(clip.text for clip in clips)
+    frontend, vocabulary = build_frontend(**config.features), Vocabulary.from_texts(clip.text for clip in clips)
     batches = TrainingBatches([clips], frontend, vocabulary, weights=(), sortagrad=True, seed=0, **options)
     plans = [batches.plan(len(batches) + place) for place in range(len(batches))]
     real = sum(clip.frames for plan in plans for clip in plan.items)

@@ -52,11 +52,11 @@ def random_job(config: ConfigDict, batch: int, size: int) -> tuple[Callable, Cal
     """The recipe's model and loss, and rows for them."""
     rng = np.random.default_rng(0)
     if config.task == "asr":
-        from asr.features import Frontend
+        from asr.features import build_frontend
         from asr.models import build_model
         from asr.task import speech_loss
 
-        bins = Frontend(**config.features).bins
+        bins = build_frontend(**config.features).bins
         rows = {
             "features": rng.standard_normal((batch, size, bins), np.float32),
             "frames": np.full(batch, size, np.int32),

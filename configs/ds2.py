@@ -18,6 +18,9 @@ def get_config(variant: str = "") -> ConfigDict:
     config.min_step = 1200
     config.learning_rate = 3e-3
     config.eval_every = config.checkpoint_every = 250
+    # What CTC is averaged over: label, utterance, or paddle. That reports the mean for an utterance, and follows
+    # the batch's sum of each one's gradient over its frames.
+    config.loss_per = "label"
 
     config.data.update(
         train_manifest=(),  # Corpora, in any form that Keel reads. None means the demo.
@@ -27,10 +30,13 @@ def get_config(variant: str = "") -> ConfigDict:
         min_duration=0.0,  # Training clips outside this range, in seconds, are left out.
         max_duration=60.0,
         duration_tolerance=0.25,  # Seconds by which a listed duration may differ from the audio's.
-        vocab_path="",  # One symbol a line. Empty means the characters of the training text.
+        vocab_path="",  # One symbol a line. Empty means those of the training text, or the pretrained model's.
+        mean_std_path="",  # For Paddle's features. Empty means the pretrained model's, or else measured.
         allow_commands=False,  # Whether to run the commands in a Kaldi wav.scp.
         batch_seconds=0.0,  # Fill each batch with this much padded audio, in place of batch_size clips.
         buckets=0,  # Padded lengths. Each is compiled once. 0 means 4, or 8 for over two hours of audio.
+        bucket_frames=(),  # The padded lengths themselves, for training, in place of fitted ones.
+        shuffle="buckets",  # Or Paddle's instance_shuffle, batch_shuffle or batch_shuffle_clipped.
         sortagrad=True,  # The first epoch runs shortest first, unless the weights are pretrained.
     )
     config.text = dict(
@@ -39,8 +45,13 @@ def get_config(variant: str = "") -> ConfigDict:
         keep="",  # Punctuation that is not stripped, such as "-%".
         language="",  # Only tr and az change anything: their capital I has no dot in lower case.
     )
+    config.tokens = dict(
+        kind="characters",  # Or bigraphemes: the pairs of letters in each word.
+        blank_last=False,  # Whether CTC's blank is the last symbol and not the first, unless vocab_path places it.
+    )
     config.features = dict(
-        kind="mel",  # mel or linear: the logarithm of either power spectrum.
+        kind="mel",  # mel or linear: the logarithm of either power spectrum. Or mfcc: 13, with two differences.
+        convention="librosa",  # Centred frames, standardised over the clip. Or paddle: whole ones, over the corpus.
         sample_rate=16000,  # Audio at any other rate is resampled.
         window_ms=25.0,
         hop_ms=10.0,
@@ -52,16 +63,25 @@ def get_config(variant: str = "") -> ConfigDict:
         frequency_width=0.15,  # The widest mask, as a share of the bins.
         time_masks=1.0,  # For each second of speech.
         time_width=10,  # The longest mask, in frames.
+        impulse_manifest="",  # Room responses to reverberate with: a list, or a folder of audio.
+        impulse_probability=0.3,
+        noise_manifest="",  # Sounds to add, likewise.
+        noise_probability=0.5,
+        noise_snr=(5.0, 20.0),  # In dB.
+        effects="",  # Paddle's augmentation file, or its JSON. These come before the reverberation and the noise.
     )
     config.model = dict(
         name="deepspeech2",
         conv_channels=32,
         conv_kernels=((5, 5), (5, 5)),  # (time, frequency), one pair for each convolution.
         conv_strides=((2, 2), (2, 2)),
-        cell="gru",  # gru, lstm or rnn.
+        conv_cap=20.0,  # Of their ReLU.
+        cell="gru",  # gru, lstm, rnn, paddle_gru or paddle_rnn.
         rnn_layers=3,
         rnn_width=128,  # For each direction.
+        share_inputs=False,  # One input projection for both directions. Only a simple RNN heeds it.
         residual=True,  # Around each recurrent layer after the first.
+        dense_width=0,  # Of a hidden layer before the output. 0 means none.
         dropout=0.1,
     )
     return base.with_variant(config, variant, large=_large)

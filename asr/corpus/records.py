@@ -1,5 +1,6 @@
 """Turns one record of named fields, from JSON or a table, into an utterance."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Mapping
@@ -61,17 +62,18 @@ class Records:
             unnamed = Utterance(str(self._path), text if isinstance(text, str) else "", where=where)
             return unnamed.failed("malformed line", _lacks("audio", record))
         file = self._locate(audio.strip(), record.get("shard_id"))
-        if not isinstance(text, str):
-            return Utterance(file, where=where).failed("no transcript", _lacks("text", record))
+        utterance = Utterance(file, text if isinstance(text, str) else "", 0.0, str(speaker or "").strip(), where)
         try:
             start, end, duration = self._times(record, keys)
         except ValueError as error:
-            return Utterance(file, text, where=where).failed("bad time", str(error))
-        utterance = Utterance(file, text, duration or 0.0, str(speaker or "").strip(), where)
+            return utterance.failed("bad time", str(error))
         if end is not None:
-            return utterance.segment(start or 0.0, end - (start or 0.0))
-        # Only beside an offset does a duration select audio. Alone, it is a claim to be checked.
-        return utterance if start is None else utterance.segment(start, duration)
+            utterance = utterance.segment(start or 0.0, end - (start or 0.0))
+        elif start is not None:
+            utterance = utterance.segment(start, duration)
+        else:  # Only beside an offset does a duration select audio. Alone, it is a claim to be checked.
+            utterance = dataclasses.replace(utterance, duration=duration or 0.0)
+        return utterance if isinstance(text, str) else utterance.failed("no transcript", _lacks("text", record))
 
     def locate(self, name: str) -> str:
         """The audio that the list calls `name`, or the best guess at it."""

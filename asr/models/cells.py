@@ -10,38 +10,58 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 Carry = tuple[jax.Array, ...]  # The output first.
+Times = Callable[[jax.Array], jax.Array]  # Multiplies by the next of the kernel's parts.
 
 
-def clipped_relu(x: jax.Array) -> jax.Array:
-    return jnp.minimum(jax.nn.relu(x), 20)
+def clipped_relu(x: jax.Array, cap: float) -> jax.Array:
+    return jnp.minimum(jax.nn.relu(x), cap)
 
 
 class Cell(NamedTuple):
-    gates: int
-    carries: int
-    update: Callable[[jax.Array, jax.Array, Carry], Carry]  # (from the input, from the last output, carry)
+    update: Callable[[jax.Array, Times, Carry], Carry]  # Its first product is of the last output.
+    parts: tuple[int, ...]  # The gates in each product.
+    carries: int = 1
+    biased: bool = False  # Whether a bias follows the input's BatchNorm.
+
+    @property
+    def gates(self) -> int:
+        return sum(self.parts)
 
 
-def _gru(x: jax.Array, h: jax.Array, carry: Carry) -> Carry:
-    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = jnp.split(x, 3, -1), jnp.split(h, 3, -1)
+def _gru(x: jax.Array, times: Times, carry: Carry) -> Carry:
+    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = jnp.split(x, 3, -1), jnp.split(times(carry[0]), 3, -1)
     keep = jax.nn.sigmoid(x_keep + h_keep)
     new = jnp.tanh(x_new + jax.nn.sigmoid(x_reset + h_reset) * h_new)
     return (keep * carry[0] + (1 - keep) * new,)
 
 
-def _lstm(x: jax.Array, h: jax.Array, carry: Carry) -> Carry:
-    write, keep, new, read = jnp.split(x + h, 4, -1)
+def _paddle_gru(x: jax.Array, times: Times, carry: Carry) -> Carry:
+    """It resets before the product, and has a ReLU in place of tanh."""
+    (last,), (x_gates, x_new) = carry, jnp.split(x, [2 * x.shape[-1] // 3], -1)
+    write, reset = jnp.split(jax.nn.sigmoid(x_gates + times(last)), 2, -1)
+    return ((1 - write) * last + write * jax.nn.relu(x_new + times(reset * last)),)
+
+
+def _lstm(x: jax.Array, times: Times, carry: Carry) -> Carry:
+    write, keep, new, read = jnp.split(x + times(carry[0]), 4, -1)
     memory = jax.nn.sigmoid(keep) * carry[1] + jax.nn.sigmoid(write) * jnp.tanh(new)
     return jax.nn.sigmoid(read) * jnp.tanh(memory), memory
 
 
-def _rnn(x: jax.Array, h: jax.Array, carry: Carry) -> Carry:
-    return (clipped_relu(x + h),)
+def _rnn(cap: float, x: jax.Array, times: Times, carry: Carry) -> Carry:
+    return (clipped_relu(x + times(carry[0]), cap),)
 
 
-CELLS = {"gru": Cell(3, 1, _gru), "lstm": Cell(4, 2, _lstm), "rnn": Cell(1, 1, _rnn)}
+CELLS = {
+    "gru": Cell(_gru, (3,)),
+    "lstm": Cell(_lstm, (4,), carries=2),
+    "rnn": Cell(functools.partial(_rnn, 20), (1,)),
+    "paddle_gru": Cell(_paddle_gru, (2, 1), biased=True),
+    "paddle_rnn": Cell(functools.partial(_rnn, 24), (1,), biased=True),
+}
 
 
 def plain(cell: Cell, inputs: jax.Array, kernel: jax.Array, real: jax.Array) -> jax.Array:
@@ -55,13 +75,26 @@ def recur(cell: Cell, inputs: jax.Array, kernel: jax.Array, real: jax.Array) -> 
     return plain(cell, inputs, kernel, real)
 
 
-def _update(cell: Cell, real: jax.Array, x: jax.Array, h: jax.Array, carry: Carry) -> Carry:
+def _update(cell: Cell, real: jax.Array, x: jax.Array, times: Times, carry: Carry) -> Carry:
     # Zeroing the carry in the padding lets the reverse direction start afresh at the true end.
-    return tuple(jnp.where(real, part, 0) for part in cell.update(x, h, carry))
+    return tuple(jnp.where(real, part, 0) for part in cell.update(x, times, carry))
+
+
+def _parts(cell: Cell, kernel: jax.Array) -> list[jax.Array]:
+    return jnp.split(kernel, np.cumsum(cell.parts[:-1]) * kernel.shape[1], -1) if cell.parts[1:] else [kernel]
 
 
 def _product(x: jax.Array, kernel: jax.Array) -> jax.Array:
     return jnp.matmul(x.astype(kernel.dtype), kernel, preferred_element_type=jnp.float32)
+
+
+@jax.custom_vjp
+def _recalled(operand: jax.Array, product: jax.Array, turned: jax.Array) -> jax.Array:
+    """A product from the forward pass, which passes a gradient to its operand as if it were computed again."""
+    return product
+
+
+_recalled.defvjp(lambda _, product, turned: (product, turned), lambda turned, d: (_product(d, turned), d, None))
 
 
 def _zeros(cell: Cell, inputs: jax.Array, kernel: jax.Array) -> Carry:
@@ -70,28 +103,42 @@ def _zeros(cell: Cell, inputs: jax.Array, kernel: jax.Array) -> Carry:
 
 
 def _forward(cell: Cell, inputs: jax.Array, kernel: jax.Array, real: jax.Array) -> tuple[jax.Array, tuple]:
-    def step(carry: Carry, frame: tuple) -> tuple[Carry, tuple]:
-        (real, x), h = frame, _product(carry[0], kernel)
-        return _update(cell, real, x, h, carry), (h, carry)
+    parts = _parts(cell, kernel)
 
-    last, (recurrent, carries) = jax.lax.scan(step, _zeros(cell, inputs, kernel), (real, inputs))
+    def step(carry: Carry, frame: tuple) -> tuple[Carry, tuple]:
+        (real, x), operands, products = frame, list[jax.Array](), list[jax.Array]()
+
+        def times(operand: jax.Array) -> jax.Array:
+            operands.append(operand)
+            products.append(_product(operand, parts[len(products)]))
+            return products[-1]
+
+        return _update(cell, real, x, times, carry), (products, carry, operands[1:])
+
+    last, (products, carries, operands) = jax.lax.scan(step, _zeros(cell, inputs, kernel), (real, inputs))
     outputs = jnp.concatenate([carries[0][1:], last[0][None]]).astype(inputs.dtype)
-    return outputs, (kernel, real, inputs, recurrent, carries)
+    return outputs, (kernel, real, inputs, products, carries, operands)
 
 
 def _backward(cell: Cell, saved: tuple, d_outputs: jax.Array) -> tuple:
-    kernel, real, inputs, recurrent, carries = saved
-    turned = jax.lax.optimization_barrier(kernel.swapaxes(1, 2))  # Once, and not in every step.
+    kernel, real, inputs, products, carries, operands = saved
+    turned = jax.lax.optimization_barrier([part.swapaxes(1, 2) for part in _parts(cell, kernel)])  # Only once.
 
     def step(d_carry: Carry, frame: tuple) -> tuple[Carry, tuple]:
-        d_output, real, *operands = frame
-        _, pull_back = jax.vjp(functools.partial(_update, cell, real), *operands)
-        dx, dh, d_carry = pull_back((d_carry[0] + d_output, *d_carry[1:]))
-        return (d_carry[0] + _product(dh, turned), *d_carry[1:]), (dx, dh.astype(kernel.dtype))
+        d_output, real, *arguments = frame
 
-    frames = d_outputs, real, inputs, recurrent, carries
-    _, (d_inputs, d_recurrent) = jax.lax.scan(step, _zeros(cell, inputs, kernel), frames, reverse=True)
-    return d_inputs, jnp.einsum("tdri,tdro->dio", carries[0].astype(kernel.dtype), d_recurrent), None
+        def update(x: jax.Array, products: list[jax.Array], carry: Carry) -> Carry:
+            recalled = zip(products, turned, strict=True)
+            return _update(cell, real, x, lambda operand: _recalled(operand, *next(recalled)), carry)
+
+        dx, d_products, d_carry = jax.vjp(update, *arguments)[1]((d_carry[0] + d_output, *d_carry[1:]))
+        return d_carry, (dx, [d.astype(kernel.dtype) for d in d_products])
+
+    frames = d_outputs, real, inputs, products, carries
+    _, (d_inputs, d_products) = jax.lax.scan(step, _zeros(cell, inputs, kernel), frames, reverse=True)
+    pairs = zip([carries[0], *operands], d_products, strict=True)
+    d_parts = [jnp.einsum("tdri,tdro->dio", operand.astype(kernel.dtype), d) for operand, d in pairs]
+    return d_inputs, jnp.concatenate(d_parts, -1), None
 
 
 recur.defvjp(_forward, _backward)

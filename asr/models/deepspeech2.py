@@ -17,16 +17,24 @@ from common.mode import Mode
 
 class ConvBlock(nnx.Module):
     def __init__(
-        self, inputs: int, outputs: int, size: tuple[int, int], stride: tuple[int, int], *, rngs: nnx.Rngs
+        self, inputs: int, outputs: int, size: tuple[int, int], stride: tuple[int, int], cap: float, *, rngs: nnx.Rngs
     ) -> None:
         self.conv = Conv(inputs, outputs, size, stride, rngs=rngs)
-        self.norm = BatchNorm(outputs)
+        self.norm, self.cap = BatchNorm(outputs), cap
 
     def __call__(self, x: jax.Array, mask: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
         # Zeros past the end are just what a clip alone would be padded with.
         x = self.conv(jnp.where(mask[..., None, None], x, 0))
         mask = mask[:, :: self.conv.stride[0]]
-        return clipped_relu(self.norm(x, mode, mask)), mask
+        return clipped_relu(self.norm(x, mode, mask), self.cap), mask
+
+
+class DenseBlock(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs) -> None:
+        self.dense, self.norm = Dense(inputs, outputs, bias=False, rngs=rngs), BatchNorm(outputs)
+
+    def __call__(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
+        return jax.nn.relu(self.norm(self.dense(x), mode, mask))
 
 
 class DeepSpeech2(nnx.Module):
@@ -38,10 +46,13 @@ class DeepSpeech2(nnx.Module):
         conv_channels: int,
         conv_kernels: Sequence[tuple[int, int]],
         conv_strides: Sequence[tuple[int, int]],
+        conv_cap: float,
         cell: str,
         rnn_layers: int,
         rnn_width: int,
+        share_inputs: bool,
         residual: bool,
+        dense_width: int,
         dropout: float,
         rngs: nnx.Rngs,
     ) -> None:
@@ -52,13 +63,14 @@ class DeepSpeech2(nnx.Module):
         self.convs, self.rnns = nnx.List[ConvBlock](), nnx.List[Bidirectional]()
         channels = 1
         for size, stride in zip(conv_kernels, conv_strides, strict=True):
-            self.convs.append(ConvBlock(channels, conv_channels, size, stride, rngs=rngs))
+            self.convs.append(ConvBlock(channels, conv_channels, size, stride, conv_cap, rngs=rngs))
             channels, bins = conv_channels, -(-bins // stride[1])
-        width = channels * bins
+        width, unit = channels * bins, choose(CELLS, cell, "model.cell")
         for _ in range(rnn_layers):
-            self.rnns.append(Bidirectional(width, rnn_width, choose(CELLS, cell, "model.cell"), rngs=rngs))
+            self.rnns.append(Bidirectional(width, rnn_width, unit, shared=share_inputs and unit.gates == 1, rngs=rngs))
             width = 2 * rnn_width
-        self.output = Dense(width, symbols, rngs=rngs)
+        self.hidden = DenseBlock(width, dense_width, rngs=rngs) if dense_width else None
+        self.output = Dense(dense_width or width, symbols, rngs=rngs)
 
     def __call__(self, features: jax.Array, frames: jax.Array, mode: Mode) -> jax.Array:
         """(rows, frames, bins) with each row's true length -> (rows, frames / subsampling, symbols) logits."""
@@ -70,4 +82,4 @@ class DeepSpeech2(nnx.Module):
         for number, rnn in enumerate(self.rnns):
             y = dropout(mode.run(rnn, x, mask), self.dropout, mode, f"rnn{number}")
             x = x + y if self.residual and number else y
-        return self.output(x)
+        return self.output(x if self.hidden is None else mode.run(self.hidden, x, mask))

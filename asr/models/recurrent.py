@@ -12,15 +12,21 @@ from common.mode import Mode
 class Bidirectional(nnx.Module):
     """Both directions in one scan. The input's projection, with its BatchNorm, is done before it."""
 
-    def __init__(self, inputs: int, width: int, cell: Cell, *, rngs: nnx.Rngs) -> None:
-        self.cell = cell
-        self.project = Dense(inputs, 2 * cell.gates * width, bias=False, rngs=rngs)
-        self.norm = BatchNorm(2 * cell.gates * width)
+    def __init__(self, inputs: int, width: int, cell: Cell, *, shared: bool = False, rngs: nnx.Rngs) -> None:
+        """With `shared`, the directions have one projection between them."""
+        self.cell, self.shared = cell, shared
+        projected = (1 if shared else 2) * cell.gates * width
+        self.project, self.norm = Dense(inputs, projected, bias=False, rngs=rngs), BatchNorm(projected)
+        self.bias = nnx.Param(jnp.zeros(2 * cell.gates * width)) if cell.biased else None
         self.kernel = random_kernel(rngs, (2, width, cell.gates * width), 1 / (3 * width))
 
     def __call__(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
         """(rows, frames, inputs) -> (rows, frames, 2 * width), forward first; zero outside the mask."""
         projected = self.norm(self.project(x), mode, mask)
+        if self.shared:
+            projected = jnp.tile(projected, 2)
+        if self.bias is not None:
+            projected += self.bias[...].astype(x.dtype)
         return scan_both_ways(self.cell, projected, self.kernel[...].astype(x.dtype), mask)
 
 

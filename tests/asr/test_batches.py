@@ -10,7 +10,7 @@ from asr.batches import EvaluationBatches, TrainingBatches
 from asr.buckets import fit_buckets
 from asr.corpus import Utterance
 from asr.features import Frontend
-from asr.text import Vocabulary
+from asr.vocabulary import Vocabulary
 from common.errors import BadFile
 from configs import ds2
 
@@ -19,8 +19,9 @@ DURATIONS = np.random.default_rng(0).uniform(0.5, 9, 101)
 UTTERANCES = [Utterance(f"{n}.wav", "ab" * int(5 * seconds), seconds) for n, seconds in enumerate(DURATIONS)]
 
 
-def training(utterances, sortagrad=True, batch_seconds=0, **augment):
-    options = dict(batch_seconds=batch_seconds, weights=(), batch_size=8, buckets=3, sortagrad=sortagrad, seed=0)
+def training(utterances, sortagrad=True, batch_seconds=0, shuffle="buckets", buckets=3, **augment):
+    options = dict(batch_seconds=batch_seconds, weights=(), batch_size=8, buckets=buckets, sortagrad=sortagrad, seed=0)
+    options["shuffle"] = shuffle
     return TrainingBatches(
         [utterances], FRONTEND, VOCABULARY, augment={**ds2.get_config().augment, **augment}, **options
     )
@@ -93,3 +94,25 @@ def test_batches_by_duration_keep_to_it_and_hold_every_clip_once_an_epoch():
     assert len(shapes) == len(dict(shapes)) == 3 and all(3000 < rows * frames <= 4201 for rows, frames in shapes)
     assert all(len(plan.items) <= plan.rows for plan in plans)
     assert training(UTTERANCES, batch_seconds=42).plan(len(plans) - 1).items == plans[-1].items
+
+
+@pytest.mark.parametrize("shuffle", ["instance_shuffle", "batch_shuffle", "batch_shuffle_clipped"])
+def test_paddles_orders(shuffle):
+    ranks = {u.file: rank for rank, u in enumerate(sorted(UTTERANCES, key=lambda u: u.duration))}
+    spaced = [Utterance(u.file, u.text, 1 + ranks[u.file] / 10) for u in UTTERANCES]
+    batches = training(spaced, shuffle=shuffle, speeds=(1.0,))
+    dealt = [[ranks[clip.file] for clip in batches.plan(index).items] for index in range(26)]
+    assert sum(dealt[:13], []) == list(range(101)) and len(dealt[12]) == 5  # noqa: RUF017
+    runs = [batch == list(range(batch[0], batch[0] + 8)) for batch in dealt[13:]]
+    later = list(itertools.chain(*dealt[13:]))
+    if shuffle == "batch_shuffle_clipped":
+        assert all(runs) and len(set(later[:88])) == 88 and len({first % 8 for first in later[:88:8]}) == 1
+    else:
+        assert sorted(later) == list(range(101)) and sum(runs) in ((11, 12) if shuffle == "batch_shuffle" else (0,))
+    assert later[:88] != sorted(later[:88])
+    assert len(training(spaced[:3], False, shuffle=shuffle).plan(5).items) == 3
+
+
+def test_given_buckets_are_used_and_still_hold_the_longest_clip():
+    edges = training(UTTERANCES, buckets=(10, 200, 300, 800), speeds=(1.0,)).edges
+    assert edges.tolist() == [200, 300, 800, FRONTEND.frames(DURATIONS.max())]

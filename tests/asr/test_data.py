@@ -9,7 +9,6 @@ import soundfile
 from asr.corpus import Utterance
 from asr.data import describe, load_data, load_references
 from asr.holdout import split
-from asr.text import Vocabulary
 from common.errors import Refusal
 from configs import ds2
 
@@ -40,11 +39,11 @@ def manifest(tmp_path):
     return write
 
 
-def load(*train, dev=(), vocabulary=None, hold_out=False, speeds=(1.0,), **fields):
+def load(*train, dev=(), hold_out=False, speeds=(1.0,), **fields):
     config = ds2.get_config()
     config.data.update(train_manifest=train, dev_manifest=dev, **fields)
     config.augment.speeds = speeds
-    return load_data(config, frames, vocabulary, hold_out=hold_out)
+    return load_data(config, frames, hold_out=hold_out)
 
 
 def kinds(findings):
@@ -65,8 +64,9 @@ def test_each_fault_is_named_with_its_line_and_the_rest_only_warns(clip, manifes
     ]
     shutil.copy(tmp_path / "1.wav", tmp_path / "copy.wav")
     path = manifest(records)
+    (tmp_path / "vocab.txt").write_text("a\n \nb\n")
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
-    data = load(path, vocabulary=Vocabulary.from_texts(["a b"]), max_duration=2.0)
+    data = load(path, vocab_path=str(tmp_path / "vocab.txt"), max_duration=2.0)
     faults = ["missing file", "wrong duration", "too few frames", "characters outside the vocabulary"]
     assert kinds(data.findings.problems) == list(enumerate(faults, start=2))
     assert kinds(data.findings.warnings) == [(6, "silence"), (7, "empty transcript"), (8, "duplicate")]

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from asr.augment import spec_augment
-from asr.features import Frontend
+from asr.features import Frontend, PaddleFrontend
 
 MASKS = dict(frequency_masks=2, frequency_width=0.15, time_masks=1.0, time_width=10)
 
@@ -22,7 +22,7 @@ def test_spectra_equal_librosa(kind, rate, window_ms, samples):
         power = librosa.feature.melspectrogram(y=audio, sr=rate, n_mels=40, **framing)
     else:
         power = np.abs(librosa.stft(audio, **framing)) ** 2
-    actual = frontend.decibels(audio)
+    actual = frontend.levels(audio)
     np.testing.assert_allclose(actual, librosa.power_to_db(power).T, atol=0.02)
     assert actual.shape == (frontend.frames(samples / rate), frontend.bins)
 
@@ -50,3 +50,20 @@ def test_spec_augment_masks_whole_bands_and_spans_within_their_limits():
         seen.append((bands.sum(), spans.sum()))
     assert (features == 1).all()
     assert (np.max(seen, 0) <= [12, 30]).all() and (np.mean(seen, 0) > [4, 10]).all()
+
+
+def test_mfcc_equals_librosa():
+    audio = chirp(16000, 8000)
+    cepstra = librosa.feature.mfcc(y=audio, sr=16000, n_mfcc=13, n_fft=400, hop_length=160, n_mels=26)
+    slope = librosa.feature.delta(cepstra, width=5, mode="nearest")
+    expected = np.vstack([cepstra, slope, librosa.feature.delta(slope, width=5, mode="nearest")]).T
+    np.testing.assert_allclose(Frontend("mfcc", 16000, 25, 10, 26).levels(audio), expected, atol=0.02)
+
+
+@pytest.mark.parametrize("kind", ["linear", "mfcc"])
+@pytest.mark.parametrize("samples", [1, 319, 320, 479, 480])
+def test_paddles_frames_are_counted_rightly_and_silence_is_finite(kind, samples):
+    frontend = PaddleFrontend(kind, 16000, 20, 10, 26)
+    levels = frontend.levels(np.zeros(samples, np.float32))
+    assert levels.shape == (1 + samples // 480, frontend.bins) == (frontend.frames(samples / 16000), frontend.bins)
+    assert np.isfinite(levels).all()

@@ -14,7 +14,7 @@ from tests.toy import assert_close, some_weights
 RNG = np.random.default_rng(0)
 
 
-@pytest.mark.parametrize("cell", list(CELLS))
+@pytest.mark.parametrize("cell", ["gru", "lstm", "rnn"])
 def test_recurrence_equals_pytorch_on_packed_sequences(cell):
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)
@@ -42,6 +42,8 @@ def network(**changes):
         dict(cell="gru"),
         dict(cell="lstm", conv_kernels=((11, 5), (7, 3), (3, 3)), conv_strides=((3, 2), (1, 2), (2, 1))),
         dict(cell="rnn", conv_kernels=(), conv_strides=(), residual=False),
+        dict(cell="paddle_gru", dense_width=5),
+        dict(cell="paddle_rnn", share_inputs=True),
     ],
 )
 def test_an_utterance_gives_the_same_output_alone_and_beside_a_longer_one(changes):

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asr.text import Normalizer, Vocabulary, frames_needed
+from asr.text import Normalizer
+from asr.vocabulary import Vocabulary, frames_needed
 from common.errors import Refusal
 from configs import ds2
 
@@ -83,3 +84,20 @@ def test_frames_needed_is_the_length_of_the_shortest_alignment(text):
     paths = (path for frames in range(8) for path in itertools.product("ab_", repeat=frames))
     aligned = (path for path in paths if "".join(key for key, _ in itertools.groupby(path) if key != "_") == text)
     assert frames_needed(text) == len(next(aligned))
+
+
+def test_bigraphemes_pair_the_letters_of_each_word_and_spell_out_unseen_pairs():
+    vocabulary = Vocabulary.from_texts(["the cats sat"], "bigraphemes")
+    assert vocabulary.split("the cats sat") == ["th", "e", " ", "ca", "ts", " ", "sa", "t"]
+    assert vocabulary.split("hats") == ["h", "a", "ts"] and vocabulary.unknown("hats ox") == {"o", "x"}
+
+
+@given(st.text("abc ", max_size=12), st.text("abc ", max_size=12))
+def test_bigraphemes_decode_to_the_text(seen, text):
+    vocabulary = Vocabulary.from_texts([seen, "a b c"], "bigraphemes")
+    assert vocabulary.decode(vocabulary.encode(text)) == text
+
+
+def test_a_normaliser_spares_what_a_vocabulary_can_write():
+    assert Normalizer().sparing(["<UNK>", "a", "'", " "]) == Normalizer()
+    assert Normalizer().sparing(["A", "-"])("A-b, C") == "A-b C"

@@ -1,0 +1,30 @@
+"""Audio that needs no transcript, such as noise."""
+
+import dataclasses
+import itertools
+from pathlib import Path
+
+from asr.corpus import folders, read_corpus
+from asr.corpus.records import Records
+from asr.corpus.utterance import Utterance, is_audio_name
+from common.errors import Refusal
+from common.lists import read_lines
+
+
+def read_sounds(source: str, data_root: str = "") -> list[Utterance]:
+    """From one audio file, a folder of them, a list of one path a line, or any manifest."""
+    path = Path(source).expanduser().absolute()
+    if path.is_dir():
+        if not (files := list(filter(is_audio_name, folders.walk(path)))):
+            raise Refusal(f"{source} holds no audio files. Name a folder that does, or a list of them.")
+        return list(map(Utterance, files))
+    if is_audio_name(path.name):
+        return [Utterance(str(path))]
+    top = [line.strip() for _, line in itertools.islice(read_lines(path), 5)]
+    if top and all(map(is_audio_name, top)) and path.name != "wav.scp":
+        locate = Records(path, data_root).locate
+        return [Utterance(locate(line.strip()), where=f"{path}:{number}") for number, line in read_lines(path)]
+    return [
+        dataclasses.replace(sound, fault=None) if sound.fault and sound.fault.kind == "no transcript" else sound
+        for sound in read_corpus(source, data_root)
+    ]
