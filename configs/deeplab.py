@@ -22,6 +22,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.learning_rate = 2e-3
     config.eval_every = config.checkpoint_every = 200
     config.log_every = 20
+    config.load_classifier = True  # From a pretrained Keel model, if its classes are the same.
 
     config.data.update(
         path="",  # The data set's folder. Empty means the demo.
@@ -33,7 +34,9 @@ def get_config(variant: str = "") -> ConfigDict:
     )
     config.augment = dict(
         crop_size=0,  # The side of a training crop. 0 means 256, or less if the images are smaller.
-        scales=(0.75, 1.5),  # The range by which an image is resized before the crop.
+        # The range by which an image is resized before the crop, even in the logarithm. More numbers bound several
+        # ranges, of which one is picked and drawn from evenly.
+        scales=(0.75, 1.5),
         flip=True,  # Left to right, half of the time.
         colour=0.25,  # Brightness, contrast and saturation each change by up to this share.
     )
@@ -41,6 +44,8 @@ def get_config(variant: str = "") -> ConfigDict:
         name="deeplabv3plus",
         backbone="resnet18",  # resnet18 or xception65.
         output_stride=16,  # 8, 16 or 32.
+        norm="bn",  # BatchNorm, or gn for GroupNorm.
+        align_corners=False,  # In upsampling. Otherwise the pixels' centres are at halves.
         width=128,  # Channels in the ASPP module and the decoder.
         rates=(6, 12, 18),  # ASPP dilations.
         dropout=0.1,

@@ -22,7 +22,7 @@ def augment(
     colour: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """A scaled window of the pair, of at most `crop` (height, width). The batch pads a smaller one."""
-    scale = np.exp(rng.uniform(*np.log(scales)))
+    scale = _draw_scale(scales, rng)
     (top, row_step, rows), (left, column_step, columns) = (
         _window(side, scale, most, rng) for side, most in zip(mask.shape, crop, strict=True)
     )
@@ -42,6 +42,13 @@ def augment(
     if flip and rng.random() < 0.5:
         image, mask = cv2.flip(image, 1), mask[:, ::-1]
     return (_jitter(image, colour, rng) if colour else image), mask
+
+
+def _draw_scale(scales: Sequence[float], rng: np.random.Generator) -> float:
+    if len(scales) == 2:
+        return np.exp(rng.uniform(*np.log(scales)))
+    first = int(rng.integers(len(scales) - 1))
+    return rng.uniform(scales[first], scales[first + 1])
 
 
 def _window(side: int, scale: float, most: int, rng: np.random.Generator) -> tuple[float, float, int]:

@@ -48,6 +48,7 @@ class TrainingBatches:
         batch_size: int,
         augment: Mapping[str, Any],
         seed: int,
+        least_group: int = 2,
     ) -> None:
         self._samples, self._batch_size, self._seed = samples, batch_size, seed
         height, width = np.median([(sample.height, sample.width) for sample in samples], axis=0)
@@ -59,8 +60,7 @@ class TrainingBatches:
         changes = {name: value for name, value in augment.items() if name != "crop_size"}
         self.load = functools.partial(_load_crop, read, self.crop, changes)
         self._epochs = sampling.Epochs(self._deal)
-        # The image-pooling branch gives BatchNorm one value an image, so a group needs two.
-        self.most_micro_batches = max(len(samples) // len(self) // 2, 1)
+        self.most_micro_batches = max(len(samples) // len(self) // least_group, 1)
 
     def __len__(self) -> int:
         return len(self._epochs)

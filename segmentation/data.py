@@ -15,7 +15,7 @@ from common.findings import Findings
 from segmentation.datasets import checks
 from segmentation.datasets.label_maps import adapt_labels, choose_labels
 from segmentation.datasets.layouts import Dataset, find_dataset
-from segmentation.datasets.sample import UNSPLIT, Listing, Sample, split_named
+from segmentation.datasets.sample import NO_MASK, UNSPLIT, Listing, Sample, split_named
 from segmentation.datasets.survey import Pair, survey
 from segmentation.images import read_image, read_mask
 from segmentation.labels import UNKNOWN, VOID, Labels
@@ -41,6 +41,7 @@ class Split:
     findings: Findings
     notes: list[str]
     read: Reader
+    unlabelled: bool  # Its masks can be read, and every pixel is ignored.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +109,22 @@ def load_split(config: ConfigDict, split: str, labels: Labels, label_map: str = 
     elif name == UNSPLIT:
         notes.append(f"It has no splits, so all of it is scored. If the model trained on it, use --split={HELD_OUT}.")
     checks.check_classes(pairs, labels, findings, surveyed.path, training=False)
-    return Split(_samples(pairs), findings, notes, functools.partial(read_pair, labels))
+    unlabelled = bool(pairs) and not checks.class_pixels(pairs, labels).any()
+    return Split(_samples(pairs), findings, notes, functools.partial(read_pair, labels), unlabelled)
+
+
+def list_images(config: ConfigDict, split: str) -> tuple[list[str], list[str]]:
+    """Every image of a split, with a mask or without, and the masks that they have."""
+    dataset = find_dataset(config.data.path, config.data.root)
+    listing = dataset.splits[_split_to_score(dataset, split)]()
+    unpaired = [problem.file for problem in listing.problems if problem.kind == NO_MASK]
+    if others := [problem for problem in listing.problems if problem.kind != NO_MASK]:
+        raise Refusal(
+            f"a submission needs every image of the split, and {len(others):,} are at fault. First: {others[0]}"
+        )
+    if not (images := [sample.image for sample in listing.samples] + unpaired):
+        raise Refusal(f"the {split} split ({listing.path}) has no images. Check --dataset_path.")
+    return images, [sample.mask for sample in listing.samples]
 
 
 def read_pair(labels: Labels, sample: Sample) -> tuple[np.ndarray, np.ndarray]:

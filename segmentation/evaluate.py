@@ -4,6 +4,7 @@ python -m segmentation.evaluate --model=runs/deeplab --dataset_path=data/citysca
 """
 
 import sys
+from typing import Any
 
 from absl import flags
 
@@ -16,21 +17,43 @@ flags.DEFINE_string("dataset_path", None, "The data set's folder.", required=Tru
 flags.DEFINE_string("split", "val", "The split to score.", flag_values=FLAGS)
 flags.DEFINE_string("label_map", "auto", "How these masks store the model's classes.", flag_values=FLAGS)
 flags.DEFINE_string("data_root", "", settings.DATA_ROOT["data_root"].help, flag_values=FLAGS)
+flags.DEFINE_string("submission_dir", "", "Write here the PNGs that the Cityscapes server takes.", flag_values=FLAGS)
 
 
 def main(_: list[str]) -> command.Outcome:
     from segmentation.segmenter import Segmenter
 
     segmenter = Segmenter(FLAGS.model, settings.start_hardware(FLAGS))
-    result, findings = segmenter.evaluate(FLAGS.dataset_path, FLAGS.split, FLAGS.data_root, FLAGS.label_map)
+    source = FLAGS.dataset_path, FLAGS.split, FLAGS.data_root, FLAGS.label_map
+    data: dict[str, Any] = {"model": segmenter.name}
+    lines = []
+    if FLAGS.submission_dir:
+        data["submitted"], scores = segmenter.submit(FLAGS.submission_dir, *source)
+        lines.append(f"Wrote {count(data['submitted'], 'prediction')} in {FLAGS.submission_dir}")
+    else:
+        scores = segmenter.evaluate(*source)
+    if not scores:
+        data |= {"miou": None, "iou": {}, "pixel_accuracy": None, "images": data["submitted"]}
+        return command.Outcome(data, f"{lines[0]}. The split has no labels, so it has no scores.")
+    result, findings = scores
     for problem in findings.problems:
         log.warning(f"{problem} It is not in the score.")
-    metrics, width = result.metrics, max(map(len, segmenter.labels.names))
-    lines = [f"{name:<{width}}  {'-' if iou is None else f'{iou:.2%}':>7}" for name, iou in metrics["iou"].items()]
-    headline = f"mIoU {metrics['miou']:.2%}, pixel accuracy {metrics['pixel_accuracy']:.2%}"
-    lines.append(f"{headline} on {count(metrics['images'], 'image')}")
-    data = {**metrics, "model": segmenter.name, "problems": findings.to_json()["problems"]}
-    return command.Outcome(data, "\n".join(lines))
+    data |= {**result.metrics, "problems": findings.to_json()["problems"]}
+    lines = [*_table(data, "class", ""), *_table(data, "category", "category_"), *lines]
+    headline = f"mIoU {data['miou']:.2%}, pixel accuracy {data['pixel_accuracy']:.2%}"
+    return command.Outcome(data, "\n".join([*lines, f"{headline} on {count(data['images'], 'image')}"]))
+
+
+def _table(metrics: dict[str, Any], title: str, prefix: str) -> list[str]:
+    """A line for each class or category, if the metrics have them."""
+    keys = {heading: heading.lower() for heading in ("IoU", "iIoU") if prefix + heading.lower() in metrics}
+    if not keys:
+        return []
+    rows = [(name, [metrics[prefix + key].get(name) for key in keys.values()]) for name in metrics[f"{prefix}iou"]]
+    rows.append(("mean", [metrics[f"{prefix}m{key}"] for key in keys.values()]))
+    cells = [[title, *keys], *([name, *("-" if s is None else f"{s:.2%}" for s in scores)] for name, scores in rows)]
+    width = max(len(row[0]) for row in cells)
+    return [*(name.ljust(width) + "".join(cell.rjust(9) for cell in rest) for name, *rest in cells), ""]
 
 
 if __name__ == "__main__":

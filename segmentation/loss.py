@@ -25,34 +25,40 @@ def cross_entropy(logits: jax.Array, labels: jax.Array, ignore_index: int = 255)
     return Term(pixel_losses(logits, labels, ignore_index).sum(), (labels != ignore_index).sum())
 
 
-def upsampled_cross_entropy(logits: jax.Array, labels: jax.Array, ignore_index: int = 255) -> Term:
+def upsampled_cross_entropy(
+    logits: jax.Array, labels: jax.Array, ignore_index: int = 255, aligned: bool = False
+) -> Term:
     """`cross_entropy` of coarse logits upsampled to the labels' size.
 
     It takes one image at a time, loss and gradient together, so no full-size logits are kept.
     """
-    return Term(_total(logits, labels, ignore_index), (labels != ignore_index).sum())
+    return Term(_total(logits, labels, ignore_index, aligned), (labels != ignore_index).sum())
 
 
-def _image_total(logits: jax.Array, labels: jax.Array, ignore_index: int) -> jax.Array:
+def _image_total(logits: jax.Array, labels: jax.Array, ignore_index: int, aligned: bool) -> jax.Array:
     """The labels are rearranged to match `upsample.phases`, which is cheaper than interleaving the logits."""
     height, width, classes = logits.shape
     down, across = scale = upsample.factors((height, width), labels.shape)
     margins = [(0, height * down - labels.shape[0]), (0, width * across - labels.shape[1])]
     labels = jnp.pad(labels, margins, constant_values=ignore_index).reshape(height, down, width, across)
     labels = labels.transpose(1, 3, 0, 2).reshape(down * across, 1, -1)
-    fine = upsample.phases(jnp.moveaxis(logits.astype(jnp.float32), -1, 0), scale).reshape(down * across, classes, -1)
+    fine = upsample.phases(jnp.moveaxis(logits.astype(jnp.float32), -1, 0), scale, aligned)
+    fine = fine.reshape(down * across, classes, -1)
     chosen = (labels == jnp.arange(classes)[:, None]) & (labels != ignore_index)
     return -jnp.where(chosen, jax.nn.log_softmax(fine, axis=1), 0).sum()
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _total(logits: jax.Array, labels: jax.Array, ignore_index: int) -> jax.Array:
-    return _total_and_gradient(logits, labels, ignore_index)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _total(logits: jax.Array, labels: jax.Array, ignore_index: int, aligned: bool) -> jax.Array:
+    return _total_and_gradient(logits, labels, ignore_index, aligned)[0]
 
 
-def _total_and_gradient(logits: jax.Array, labels: jax.Array, ignore_index: int) -> tuple[jax.Array, jax.Array]:
-    totals, gradient = jax.lax.map(lambda one: jax.value_and_grad(_image_total)(*one, ignore_index), (logits, labels))
+def _total_and_gradient(
+    logits: jax.Array, labels: jax.Array, ignore_index: int, aligned: bool
+) -> tuple[jax.Array, jax.Array]:
+    of_image = jax.value_and_grad(_image_total)
+    totals, gradient = jax.lax.map(lambda one: of_image(*one, ignore_index, aligned), (logits, labels))
     return totals.sum(), gradient
 
 
-_total.defvjp(_total_and_gradient, lambda _, gradient, scale: (gradient * scale.astype(gradient.dtype), None))
+_total.defvjp(_total_and_gradient, lambda _, __, gradient, scale: (gradient * scale.astype(gradient.dtype), None))

@@ -1,6 +1,6 @@
 """Intersection over union, from an exact confusion matrix of the whole set."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -27,6 +27,11 @@ def class_iou(confusion: np.ndarray) -> list[float | None]:
     hits = np.diag(confusion)
     unions = confusion.sum(0) + confusion.sum(1) - hits
     return [int(hit) / int(union) if union else None for hit, union in zip(hits, unions, strict=True)]
+
+
+def mean_of(scores: Iterable[float | None]) -> float:
+    present = [score for score in scores if score is not None]
+    return sum(present) / max(len(present), 1)
 
 
 def best_class(logits: Any, ignore_index: int) -> Any:
@@ -56,9 +61,8 @@ class SceneScorer:
     def metrics(self, totals: Sums) -> dict[str, Any]:
         confusion = totals["confusion"] + np.zeros((len(self._names),) * 2, np.int64)
         iou, pixels = class_iou(confusion), max(int(confusion.sum()), 1)
-        present = [value for value in iou if value is not None]
         return {
-            "miou": sum(present) / max(len(present), 1),
+            "miou": mean_of(iou),
             "pixel_accuracy": int(np.trace(confusion)) / pixels,
             "images": totals["images"],
             "loss": totals["loss"] / pixels,

@@ -11,11 +11,16 @@ from common.findings import Finding, Findings
 from common.mode import Mode
 from common.network import Network, Weights
 from common.stored import open_model
+from common.task import Row
 from segmentation.batches import EvaluationBatches, Padding, padded_shape
-from segmentation.data import load_split
+from segmentation.cityscapes import scorer_for
+from segmentation.data import Split, list_images, load_split
+from segmentation.datasets import Sample
+from segmentation.images import read_image
 from segmentation.labels import Labels
-from segmentation.metrics import SceneScorer, best_class
+from segmentation.metrics import best_class
 from segmentation.models import SegmentationModel
+from segmentation.submission import Submission
 
 
 class Segmenter:
@@ -50,13 +55,33 @@ class Segmenter:
         self, dataset_path: str, split: str, data_root: str = "", label_map: str = "auto"
     ) -> tuple[Evaluation, Findings]:
         self.config.data.update(path=dataset_path, root=data_root)
-        data = load_split(self.config, split, self.labels, label_map)
+        return self._score(load_split(self.config, split, self.labels, label_map))
+
+    def submit(
+        self, folder: str, dataset_path: str, split: str, data_root: str = "", label_map: str = "auto"
+    ) -> tuple[int, tuple[Evaluation, Findings] | None]:
+        """Writes a Cityscapes submission. Returns its size, and what `evaluate` does if the split has labels."""
+        self.config.data.update(path=dataset_path, root=data_root)
+        images, masks = list_images(self.config, split)
+        submission, scores = Submission(folder, images, self.labels), None
+        if masks and not (data := load_split(self.config, split, self.labels, label_map)).unlabelled:
+            scores = self._score(data, submission)
+        with Progress("image", len(submission.pending)) as progress:
+            for image in list(submission.pending):
+                submission.write(image, self.predict(read_image(image)))
+                progress.advance()
+        return len(images), scores
+
+    def _score(self, data: Split, submission: Submission | None = None) -> tuple[Evaluation, Findings]:
+        def keep(sample: Sample, output: Row) -> None:
+            if submission:
+                submission.write(sample.image, output["classes"][: sample.height, : sample.width])
+
         data.findings.raise_refusal()
         log.info("\n".join([f"Model: {self.name}", *data.notes]))
         batches = EvaluationBatches(data.samples, data.read, self._padding, len(self._hardware.devices))
+        evaluator = Evaluator(self._network, scorer_for(self.labels, data.samples), self._hardware, keep)
         with Progress("batch", len(batches)) as progress:
-            result = Evaluator(self._network, SceneScorer(self.labels), self._hardware)(
-                self._weights, batches, progress.advance
-            )
+            result = evaluator(self._weights, batches, progress.advance)
         data.findings.problems += [Finding(fault.file, fault.kind, fault.reason) for fault in result.broken]
         return result, data.findings

@@ -18,7 +18,7 @@ from segmentation.data import load_data
 from segmentation.loss import upsampled_cross_entropy
 from segmentation.metrics import SceneScorer
 from segmentation.models import SegmentationModel
-from segmentation.models.timm import read_resnet
+from segmentation.models.timm import read_backbone
 
 
 class SegmentationTask:
@@ -39,6 +39,8 @@ class SegmentationTask:
             batch_size=config.batch_size,
             augment=config.augment.to_dict(),
             seed=config.seed,
+            # The image-pooling branch gives BatchNorm one value an image, so a group needs two.
+            least_group=2 if config.model.norm == "bn" else 1,
         )
         height, width = self.batches.crop
         self.summary = [
@@ -61,21 +63,27 @@ class SegmentationTask:
     def warm_start(self, weights: Weights, source: str) -> Weights:
         """From timm, the backbone. From Keel, everything but a classifier for other classes."""
         if not is_workdir(source):
-            arrays = {f"backbone.{name}": array for name, array in read_resnet(source).items()}
+            model = self._config.model
+            arrays = {f"backbone.{name}": array for name, array in read_backbone(source, model.backbone).items()}
+            if model.norm == "gn":
+                log.warning(f"{source} was trained with BatchNorm. GroupNorm takes its scales and biases only.")
+                arrays = {name: array for name, array in arrays.items() if not name.endswith((".mean", ".variance"))}
             weights = replace_weights(weights, arrays, source, fresh=("head.",))
             log.info(f"The backbone starts from {source}, and the head afresh.")
             return weights
         stored = open_model(source, "segmentation")
-        stored.require_same(self._config, "model.pixel_")
-        same = tuple(stored.assets["labels"]["names"]) == self.labels.names
-        weights = replace_weights(weights, stored.arrays, stored.name, fresh=() if same else ("head.classifier.",))
-        log.info(
-            f"Starting from {stored.name}" + ("." if same else "; the classes differ, so the classifier starts afresh.")
-        )
+        stored.require_same(self._config, "model.pixel_", "model.backbone", "model.norm", "model.align_corners")
+        if tuple(stored.assets["labels"]["names"]) != self.labels.names:
+            afresh = "; the classes differ, so the classifier starts afresh"
+        else:
+            afresh = "" if self._config.load_classifier else "; the classifier starts afresh, as asked"
+        weights = replace_weights(weights, stored.arrays, stored.name, fresh=("head.classifier.",) if afresh else ())
+        log.info(f"Starting from {stored.name}{afresh}.")
         return weights
 
 
 def scene_loss(model: Any, rows: Rows, mode: Mode, ignore_index: int = 255) -> Losses:
     # A padding row's mask is all ignored, so it needs no care here.
     logits = model.coarse_logits(rows["image"], mode)
-    return Losses({"cross_entropy": upsampled_cross_entropy(logits, rows["mask"], ignore_index)})
+    term = upsampled_cross_entropy(logits, rows["mask"], ignore_index, model.head.align_corners)
+    return Losses({"cross_entropy": term})

@@ -26,7 +26,11 @@ CONFIG = define_training_flags(
     FLAGS,
     "segmentation",
     settings.RECIPE,
-    settings.DATASET_FLAGS | {"train_crop_size": Short("augment.crop_size", "The side of a training crop.")},
+    {
+        **settings.DATASET_FLAGS,
+        "train_crop_size": Short("augment.crop_size", "The side of a training crop."),
+        **settings.PADDLE_FLAGS,
+    },
     settings.RULES,
 )
 

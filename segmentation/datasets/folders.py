@@ -10,7 +10,7 @@ from pathlib import Path
 from common.errors import Refusal
 from common.findings import Finding
 from common.lists import read_lines
-from segmentation.datasets.sample import UNSPLIT, Listing, Sample, split_named
+from segmentation.datasets.sample import NO_MASK, UNSPLIT, Listing, Sample, split_named
 from segmentation.images import SUFFIXES
 
 # In lower case, and in order of preference.
@@ -114,12 +114,15 @@ def _side_by_side(folder: Path) -> Folders | None:
         if wrapper := children.get(f"{name}_trainvaltest"):
             children = subfolders(wrapper) | children
     images, masks = _first(children, _IMAGE_FOLDERS), _first(children, _MASK_FOLDERS)
+    if images and images.name.lower() == "leftimg8bit":  # A submission needs no masks.
+        masks = masks or folder / "gtFine"
     return Folders(images, masks) if images and masks else None
 
 
 def _inner_splits(top: Folders) -> dict[str, Folders]:
     """Splits laid out as images/train with masks/train."""
-    images, masks = ({split_named(k) or k: v for k, v in subfolders(f).items()} for f in (top.images, top.masks))
+    found = [subfolders(folder) if folder.exists() else {} for folder in (top.images, top.masks)]
+    images, masks = ({split_named(name) or name: path for name, path in one.items()} for one in found)
     if not any(map(split_named, images)):
         return {}
     return {split: Folders(path, masks.get(split, top.masks / path.name)) for split, path in images.items()}
@@ -198,7 +201,7 @@ def _add_pair(listing: Listing, folders: Folders, images: list[str], masks: list
         listing.samples.append(Sample(files[0], files[1], where=where))
         return
     if not masks:
-        kind, reason = "image without a mask", f"no mask in {folders.masks} has its name."
+        kind, reason = NO_MASK, f"no mask in {folders.masks} has its name."
     elif not images:
         kind, reason = "mask without an image", f"no image in {folders.images} has its name."
     else:

@@ -27,7 +27,7 @@ _CITYSCAPES = (
     ("motorcycle", 32, 0x0000E6),
     ("bicycle", 33, 0x770B20),
 )
-_CITY_NAMES, _LABEL_IDS, _CITY_PALETTE = zip(*_CITYSCAPES, strict=True)
+_CITY_NAMES, LABEL_IDS, _CITY_PALETTE = zip(*_CITYSCAPES, strict=True)
 _LICENCE_PLATE = (-1, 0xFF, 0xFFFF)  # Its id is -1, which an unsigned file wraps.
 
 _CAMVID = "sky, building, pole, road, pavement, tree, sign, fence, car, pedestrian, bicyclist"
@@ -62,7 +62,7 @@ def _labels(names: str, first: int, void: tuple[int, ...], palette: tuple[int, .
 PUBLISHED = {
     "cityscapes": Labels(
         _CITY_NAMES,
-        table=dict.fromkeys((*range(34), *_LICENCE_PLATE), VOID) | {v: n for n, v in enumerate(_LABEL_IDS)},
+        table=dict.fromkeys((*range(34), *_LICENCE_PLATE), VOID) | {v: n for n, v in enumerate(LABEL_IDS)},
         palette=_CITY_PALETTE,
     ),
     "cityscapes_train_ids": _labels(", ".join(_CITY_NAMES), 0, _LICENCE_PLATE, _CITY_PALETTE),
@@ -101,4 +101,4 @@ def look_like_train_ids(pixels: Mapping[int, int]) -> bool:
 
 
 def _labelled_share(pixels: Mapping[int, int]) -> float:
-    return sum(pixels.get(value, 0) for value in _LABEL_IDS) / max(sum(pixels.values()), 1)
+    return sum(pixels.get(value, 0) for value in LABEL_IDS) / max(sum(pixels.values()), 1)

@@ -7,6 +7,7 @@ from pathlib import Path
 from common.findings import Finding
 
 UNSPLIT = "all"  # The one split of a data set that has none.
+NO_MASK = "image without a mask"  # The kind of its finding.
 
 _SPLITS = {
     "train": "train(ing)?",

@@ -38,9 +38,11 @@ class DeepLabV3Plus(nnx.Module):
         width: int,
         rates: Sequence[int],
         dropout: float,
+        align_corners: bool,
         rngs: nnx.Rngs,
     ) -> None:
         self.aspp, self.dropout = ASPP(channels[-1], width, rates, rngs=rngs), dropout
+        self.align_corners = align_corners
         self.detail = ConvUnit(channels[0], _DETAIL_CHANNELS, rngs=rngs)
         self.decoder = nnx.List([Separable(inputs, width, rngs=rngs) for inputs in (width + _DETAIL_CHANNELS, width)])
         self.classifier = Dense(width, classes, rngs=rngs)
@@ -49,7 +51,7 @@ class DeepLabV3Plus(nnx.Module):
         """Logits at the stride of the first features."""
         context = dropout(mode.run(self.aspp, features[-1], inside), self.dropout, mode, "aspp")
         detail = mode.run(self.detail, features[0])
-        x = jnp.concatenate([upsample(context, detail.shape[1:3]), detail], -1)
+        x = jnp.concatenate([upsample(context, detail.shape[1:3], self.align_corners), detail], -1)
         for unit in self.decoder:
             x = mode.run(unit, x)
         return self.classifier(x)

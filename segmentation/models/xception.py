@@ -10,6 +10,7 @@ from common.mode import Mode
 from segmentation.models.blocks import ConvUnit, Separable, Shortcut, stage_strides
 
 _MIDDLE_BLOCKS = 16
+_EPSILON = 1e-3  # Of its norms, as pretrained weights expect.
 
 
 class Unit(nnx.Module):
@@ -53,6 +54,9 @@ class Xception65(nnx.Module):
         self.exit = Block(728, (728, 1024, 1024), fourth, middle, rngs=rngs)
         widths = (1024, 1536), (1536, 1536), (1536, 2048)
         self.top = nnx.List([Separable(inputs, outputs, last, rngs=rngs) for inputs, outputs in widths])
+        for _, layer in nnx.iter_modules(self):
+            if isinstance(layer, BatchNorm):
+                layer.epsilon = _EPSILON
 
     def __call__(self, x: jax.Array, mode: Mode) -> list[jax.Array]:
         """Features at stride 4, and at the output stride."""

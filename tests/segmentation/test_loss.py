@@ -47,9 +47,9 @@ def test_counts_stay_exact_past_float32_and_for_8_bit_ids():
     assert confusion.dtype == np.int64 and confusion[199, 199] == confusion.sum() == 2**24 + 1
 
 
-@pytest.mark.parametrize("ignore_index", [255, 1])
+@pytest.mark.parametrize(("ignore_index", "aligned"), [(255, False), (1, True)])
 @pytest.mark.parametrize(("small", "size"), [((5, 4), (17, 16)), ((1, 3), (2, 23)), ((6, 7), (6, 7))])
-def test_the_fused_loss_equals_upsampling_and_then_the_loss(small, size, ignore_index):
+def test_the_fused_loss_equals_upsampling_and_then_the_loss(small, size, ignore_index, aligned):
     rng = np.random.default_rng(0)
     logits, labels = rng.standard_normal((3, *small, 4), np.float32), rng.choice([0, 2, 3, ignore_index], (3, *size))
     labels[1] = ignore_index
@@ -57,6 +57,6 @@ def test_the_fused_loss_equals_upsampling_and_then_the_loss(small, size, ignore_
     def mean(term):
         return term.total / term.size
 
-    fused = jax.value_and_grad(lambda x: mean(upsampled_cross_entropy(x, labels, ignore_index)))
-    plain = jax.value_and_grad(lambda x: mean(cross_entropy(upsample.plain(x, size), labels, ignore_index)))
+    fused = jax.value_and_grad(lambda x: mean(upsampled_cross_entropy(x, labels, ignore_index, aligned)))
+    plain = jax.value_and_grad(lambda x: mean(cross_entropy(upsample.plain(x, size, aligned), labels, ignore_index)))
     assert_close(jax.jit(fused)(logits), jax.jit(plain)(logits), 1e-5)

@@ -1,3 +1,6 @@
+import sys
+from unittest.mock import MagicMock
+
 import jax
 import numpy as np
 import pytest
@@ -8,9 +11,13 @@ from common.hub import read_safetensors
 from common.mode import Mode
 from common.network import Network, replace_weights
 from common.ops.upsample import upsample
+from configs import deeplab_cityscapes
+from segmentation.models import SegmentationModel
 from segmentation.models.blocks import image_mean
 from segmentation.models.resnet import ResNet18
-from segmentation.models.timm import read_resnet
+from segmentation.models.timm import read_backbone
+from segmentation.models.xception import Xception65
+from tests.toy import assert_close
 
 HUB_NAME = "timm/resnet18.a1_in1k"
 
@@ -49,7 +56,7 @@ def test_pretrained_features_equal_pytorch(pretrained, output_stride):
     """A dilated network computes the standard one's features, and those in between."""
     images = np.random.default_rng(0).standard_normal((2, 97, 128, 3), np.float32)
     network = Network(lambda rngs: ResNet18(output_stride, rngs=rngs))
-    weights = replace_weights(network.shapes, read_resnet(HUB_NAME), HUB_NAME)
+    weights = replace_weights(network.shapes, read_backbone(HUB_NAME, "resnet18"), HUB_NAME)
     features = jax.jit(lambda weights: network.bind(weights)(images, Mode()))(weights)
     assert features[-1].shape[2] == 128 // output_stride
     for stage, (ours, theirs) in enumerate(zip(features, pytorch_features(pretrained, images), strict=True)):
@@ -62,7 +69,7 @@ def test_weights_that_do_not_fit_are_refused_by_name(pretrained, tmp_path):
     safetensors.numpy.save_file(arrays, tmp_path / "model.safetensors")
     network = Network(lambda rngs: ResNet18(16, rngs=rngs))
     with pytest.raises(Refusal, match=r"stages\.1\.0\.conv1\.kernel is \(1, 1, 64, 128\)"):
-        replace_weights(network.shapes, read_resnet(str(tmp_path)), "it")
+        replace_weights(network.shapes, read_backbone(str(tmp_path), "resnet18"), "it")
 
 
 def test_a_cut_or_missing_file_is_refused(tmp_path):
@@ -85,3 +92,44 @@ def test_image_pooling_leaves_the_padding_out():
     x, inside = np.random.default_rng(0).standard_normal((1, 4, 5, 3), np.float32), np.zeros((1, 64, 80), bool)
     inside[:, :33, :48] = True
     np.testing.assert_allclose(image_mean(x, inside), x[:, :3, :3].mean((1, 2), keepdims=True), atol=1e-6)
+
+
+def test_upsampling_with_aligned_corners_equals_pytorch():
+    torch = pytest.importorskip("torch")
+    x = np.random.default_rng(0).standard_normal((2, 5, 7, 3), np.float32)
+    theirs = torch.tensor(x).permute(0, 3, 1, 2)
+    expected = torch.nn.functional.interpolate(theirs, (17, 25), mode="bilinear", align_corners=True)
+    np.testing.assert_allclose(upsample(x, (17, 25), True), expected.permute(0, 2, 3, 1), atol=1e-5)
+
+
+@pytest.mark.parametrize("norm", ["bn", "gn"])
+def test_paddles_network_has_its_parameters(norm):
+    options = {**deeplab_cityscapes.get_config().model, "norm": norm}
+    network = Network(lambda rngs: SegmentationModel(**options, classes=19, rngs=rngs))
+    assert network.size == 41_054_899 and bool(network.shapes.stats) == (norm == "bn")
+
+
+def test_xception_equals_timms_own_model_with_random_weights(tmp_path, monkeypatch):
+    # timm imports torchvision, whose CUDA build fails to load beside a CPU-only PyTorch. The model needs none of it.
+    for part in "", ".datasets", ".models.feature_extraction", ".ops.misc", ".transforms", ".transforms.functional":
+        stand_in = MagicMock(FrozenBatchNorm2d=object, RandomResizedCrop=object, ToTensor=object, PILToTensor=object)
+        monkeypatch.setitem(sys.modules, f"torchvision{part}", stand_in)
+    torch, timm = pytest.importorskip("torch"), pytest.importorskip("timm")
+    torch.manual_seed(0)
+    theirs, images = timm.create_model("xception65", output_stride=16), torch.randn(2, 3, 65, 80)
+    with torch.no_grad():
+        for layer in theirs.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.weight.uniform_(0.5, 1), layer.bias.normal_(0, 0.2)
+                layer.momentum = 1.0
+        theirs(images)  # Statistics under which no layer's output fades away.
+        expected = theirs.eval().forward_features(images).permute(0, 2, 3, 1).numpy()
+    file = tmp_path / "xception.safetensors"
+    safetensors.numpy.save_file({name: value.numpy() for name, value in theirs.state_dict().items()}, file)
+    network = Network(lambda rngs: Xception65(16, rngs=rngs))
+    weights = replace_weights(network.shapes, read_backbone(str(file), "xception65"), "it")
+    features = jax.jit(lambda weights, x: network.bind(weights)(x, Mode()))(weights, images.permute(0, 2, 3, 1).numpy())
+    assert expected.std() > 0.1
+    assert_close(features[-1], expected, 1e-3)
+    with pytest.raises(Refusal, match="backbone=xception65"):
+        read_backbone(str(file), "resnet18")

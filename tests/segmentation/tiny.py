@@ -2,7 +2,7 @@
 
 from flax import nnx
 
-from configs import deeplab
+from configs import deeplab, deeplab_cityscapes
 from segmentation.models import BACKBONES
 from segmentation.models.resnet import BasicBlock, Stem
 
@@ -18,8 +18,8 @@ class Tiny(nnx.Module):
         return [x, mode.run(self.block, x)]
 
 
-def get_config():
+def get_config(variant=""):
     BACKBONES["tiny"] = Tiny
-    config = deeplab.get_config()
+    config = (deeplab_cityscapes if variant == "cityscapes" else deeplab).get_config()
     config.model.backbone = "tiny"
     return config
