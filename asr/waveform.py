@@ -49,7 +49,7 @@ def noise(
     samples: Samples, rate: int, rng: Rng, min_snr_dB: float, max_snr_dB: float, sounds: Sequence[Utterance]
 ) -> Samples:
     """Adds a stretch of one of the sounds. A short one is looped."""
-    sound, seconds = sounds[rng.integers(len(sounds))], len(samples) / rate
+    sound, seconds = sounds[int(rng.integers(len(sounds)))], len(samples) / rate
     length = min(max(seconds, 0.01), sound.duration)
     stretch = sound.clip._replace(offset=sound.offset + rng.uniform(0, sound.duration - length), duration=length)
     added = np.resize(read_clip(stretch, rate), len(samples))
@@ -60,7 +60,7 @@ def impulse(samples: Samples, rate: int, rng: Rng, sounds: Sequence[Utterance]) 
     """Reverberates with one of the responses. Its peak is taken for the direct sound, so nothing is delayed."""
     import scipy.signal  # It is slow to import.
 
-    response = sounds[rng.integers(len(sounds))].read(rate)
+    response = sounds[int(rng.integers(len(sounds)))].read(rate)
     wet = scipy.signal.fftconvolve(samples, response)[np.abs(response).argmax() :][: len(samples)]
     return _at_power(wet, _power(samples))
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
@@ -28,6 +29,11 @@ def make_optimizer(config: ConfigDict, total_steps: int, epoch_steps: int = 1, r
     schedule = config.schedule.to_dict()
     schedule["period"] = schedule["period"] / rows or epoch_steps
     return Optimizer(_direction(**config.optimizer), _schedule(config.learning_rate, total_steps, **schedule))
+
+
+def global_norm(arrays: Arrays) -> jax.Array:
+    """The norm of the norms. A sum of sums is a chain of additions, which XLA copies into every array's update."""
+    return jnp.linalg.norm(jnp.array([jnp.sqrt(jnp.square(array).sum()) for array in arrays.values()]))
 
 
 def _direction(
@@ -55,7 +61,7 @@ def _direction(
 
 def _clip(limit: float) -> optax.GradientTransformation:
     """`optax.clip_by_global_norm` as one multiplication, which XLA folds into the update rather than copy."""
-    return optax.stateless(lambda grads, _: optax.tree.scale(limit / jnp.maximum(optax.tree.norm(grads), limit), grads))
+    return optax.stateless(lambda grads, _: optax.tree.scale(limit / jnp.maximum(global_norm(grads), limit), grads))
 
 
 def _schedule(

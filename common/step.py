@@ -10,7 +10,7 @@ import optax
 from common.batches import Batch
 from common.mode import Mode
 from common.network import Arrays, Network, Weights
-from common.optim import Optimizer
+from common.optim import Optimizer, global_norm
 from common.sharding import AXIS
 from common.task import Losses, Rows
 
@@ -61,8 +61,8 @@ def make_train_step(
         direction, moments = optimizer.direction.update(grads, state.optimizer, params)
         params = optax.apply_updates(params, optax.tree.scale(-rate, direction))
 
-        grad_norm = optax.tree.norm(grads)
-        finite = jnp.isfinite(value + grad_norm + optax.tree.sum(stats))
+        grad_norm = global_norm(grads)
+        finite = jnp.isfinite(value + grad_norm + global_norm(stats))
         kept = optax.tree.where(finite, (Weights(params, stats), moments), (state.weights, state.optimizer))
         return State(state.step + 1, *kept), Report(value, terms, counts, grad_norm, rate, finite)
 

@@ -4,15 +4,12 @@ import contextlib
 import json
 import math
 import socket
-import struct
 import time
 from typing import Any
 
 import numpy as np
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.record_writer import masked_crc32c
 
+from common import events
 from common.storage import AnyPath, Log, reading
 
 METRICS = "metrics.jsonl"
@@ -21,9 +18,6 @@ METRICS = "metrics.jsonl"
 class Writers:
     """Opening at `step` drops what an earlier job wrote after it, since those steps run again.
     If that step's evaluation is still `owed`, any part of it goes too.
-
-    Events are written here and not by tensorboardX's SummaryWriter, whose thread dies on a full
-    disk and then blocks the loop for good.
     """
 
     def __init__(self, workdir: AnyPath, step: int, owed: bool = False) -> None:
@@ -31,11 +25,8 @@ class Writers:
         with reading(path):
             lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
         self._metrics = Log(path, b"".join(line for line in lines if _place(line) <= (step, not owed)))
-        restart = SessionLog(status=SessionLog.START)  # TensorBoard forgets events from its step on.
-        self._events = Log(
-            workdir / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}",
-            _record(file_version="brain.Event:2") + _record(step=step + 1, session_log=restart),
-        )
+        name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
+        self._events = Log(workdir / name, events.opening(step + 1))
 
     def write(self, step: int, split: str, values: dict[str, Any], set_name: str = "") -> None:
         numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
@@ -44,8 +35,7 @@ class Writers:
         line |= dict.fromkeys(numbers.keys() - finite.keys())  # JSON has no NaN.
         self._metrics.append(json.dumps(line).encode() + b"\n")
         prefix = f"{split}/{set_name}" if set_name else split
-        scalars = [Summary.Value(tag=f"{prefix}/{name}", simple_value=value) for name, value in finite.items()]
-        self._events.append(_record(step=step, summary=Summary(value=scalars)))
+        self._events.append(events.scalars(step, {f"{prefix}/{name}": value for name, value in finite.items()}))
 
     def flush(self) -> None:
         self._metrics.flush()
@@ -61,13 +51,6 @@ def kpis(workdir: AnyPath, devices: int) -> list[str]:
     seconds = np.average([line["step_seconds"] for line in trained], weights=steps)
     figures = {"each_pass_duration": seconds, "train_loss": trained[-1]["loss"]}
     return [f"kpis\t{name}_card{devices}\t{value}" for name, value in figures.items()]
-
-
-def _record(**fields: Any) -> bytes:
-    """One event in the TFRecord framing: its length and its bytes, each with a checksum."""
-    event = Event(wall_time=time.time(), **fields).SerializeToString()
-    parts = struct.pack("<Q", len(event)), event
-    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
 
 
 def _place(line: bytes) -> tuple[float, bool]:
