@@ -32,7 +32,9 @@ def parallel_rows(infer: Callable[..., Any], devices: Sequence[jax.Device]) -> C
 
 def replicate(tree: Tree, devices: Sequence[jax.Device]) -> Tree:
     """A copy of `tree` on every device. It is a copy even on CPU, so it may be donated."""
-    return jax.device_put(tree, _sharding(devices), may_alias=False)
+    everywhere = _sharding(devices)
+    # From NumPy, the first put may borrow the memory whatever it is told, and a step could then not reuse it.
+    return jax.tree.map(lambda x: jax.device_put(jax.device_put(x, everywhere), everywhere, may_alias=False), tree)
 
 
 def split(tree: Tree, devices: Sequence[jax.Device]) -> Tree:

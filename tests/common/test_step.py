@@ -59,3 +59,8 @@ def test_evaluation_counts_each_example_once(devices):
     points = [toy.point(number) for number in range(11)]
     errors = [abs(network.bind(weights)(point["x"][None], Mode())[0] - point["y"]) for point in points]
     assert metrics == {"marks": 2**11 - 1, "error": pytest.approx(np.mean(errors), rel=1e-5)}
+
+
+def test_replicated_state_owns_its_memory_so_that_the_first_step_can_reuse_it():
+    aligned = jax.device_get(jax.numpy.ones(1024))
+    assert sharding.replicate(aligned, jax.devices()[:1]).unsafe_buffer_pointer() != aligned.ctypes.data
