@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from common import batches
+from common import batches, sharding
 from common.devices import Hardware
 from common.evaluation import Evaluator
 from common.mode import Mode
