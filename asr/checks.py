@@ -99,7 +99,7 @@ def unknown_characters(utterance: Utterance, vocabulary: Vocabulary, consequence
     if not (unknown := sorted(vocabulary.unknown(utterance.text))):
         return None
     if all(character.upper() in vocabulary.symbols for character in unknown):
-        consequence += " The vocabulary is in capitals: add --config.text.lowercase=False."
+        consequence += " The vocabulary is in capitals: add --config.text.uppercase=True."
     shown = ", ".join(map(show_character, unknown[:8])) + (", ..." if unknown[8:] else "")
     return utterance.finding("characters outside the vocabulary", f"the vocabulary lacks {shown}. {consequence}")
 

@@ -61,17 +61,23 @@ class Effects:
     def play(self, utterance: Utterance, rate: int, speed: float, rng: np.random.Generator) -> np.ndarray:
         """Played at `rate`, audio that was resampled to rate / speed runs at that speed."""
         place = next((n for n, effect in enumerate(self.chain) if not effect.change), 0)
-        samples = utterance.read(rate if place else round(rate / speed))
-        for number, (change, probability, settings) in enumerate(self.chain):
-            if change and rng.random() < probability:
-                samples = change(samples, rate, rng, **settings).astype(np.float32)
-            elif number == place > 0 and speed != 1 and len(samples) > speed:
-                samples = soxr.resample(samples, rate, round(rate / speed))
-        return samples
+        before, after = self.chain[:place], self.chain[place:]
+        if not before or speed == 1:
+            return _apply(self.chain, utterance.read(round(rate / speed)), rate, rng)
+        samples = _apply(before, utterance.read(rate), rate, rng)
+        sped = soxr.resample(samples, rate, round(rate / speed))
+        return _apply(after, sped if len(sped) else samples, rate, rng)
 
     def _speeds(self) -> list[tuple[float, float, float]]:
         speeds = [effect for effect in self.chain if not effect.change]
         return [(p, settings["min_speed_rate"], settings["max_speed_rate"]) for _, p, settings in speeds]
+
+
+def _apply(chain: tuple[Effect, ...], samples: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarray:
+    for change, probability, settings in chain:
+        if change and rng.random() < probability:
+            samples = change(samples, rate, rng, **settings).astype(np.float32)
+    return samples
 
 
 def inline_effects(source: str) -> str:

@@ -3,6 +3,7 @@
 The first holds float32 tensors with no names, in the order of their names. Their shapes give the architecture.
 """
 
+import dataclasses
 import itertools
 import math
 import re
@@ -18,6 +19,7 @@ from asr.statistics import read_statistics
 from asr.text import Normalizer
 from asr.vocabulary import Vocabulary
 from common.config import PACKAGED, load_recipe
+from common.console import log
 from common.errors import Refusal
 from common.network import Arrays
 from common.stored import StoredModel
@@ -49,10 +51,15 @@ def open_paddle(spec: str, vocab_path: str = "", mean_std_path: str = "", *, wei
             f"{vocab_file} has {len(vocabulary) - 1} symbols, but {path} was trained on {outputs - 1}, and a blank "
             "after them. Use the model's own vocab.txt, in which the space has a line."
         )
+    if weights and vocab_file.parent != path.parent:
+        log.warning(
+            f"{path.parent} has no {_VOCABULARY}, so its outputs are taken to be those of {vocab_file}, in that order. "
+            "If it was trained with another, copy that one there."
+        )
     config, normalizer = load_recipe(str(PACKAGED / "ds2_paddle.py")), Normalizer().sparing(vocabulary.symbols)
     config.precision = "float32"  # So that its numbers are Paddle's on any device.
     config.model.update(model)
-    config.text.update(lowercase=normalizer.lowercase, keep=normalizer.keep)
+    config.text.update(dataclasses.asdict(normalizer))
     assets = vocabulary.assets() | {"statistics": read_statistics(_beside(path, _STATISTICS, mean_std_path), _BINS)}
     arrays = _convert(named, **model) if weights else {}
     if not all(np.isfinite(array).all() for array in arrays.values()):

@@ -1,6 +1,7 @@
 """Opens a trained speech model of any kind, and starts a run from one."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from asr.models.cells import CELLS
 from asr.text import Normalizer
 from asr.vocabulary import Vocabulary
 from common import cluster, stored
-from common.config import fields, from_json, set_field
+from common.config import fields, from_json
 from common.console import count, log
 from common.errors import Refusal
 from common.network import Weights, replace_weights
@@ -47,27 +48,34 @@ def origin(config: ConfigDict) -> StoredModel | None:
 
 
 def inherit(config: ConfigDict, given: Mapping[str, Given]) -> None:
-    """Gives `config` the pretrained model's architecture and features, and a normaliser that suits its symbols."""
-    symbols = Vocabulary.from_file(config.data.vocab_path, **config.tokens).symbols if config.data.vocab_path else ()
+    """Fits `config` to the pretrained model and the vocabulary that it names. What flags have `given` stays."""
     if config.init_from_pretrained_model and (source := origin(config)):
-        ours, theirs = dict(fields(config)), dict(fields(source.config))
-        names = [name for name in ours if name.startswith(("model.", "features.")) and name != "model.dropout"]
-        if CELLS[source.config.model.cell].gates > 1:
-            names.remove("model.share_inputs")  # It means nothing to this cell.
-        changed = [name for name in names if ours[name] != theirs[name]]
-        if clashes := [f"  {given[n].flag}, but it has config.{n}={theirs[n]}" for n in changed if n in given]:
-            headline = f"{source.name} is not the model that the flags describe."
-            raise Refusal("\n".join([headline, *clashes, "  Leave those flags out: the model's own values are used."]))
-        changed += [n for n in ours if n.startswith(("text.", "tokens.")) and n not in given and not symbols]
-        for name in changed:
-            set_field(config, name, theirs[name])
-        if shown := [f"{name}={theirs[name]}" for name in changed if ours[name] != theirs[name]]:
-            log.info(f"Following {source.name}: {', '.join(shown)}")
-    spared = Normalizer(**config.text).sparing(symbols)
-    for name in "lowercase", "keep":
-        if f"text.{name}" not in given and config.text[name] != (value := getattr(spared, name)):
-            log.info(f"To suit {config.data.vocab_path}: text.{name}={value!r}")
-            config.text[name] = value
+        theirs = dict(fields(source.config))
+        architecture = _architecture(source, config, given)
+        spelling = [name for name in theirs if name.startswith(("text.", "tokens.")) and not config.data.vocab_path]
+        _follow(config, source.name, {name: theirs[name] for name in architecture + spelling}, given)
+    if path := config.data.vocab_path:
+        normalizer = Normalizer(**config.text).sparing(Vocabulary.from_file(path, **config.tokens).symbols)
+        _follow(config, path, dict(fields(dataclasses.asdict(normalizer), "text.")), given)
+
+
+def _architecture(source: StoredModel, config: ConfigDict, given: Mapping[str, Given]) -> list[str]:
+    """The fields that give its weights their meaning. It refuses flags that set them otherwise."""
+    ours, theirs = dict(fields(config)), dict(fields(source.config))
+    free = ["model.dropout"] + ["model.share_inputs"] * (CELLS[source.config.model.cell].gates > 1)
+    names = [name for name in theirs if name.startswith(("model.", "features.")) and name not in free]
+    if clashes := [name for name in names if name in given and ours[name] != theirs[name]]:
+        lines = [f"  {given[name].flag}, but it has config.{name}={theirs[name]}" for name in clashes]
+        headline = f"{source.name} is not the model that the flags describe."
+        raise Refusal("\n".join([headline, *lines, "  Leave those flags out: the model's own values are used."]))
+    return names
+
+
+def _follow(config: ConfigDict, source: str, values: Mapping[str, Any], given: Mapping[str, Given]) -> None:
+    ours = dict(fields(config))
+    if changes := {name: value for name, value in values.items() if name not in given and ours[name] != value}:
+        config.update_from_flattened_dict(changes)
+        log.info(f"Following {source}: {', '.join(f'{name}={value}' for name, value in changes.items())}")
 
 
 def transfer(source: StoredModel, weights: Weights, vocabulary: Vocabulary) -> Weights:

@@ -1,5 +1,6 @@
 """The short flags and the limits of the speech config's fields."""
 
+from collections.abc import Callable
 from typing import Any
 
 from absl import flags
@@ -48,9 +49,18 @@ PADDLE_FLAGS: Flags = {
     "num_samples": Short("schedule.period", "The examples between two falls of the learning rate."),
     "num_iter_print": Short("log_every", "The steps between two lines of the log."),
     "save_epoch": Short("checkpoint_epochs", "The epochs between two checkpoints."),
-    "test_off": Old(bool, lambda off: {"eval_every": 0, "eval_epochs": int(not off)}, "Evaluate only at the end."),
+    "test_off": Old(
+        bool, lambda off: {"eval_every": 0, "eval_epochs": 0} if off else {"eval_epochs": 1}, "Score only at the end."
+    ),
     "output_model_dir": Short("workdir", "As --workdir."),
     "is_local": unused("A cluster is detected."),
+}
+
+# Fields that other settings can leave with nothing to do: when, and why.
+IDLE: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "model.share_inputs": (lambda c: c.model.share_inputs and "rnn" not in c.model.cell, "Only a simple RNN shares."),
+    "data.sortagrad": (lambda c: c.data.sortagrad and c.init_from_pretrained_model, "Pretrained weights turn it off."),
+    "schedule.period": (lambda c: c.schedule.name != "staircase", "The schedule is not a staircase."),
 }
 
 _PATHS: Rule = (lambda paths: all(path and isinstance(path, str) for path in paths), "paths, such as ./2024")

@@ -117,7 +117,7 @@ def speech_loss(model: Any, rows: Rows, mode: Mode, blank: int = 0, per: str = "
     logits = model(rows["features"], rows["frames"], mode.keeping(fits))
     losses = ctc_loss(logits, frames, rows["labels"], label_count, blank)
     if per == "paddle":
-        # The value stays. The engine takes a mean, which `batch` turns back into Paddle's sum.
+        # The value stays. The engine takes a mean, which `batch` turns into Paddle's sum for a full batch.
         value = jax.lax.stop_gradient(losses)
         losses = value + (losses - value) * batch / jnp.maximum(frames, 1)
     sizes = jnp.maximum(label_count, 1) if per == "label" else jnp.ones_like(label_count)

@@ -34,12 +34,15 @@ class Normalizer:
     strip_punctuation: bool = True
     keep: str = ""
     language: str = ""
+    uppercase: bool = False
 
     def __call__(self, text: str) -> str:
         text = unicodedata.normalize("NFC", _TERMINAL_COLOUR.sub("", text).translate(_PLAIN))
-        if self.lowercase:
-            if self.language.lower().replace("_", "-").partition("-")[0] in ("tr", "az"):
-                text = text.replace("I", "ı")
+        dotless = self.language.lower().replace("_", "-").partition("-")[0] in ("tr", "az")
+        if self.uppercase:
+            text = (text.replace("i", "İ") if dotless else text).upper()
+        elif self.lowercase:
+            text = text.replace("I", "ı") if dotless else text
             # Not casefold(), which spells ß as ss. And lower() alone leaves a second dot on İ.
             text = text.replace("İ", "i").lower()
         if self.strip_punctuation:
@@ -53,8 +56,8 @@ class Normalizer:
         """The same, but for capitals and punctuation that a model with these symbols can write."""
         letters = "".join(symbol for symbol in symbols if not re.fullmatch(r"<\S+>", symbol))
         marks = sorted({mark for mark in letters if _GAP in mark.translate(_punctuation(self.keep))} - {_GAP})
-        lowercase = self.lowercase and letters == letters.lower()
-        return dataclasses.replace(self, lowercase=lowercase, keep=self.keep + "".join(marks))
+        lowercase, uppercase = self.lowercase and letters == letters.lower(), self.uppercase or letters.isupper()
+        return dataclasses.replace(self, lowercase=lowercase, uppercase=uppercase, keep=self.keep + "".join(marks))
 
     def _word_mark(self, found: re.Match[str]) -> str:
         text, at = found.string, found.start()

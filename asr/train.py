@@ -53,7 +53,10 @@ def configure() -> ConfigDict:
     from asr import effects, pretrained
 
     config.augment.effects = config.augment.effects and effects.inline_effects(config.augment.effects)
-    pretrained.inherit(config, CONFIG.given())
+    pretrained.inherit(config, given := CONFIG.given())
+    for field, (idle, why) in settings.IDLE.items():
+        if field in given and idle(config):
+            log.info(f"Note: {given[field].flag} changes nothing. {why}")
     return config
 
 

@@ -42,7 +42,7 @@ class Vocabulary:
         lines: dict[str, int] = {}
         wanted = "one character" if kind == "characters" else "one or two characters"
         for number, line in read_lines(Path(path).expanduser(), keep_spaces=True):
-            symbol = unicodedata.normalize("NFC", line.strip()) or " "
+            symbol = unicodedata.normalize("NFC", line.strip()) or (" " if " " in line else line)
             symbol = BLANK if symbol in _BLANK_NAMES else " " if symbol == "<space>" else symbol
             if symbol in lines:
                 raise Refusal(f"{path}:{number} repeats {symbol!r} from line {lines[symbol]}. Remove one.")

@@ -25,7 +25,10 @@ def restore(workdir: Workdir, like: State) -> tuple[State, dict[str, Any]]:
     weights = replace_weights(like.weights, items["weights"], source)
     names = [name for name, _ in named_leaves(like.optimizer)]
     if items["optimizer"].keys() != set(names):
-        raise Refusal(f"{source} was trained with another optimiser. Use its config.optimizer.name.")
+        raise Refusal(
+            f"{source} was trained with another optimiser, or other layers frozen. Use its config.optimizer.name and "
+            f"--freeze, or start another --workdir with --init_from_pretrained_model={workdir.path}:last."
+        )
     optimizer = jax.tree.unflatten(jax.tree.structure(like.optimizer), [items["optimizer"][name] for name in names])
     return State(np.int32(step), weights, optimizer), notes
 

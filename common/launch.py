@@ -7,7 +7,7 @@ from absl import flags
 from ml_collections import ConfigDict
 
 from common import accelerators, cluster, command, schedulers
-from common.console import count, log
+from common.console import count
 from common.errors import DONE, REFUSED, STOPPED_EARLY, BadFile, Refusal
 from common.findings import Findings
 from common.stopping import StopRequest
@@ -35,9 +35,7 @@ def train(
         # The quick refusals come before the scan of the data, which can take minutes.
         hardware = devices.start(config.platform, config.precision, config.devices)
         if config.batch_per_device:
-            # From here on, and in the workdir, it is global: so a resume on other devices can't change it unseen.
-            log.info(f"In this recipe --batch_size={config.batch_size} is for each device.")
-            config.update(batch_size=config.batch_size * len(hardware.devices), batch_per_device=False)
+            workdir.make_batch_global(config, len(hardware.devices))
         with workdir.Workdir(config, allow_change=values.allow_config_change) as folder:
             task = make_task(config, folder.examples)
             loop = trainer.Trainer(task, config, hardware, folder)

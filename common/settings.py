@@ -139,7 +139,7 @@ class ConfigFlags:
         for name in self._values:
             for field, value in self._fields(name).items():
                 first = given.setdefault(field, Given(self._spelling(name), value))
-                if first.value != value:
+                if str(first.value) != str(value):
                     raise Refusal(f"{first.flag} and {self._spelling(name)} set the same field. Give only one.")
         return given
 

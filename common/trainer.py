@@ -171,9 +171,11 @@ class Trainer:
             state, notes = journal.restore(self.workdir, shapes)
             log.info(f"Resuming from step {state.step:,}." if state.step < self.total_steps else "Already trained.")
         else:
-            weights = self.network.initial_weights(self.config.seed)
+            weights = drawn = self.network.initial_weights(self.config.seed)
             if source := self.config.init_from_pretrained_model:
                 weights = self.task.warm_start(weights, source)
+            if idle := [n for n, array in drawn.stats.items() if n.endswith("kernel") and array is weights.stats[n]]:
+                log.warning(f"--freeze holds {idle[0]} at its random start, since no pretrained model supplies it.")
             state = jax.device_get(jax.jit(lambda weights: initial_state(weights, self.optimizer))(weights))
         notes = cluster.from_leader(lambda: notes)  # It also waits, however long the leader takes.
         return sharding.replicate(sharding.from_leader(state), self.devices), notes

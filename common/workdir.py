@@ -17,6 +17,7 @@ from common import cluster, storage
 from common.accelerators import package_versions
 from common.checkpoint import FORMAT, Checkpoints, require_format
 from common.config import differences
+from common.console import count, log
 from common.errors import Refusal
 from common.examples import ExampleIndex
 from common.findings import Findings
@@ -123,6 +124,19 @@ class Workdir:
         if lines and not self._allow_change:
             advice = "  Choose another --workdir, or add --allow_config_change to go on from its checkpoint."
             raise Refusal("\n".join([f"{self._config.workdir} holds a run with other settings.", *lines, advice]))
+
+
+def make_batch_global(config: ConfigDict, devices: int) -> None:
+    """Multiplies a batch size for each device by the devices that the run started on, so a resume keeps it."""
+
+    def first_devices() -> int:
+        path = storage.open_path(config.workdir)
+        return read_json(path / CONFIG).get("batch_devices", devices) if Checkpoints(path).steps() else devices
+
+    devices = cluster.from_leader(first_devices)
+    log.info(f"In this recipe --batch_size is for each device. The run is sized for {count(devices, 'device')}.")
+    with config.unlocked():
+        config.update(batch_size=config.batch_size * devices, batch_per_device=False, batch_devices=devices)
 
 
 def read_json(path: storage.AnyPath) -> dict[str, Any]:

@@ -41,6 +41,7 @@ def get_config(variant: str = "") -> ConfigDict:
     )
     config.text = dict(
         lowercase=True,
+        uppercase=False,  # It wins over lowercase.
         strip_punctuation=True,  # An apostrophe inside a word stays.
         keep="",  # Punctuation that is not stripped, such as "-%".
         language="",  # Only tr and az change anything: their capital I has no dot in lower case.

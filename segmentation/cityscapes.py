@@ -32,12 +32,13 @@ _USUAL_SIZES = {
     "bicycle": 4672.3249222261,
 }
 _COUNTED = {LABEL_IDS[NAMES.index(name)]: NAMES.index(name) for name in _USUAL_SIZES}
+_MEANS = {"category_iou": "category_miou", "iiou": "miiou", "category_iiou": "category_miiou"}
 _MASK_NAME = re.compile(r"(?<=_gt)(Fine|Coarse)_label(Train)?Ids(?=\.\w+$)")
 
 
 def has_its_classes(labels: Labels) -> bool:
     """Nineteen classes with no names are taken for the train ids."""
-    return labels.names in (NAMES, tuple(map(str, range(len(NAMES)))))
+    return labels.may_equal(PUBLISHED["cityscapes"])
 
 
 def scorer_for(labels: Labels, samples: Sequence[Sample]) -> SceneScorer:
@@ -73,7 +74,7 @@ class CityscapesScorer(SceneScorer):
         elif totals["with_instances"] or any(fault.kind != "missing file" for fault in self._faults):
             lacking = count(len(self._faults), "instance file")
             log.warning(f"there is no iIoU, because {lacking} can't be used. The first is {self._faults[0]}")
-        means = {re.sub("i+ou", r"m\g<0>", name): mean_of(each.values()) for name, each in scores.items()}
+        means = {_MEANS[name]: mean_of(each.values()) for name, each in scores.items()}
         return super().metrics(totals) | means | scores
 
 

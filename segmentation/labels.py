@@ -37,6 +37,11 @@ class Labels:
         """Whether masks are read by how they look, so that a grey level or an index stands for its colour."""
         return self.table is not None and all(map(is_colour, self.table))
 
+    def may_equal(self, other: Self) -> bool:
+        """Whether they are the same classes. Where either has only numbers for names, as many will do."""
+        numbers = tuple(map(str, range(len(self.names))))
+        return len(self.names) == len(other.names) and len({self.names, other.names} - {numbers}) < 2
+
     def lookup(self, values: np.ndarray, palette: np.ndarray | None = None) -> np.ndarray:
         """The int32 class, VOID or UNKNOWN for each of a mask's `values`, given its `palette` if any."""
         if values.dtype == np.uint8 and values.size > 256:

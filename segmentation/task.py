@@ -15,6 +15,7 @@ from common.stored import is_workdir, open_model
 from common.task import Batches, Losses, Rows
 from segmentation.batches import EvaluationBatches, Padding, TrainingBatches
 from segmentation.data import load_data
+from segmentation.labels import Labels
 from segmentation.loss import upsampled_cross_entropy
 from segmentation.metrics import SceneScorer
 from segmentation.models import SegmentationModel
@@ -73,7 +74,7 @@ class SegmentationTask:
             return weights
         stored = open_model(source, "segmentation")
         stored.require_same(self._config, "model.pixel_", "model.backbone", "model.norm", "model.align_corners")
-        if tuple(stored.assets["labels"]["names"]) != self.labels.names:
+        if not self.labels.may_equal(Labels.from_json(stored.assets["labels"])):
             afresh = "; the classes differ, so the classifier starts afresh"
         else:
             afresh = "" if self._config.load_classifier else "; the classifier starts afresh, as asked"

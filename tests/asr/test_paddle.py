@@ -80,6 +80,7 @@ def test_the_reported_command_fine_tunes_and_resumes_without_the_source(keel, co
     flags = RECIPE, *REPORTED.split(), *data, *files, f"--init_from_pretrained_model={copy}", "--freeze=convs,rnns.0"
     ran, before = keel(train, *flags), open_model(str(copy))
     assert "--is_local=True changes nothing" in ran.err and "vocabulary differs" not in ran.err
+    assert "--use_sortagrad=True changes nothing" in ran.err and "random start" not in ran.err
     after = open_model(f"{tmp_path / 'run'}:last")
     assert after.config.batch_size == 8 * jax.device_count() and after.assets == before.assets
     for name, array in before.arrays.items():
@@ -89,7 +90,8 @@ def test_the_reported_command_fine_tunes_and_resumes_without_the_source(keel, co
     rates = [line["learning_rate"] for line in metrics_lines(tmp_path / "run", "train")]
     assert rates == pytest.approx([5e-3, 5e-3 * 0.83]) and len(metrics_lines(tmp_path / "run", "eval")) == 2
     (copy / "params.pdparams").unlink()
-    assert "Already trained" in keel(train, *flags).err
+    assert "Already trained" in keel(train, *flags, "--devices=0,1", "--config.eval_every=5").err
+    assert "other layers frozen" in keel(train, *flags, "--freeze=convs", "--allow_config_change", status=2).err
     other = f"--init_from_pretrained_model={tmp_path / 'run'}", "--allow_config_change"
     assert "would go on from its checkpoint" in keel(train, *flags, *other, status=2).err
 
@@ -101,11 +103,10 @@ def test_any_recipe_takes_the_architecture_and_each_symbol_keeps_its_weights(kee
     ran = keel(train, *data, *flags, "--total_step=1", "--learning_rate=1e-9", "--config.data.buckets=1")
     assert "starting afresh: 'é'" in ran.err and "model.cell=paddle_rnn" in ran.err
     before, after = open_model(str(folder / "rnn")), open_model(str(tmp_path / "run"))
-    for symbol in ["<blank>", *symbols[1:]]:
-        old, new = (
-            model.arrays["output.kernel"][:, model.assets["symbols"].index(symbol)] for model in (before, after)
-        )
-        np.testing.assert_allclose(new, old, atol=1e-6)
+    for name in "output.kernel", "output.bias":
+        old, new = (dict(zip(m.assets["symbols"], m.arrays[name].T, strict=True)) for m in (before, after))
+        for symbol in ["<blank>", *symbols[1:]]:
+            np.testing.assert_allclose(new[symbol], old[symbol], atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -120,11 +121,12 @@ def test_a_flag_that_disagrees_with_the_model_is_refused_by_name(keel, folder, d
     assert flag in keel(train, RECIPE, *data, f"--init_from_pretrained_model={folder / variant}", flag, status=2).err
 
 
-def test_a_checkpoint_borrows_the_runs_vocabulary_and_statistics(folder, copy):
+def test_a_checkpoint_borrows_the_runs_vocabulary_and_statistics(folder, copy, caplog):
     (copy / "vocab.txt").unlink()
     with pytest.raises(Refusal, match=r"has no vocab\.txt"):
         open_model(str(copy))
     assert paddle.open_paddle(str(copy), str(folder / "gru/vocab.txt")).assets == open_model(str(folder / "gru")).assets
+    assert "in that order" in caplog.text
     (copy / "vocab.txt").write_text("a\nb\n")
     with pytest.raises(Refusal, match=r"has 2 symbols, but .* on 28"):
         open_model(str(copy))

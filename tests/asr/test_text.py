@@ -100,4 +100,5 @@ def test_bigraphemes_decode_to_the_text(seen, text):
 
 def test_a_normaliser_spares_what_a_vocabulary_can_write():
     assert Normalizer().sparing(["<UNK>", "a", "'", " "]) == Normalizer()
-    assert Normalizer().sparing(["A", "-"])("A-b, C") == "A-b C"
+    assert Normalizer().sparing(["A", "b", "-"])("A-b, C") == "A-b C"
+    assert Normalizer().sparing(["A", "<unk>"])("A-b, c") == "A B C"

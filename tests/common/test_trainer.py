@@ -138,3 +138,9 @@ def test_profile_writes_a_trace(toy_train, tmp_path):
     assert "A trace from step 11 on" in toy_train("--profile", "--total_step=20").err
     (trace,) = tmp_path.glob("run/profile/**/*.xplane.pb")
     assert trace.stat().st_size > 1000
+
+
+def test_freezing_takes_whole_names_and_warns_of_random_weights(toy_train):
+    assert "Did you mean hidden?" in toy_train("--freeze=hidde", status=2).err
+    assert "nothing to train" in toy_train("--freeze=*", status=2).err
+    assert "hidden.kernel at its random start" in toy_train("--freeze=hidden", "--dry_run").err

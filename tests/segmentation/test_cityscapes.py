@@ -8,9 +8,14 @@ from cityscapesscripts.evaluation import evalPixelLevelSemanticLabeling as offic
 from cityscapesscripts.helpers.labels import id2label
 from PIL import Image
 
+from common.examples import ExampleIndex
+from common.hub import read_safetensors
+from common.network import Network
 from common.stored import open_model
+from configs import deeplab
 from segmentation import evaluate, train
 from segmentation.augment import augment
+from segmentation.task import SegmentationTask
 from tests.segmentation import tiny
 from tests.toy import metrics_lines
 
@@ -109,10 +114,26 @@ def test_load_logit_layer_false_starts_only_the_classifier_afresh(keel, tree, ru
     assert changed == {"head.classifier.kernel", "head.classifier.bias"}
 
 
-@pytest.mark.parametrize("name", ["", "missing", "leftImg8bit/val/ulm/ulm_000000_000019_leftImg8bit.png"])
-def test_weights_that_cannot_be_loaded_are_refused(keel, tree, tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "why"),
+    [
+        ("gtFine", "holds neither a Keel model"),
+        ("missing", "there is no model at"),
+        ("leftImg8bit/val/ulm/ulm_000000_000019_leftImg8bit.png", "as safetensors"),
+    ],
+)
+def test_weights_that_cannot_be_loaded_are_refused(keel, tree, tmp_path, name, why):
     flags = *SMALL, f"--dataset_path={tree}", f"--workdir={tmp_path}", f"--init_weights_path={tree / name}"
-    assert str(tree / name) in keel(train, *flags, "--train_crop_size=49", status=2).err
+    error = keel(train, *flags, "--train_crop_size=49", "--json", status=2).json["error"]
+    assert why in error and str(tree / name) in error
+
+
+def test_group_norm_takes_timms_kernels_and_scales(tree, real_data):
+    config = deeplab.get_config()
+    config.data.path, config.model.norm = str(tree), "gn"
+    task, source = SegmentationTask(config, ExampleIndex()), "timm/resnet18.a1_in1k"
+    weights = task.warm_start(Network(task.build_model).shapes, source)
+    np.testing.assert_array_equal(weights.params["backbone.stem.bn1.scale"], read_safetensors(source)["bn1.weight"])
 
 
 def test_half_the_scales_shrink_and_half_enlarge_evenly():
