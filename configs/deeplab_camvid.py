@@ -12,7 +12,7 @@ from configs import deeplab
 def get_config() -> ConfigDict:
     config = deeplab.get_config()
     config.init_from_pretrained_model = "timm/resnet18.a1_in1k"
-    config.total_step = 500
+    config.total_step = 1000
     config.learning_rate = 1e-3
     config.eval_every = config.checkpoint_every = 250
     config.data.label_map = "camvid"
