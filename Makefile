@@ -1,7 +1,7 @@
 # Each target sets up .venv first if it has to.
 
 PYTHON ?= python3
-PYTEST_FLAGS ?= --numprocesses=2 --dist=loadfile
+PYTEST_FLAGS ?= --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 ACCELERATOR ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),cuda,cpu)
 VENV := .venv
 BIN := $(VENV)/bin

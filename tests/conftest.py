@@ -86,3 +86,9 @@ def toy_train(keel, tmp_path):
     from tests import toy
 
     return lambda *flags, name="run", status=0: keel(toy.train, f"--workdir={tmp_path / name}", *flags, status=status)
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that neither test process is left working alone at the end."""
+    slow = "test_drill.py", "test_commands.py", "test_task.py", "test_recipes.py"
+    items.sort(key=lambda item: item.path.name not in slow)

@@ -97,7 +97,7 @@ def test_fine_tuning_follows_each_symbol_to_its_new_place(keel, run, tmp_path):
         "--total_step=1",
         "--learning_rate=1e-9",
     )
-    assert "'0' start afresh" in keel(train, *TINY, *flags, f"--workdir={tmp_path / 'tuned'}").err
+    assert "starting afresh: '0'" in keel(train, *TINY, *flags, f"--workdir={tmp_path / 'tuned'}").err
     old, new = (open_model(str(path), "asr") for path in (run, tmp_path / "tuned"))
     places = [model.assets["symbols"].index("e") for model in (old, new)]
     assert places[0] != places[1] or len(old.assets["symbols"]) != len(new.assets["symbols"])
