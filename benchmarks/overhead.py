@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+from unittest import mock
 
 import jax
 from absl import flags
@@ -29,7 +30,7 @@ FLAGS = command.new_flags()
 flags.DEFINE_string("config", None, "The recipe.", required=True, flag_values=FLAGS)
 flags.DEFINE_string("data", None, "Its training manifest or data set.", required=True, flag_values=FLAGS)
 flags.DEFINE_integer("steps", 12, "In a round. The first must meet every shape.", lower_bound=1, flag_values=FLAGS)
-flags.DEFINE_integer("rounds", 5, "How many to count.", lower_bound=1, flag_values=FLAGS)
+flags.DEFINE_integer("rounds", 11, "How many to count.", lower_bound=1, flag_values=FLAGS)
 
 
 def bare_seconds(trainer: Trainer, indices: range) -> float:
@@ -45,7 +46,7 @@ def bare_seconds(trainer: Trainer, indices: range) -> float:
 
 def loop_seconds(trainer: Trainer, indices: range) -> float:
     trainer.total_steps = indices.stop
-    with StopRequest() as stop:
+    with StopRequest() as stop, mock.patch.object(trainer, "_evaluate", return_value={}):  # It would only delay.
         trainer.run(stop)
     lines = map(json.loads, (trainer.workdir.path / METRICS).read_text().splitlines())
     return [line["step_seconds"] for line in lines if line["split"] == "train"][-1]

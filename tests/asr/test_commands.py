@@ -97,7 +97,7 @@ def test_fine_tuning_follows_each_symbol_to_its_new_place(keel, run, tmp_path):
         "--total_step=1",
         "--learning_rate=1e-9",
     )
-    assert "starting afresh: '0'" in keel(train, *TINY, *flags, f"--workdir={tmp_path / 'tuned'}").err
+    assert "starting afresh: '0'" in keel(train, TINY[-1], *flags, f"--workdir={tmp_path / 'tuned'}").err
     old, new = (open_model(str(path), "asr") for path in (run, tmp_path / "tuned"))
     places = [model.assets["symbols"].index("e") for model in (old, new)]
     assert places[0] != places[1] or len(old.assets["symbols"]) != len(new.assets["symbols"])
@@ -105,7 +105,8 @@ def test_fine_tuning_follows_each_symbol_to_its_new_place(keel, run, tmp_path):
         old.arrays["output.kernel"][:, places[0]], new.arrays["output.kernel"][:, places[1]], atol=1e-6
     )
     np.testing.assert_allclose(old.arrays["rnns.0.kernel"], new.arrays["rnns.0.kernel"], atol=1e-6)
-    assert "config.model.rnn_width: 32 -> 128" in keel(train, *flags, f"--workdir={tmp_path / 'wide'}", status=2).err
+    wider = keel(train, *flags, "--config.model.rnn_width=64", f"--workdir={tmp_path / 'wide'}", status=2)
+    assert "--config.model.rnn_width=64, but it has config.model.rnn_width=32" in wider.err
 
 
 def test_the_demo_says_what_it_is_and_what_to_run_next(keel, tmp_path):
