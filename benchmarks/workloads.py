@@ -1,5 +1,6 @@
 """The train steps that are timed, on random data. JAX is imported late, to keep it out of PyTorch's process."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -63,7 +64,8 @@ def random_job(config: ConfigDict, batch: int, size: int) -> tuple[Callable, Cal
             "labels": rng.integers(1, SYMBOLS, (batch, label_count(size)), np.int32),
             "label_count": np.full(batch, label_count(size), np.int32),
         }
-        return lambda rngs: build_model(**config.model, bins=bins, symbols=SYMBOLS, rngs=rngs), speech_loss, rows
+        loss = functools.partial(speech_loss, per=config.loss_per, batch=batch)
+        return lambda rngs: build_model(**config.model, bins=bins, symbols=SYMBOLS, rngs=rngs), loss, rows
 
     from segmentation.models import SegmentationModel
     from segmentation.task import scene_loss

@@ -23,7 +23,7 @@ class StoredModel(NamedTuple):
     def require_same(self, config: ConfigDict, *prefixes: str) -> None:
         """Refuses to fine-tune under settings that would change what the weights mean."""
         changed = differences(self.config, config)
-        lines = [line for name, line in changed.items() if name.startswith(prefixes) and "dropout" not in name]
+        lines = [line for name, line in changed.items() if name.startswith(prefixes)]
         if lines:
             headline = f"{self.name} was trained with other settings than this run has."
             raise Refusal("\n".join([headline, *lines, "  Use its recipe, or set those fields to its values."]))

@@ -68,8 +68,9 @@ class CityscapesScorer(SceneScorer):
         confusion, instances = (totals[name] + np.zeros((len(NAMES),) * 2) for name in ("confusion", "instances"))
         scores = {"category_iou": dict(zip(_CATEGORIES, class_iou(_by_category(confusion)), strict=True))}
         if not self._faults:
+            by_class = _instance_iou(confusion, instances)
             by_category = _instance_iou(_by_category(confusion), _by_category(instances))
-            scores["iiou"] = {self._names[n]: _instance_iou(confusion, instances)[n] for n in _COUNTED.values()}
+            scores["iiou"] = {self._names[n]: by_class[n] for n in _COUNTED.values()}
             scores["category_iiou"] = dict(zip(_CATEGORIES[-2:], by_category[-2:], strict=True))
         elif totals["with_instances"] or any(fault.kind != "missing file" for fault in self._faults):
             lacking = count(len(self._faults), "instance file")

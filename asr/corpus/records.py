@@ -1,6 +1,5 @@
 """Turns one record of named fields, from JSON or a table, into an utterance."""
 
-import dataclasses
 import functools
 import re
 from collections.abc import Mapping
@@ -62,17 +61,16 @@ class Records:
             unnamed = Utterance(str(self._path), text if isinstance(text, str) else "", where=where)
             return unnamed.failed("malformed line", _lacks("audio", record))
         file = self._locate(audio.strip(), record.get("shard_id"))
-        utterance = Utterance(file, text if isinstance(text, str) else "", 0.0, str(speaker or "").strip(), where)
+        listed = text if isinstance(text, str) else ""
         try:
             start, end, duration = self._times(record, keys)
         except ValueError as error:
-            return utterance.failed("bad time", str(error))
+            return Utterance(file, listed, where=where).failed("bad time", str(error))
+        utterance = Utterance(file, listed, duration or 0.0, str(speaker or "").strip(), where)
         if end is not None:
             utterance = utterance.segment(start or 0.0, end - (start or 0.0))
-        elif start is not None:
+        elif start is not None:  # Only beside an offset does a duration select audio. Alone, it is a claim to check.
             utterance = utterance.segment(start, duration)
-        else:  # Only beside an offset does a duration select audio. Alone, it is a claim to be checked.
-            utterance = dataclasses.replace(utterance, duration=duration or 0.0)
         return utterance if isinstance(text, str) else utterance.failed("no transcript", _lacks("text", record))
 
     def locate(self, name: str) -> str:
