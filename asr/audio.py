@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import io
+import math
 import os
 import signal
 import stat
@@ -56,6 +57,18 @@ def read_clip(clip: Clip, sample_rate: int) -> np.ndarray:
             return samples
         resampled = soxr.resample(samples, sound.samplerate, sample_rate)
     return resampled if len(resampled) else samples[:1]
+
+
+def stream_clip(clip: Clip, sample_rate: int) -> Iterator[np.ndarray]:
+    """`read_clip` a block at a time, and so with no limit on the length."""
+    with _open(clip) as sound:
+        blocks = _blocks(sound, clip, limited=False)
+        if sound.samplerate == sample_rate:
+            yield from blocks
+            return
+        resampler = soxr.ResampleStream(sound.samplerate, sample_rate, 1)
+        yield from (resampler.resample_chunk(np.ascontiguousarray(block)) for block in blocks)
+        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
 def measure(clip: Clip) -> Measurement:
@@ -141,9 +154,9 @@ def _expect_end(file: BinaryIO, clip: Clip) -> None:
         raise BadFile(clip.path, "unreadable file", reason)
 
 
-def _blocks(sound: _Sound, clip: Clip) -> Iterator[np.ndarray]:
+def _blocks(sound: _Sound, clip: Clip, *, limited: bool = True) -> Iterator[np.ndarray]:
     """The clip's mono samples at the file's own rate, in one block or more, none of them empty."""
-    rate, limit = sound.samplerate, round(MAX_SECONDS * sound.samplerate)
+    rate, limit = sound.samplerate, round(MAX_SECONDS * sound.samplerate) if limited else math.inf
     start = round(clip.offset * rate)
     wanted = sound.frames - start if clip.duration is None else round(clip.duration * rate)
     available = min(wanted, sound.frames - start)

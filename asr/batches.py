@@ -1,7 +1,7 @@
 """Speech batches: clips of like duration, padded to one of a few shapes.
 
 A row has `features` (frames, bins) and `labels` (labels,), each padded with zeros at the end, and
-their true lengths `frames` and `label_count`.
+their true lengths `frames` and `label_count`. For CR-CTC, `second_view` is the features under other masks.
 """
 
 import dataclasses
@@ -47,20 +47,22 @@ class ClipReader:
     vocabulary: Vocabulary
     masks: Mapping[str, Any]  # For SpecAugment. Empty in evaluation.
     effects: Effects = _NO_EFFECTS
+    two_views: bool = False
 
     def __call__(self, clip: Clip, rng: np.random.Generator) -> Row:
         features = self.frontend(self.effects.play(clip.utterance, self.frontend.sample_rate, clip.speed, rng))
         if abs(len(features) - clip.frames) > 2 + 0.01 * clip.frames:
             raise BadFile(clip.file, "changed", "its duration is no longer the one that was checked.")
-        features = features[: clip.frames]
-        if self.masks:
-            features = spec_augment(features, clip.utterance.duration / clip.speed, rng, **self.masks)
+        features, seconds = features[: clip.frames], clip.utterance.duration / clip.speed
+        views = [spec_augment(features, seconds, rng, **self.masks) for _ in range(1 + self.two_views) if self.masks]
         labels = np.array(self.vocabulary.encode(clip.utterance.text), np.int32)
-        return _row(features, len(features), labels, len(labels))
+        return _row(views or [features], len(features), labels, len(labels))
 
 
 class _Bucketed:
     """What training and evaluation share: the shapes, and reading a clip."""
+
+    _views = 1
 
     def __init__(
         self,
@@ -84,7 +86,8 @@ class _Bucketed:
 
     def _blank(self, frames: int) -> Row:
         labels = self._label_counts[self._shortest <= frames].max(initial=0) // 8 * 8 + 8
-        return _row(np.broadcast_to(np.float32(0), (frames, self._frontend.bins)), 0, np.zeros(labels, np.int32), 0)
+        features = np.broadcast_to(np.float32(0), (frames, self._frontend.bins))
+        return _row([features] * self._views, 0, np.zeros(labels, np.int32), 0)
 
     def _plan(self, examples: np.ndarray, speeds: np.ndarray, rows: Sequence[int]) -> Plan:
         """`rows` has a number for each bucket."""
@@ -113,11 +116,13 @@ class TrainingBatches(_Bucketed):
         batch_seconds: float = 0.0,
         shuffle: str = "buckets",
         effects: Effects = _NO_EFFECTS,
+        two_views: bool = False,
     ) -> None:
+        self._views = 1 + two_views
         least, most = effects.speed_range
         speeds = np.unique(np.outer(augment["speeds"], np.linspace(least, most, 5))).tolist()
         super().__init__([u for one in sets for u in one], frontend, vocabulary, buckets, speeds)
-        self.load = ClipReader(frontend, vocabulary, {name: augment[name] for name in SPEC_AUGMENT}, effects)
+        self.load = ClipReader(frontend, vocabulary, {name: augment[name] for name in SPEC_AUGMENT}, effects, two_views)
         self._own_speeds, self._effects, self._order = np.array(augment["speeds"]), effects, orders.ORDERS.get(shuffle)
         self._sizes, self._weights = [len(one) for one in sets], weights
         self._batch_size, self._sortagrad, self._seed = batch_size, sortagrad, seed
@@ -198,7 +203,7 @@ class EvaluationBatches(_Bucketed):
             members = np.flatnonzero(bucket_of == bucket)
             rows = devices * max(int(share * min(frontend.frames(_EVAL_SECONDS) // edge, _EVAL_ROWS)), 1)
             self._batches += sampling.deal(members, rows)
-            self._rows.append(min(rows, len(members)))
+            self._rows.append(sampling.largest_batch(len(members), rows))
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -208,6 +213,6 @@ class EvaluationBatches(_Bucketed):
         return self._plan(examples, np.ones(len(examples)), self._rows)
 
 
-def _row(features: np.ndarray, frames: int, labels: np.ndarray, label_count: int) -> Row:
+def _row(views: Sequence[np.ndarray], frames: int, labels: np.ndarray, label_count: int) -> Row:
     lengths = {"frames": np.array(frames, np.int32), "label_count": np.array(label_count, np.int32)}
-    return {"features": features, "labels": labels, **lengths}
+    return {**dict(zip(("features", "second_view"), views, strict=False)), "labels": labels, **lengths}

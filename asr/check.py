@@ -33,6 +33,7 @@ def main(_: list[str]) -> command.Outcome:
     if not config.data.train_manifest:
         raise Refusal("--manifest is needed: the corpus to inspect, file or folder.")
     from asr.data import describe
+    from asr.features import build_frontend
     from asr.pretrained import inherit
     from asr.task import check_data, model_subsampling
     from common import devices
@@ -41,9 +42,10 @@ def main(_: list[str]) -> command.Outcome:
     inherit(config, CONFIG.given())
     data, subsampling = check_data(config, hold_out=False), model_subsampling(config)
     data.findings.facts |= {"subsampling": subsampling, "tokens": config.tokens.kind}
+    frontend, speed = build_frontend(**config.features), data.findings.facts["fastest_speed"]
     assumed = (
-        f"Assumed, from {FLAGS.config}: {config.tokens.kind[:-1]} tokens, subsampling by {subsampling} (a frame every "
-        f"{subsampling * config.features.hop_ms:g} ms), and speeds up to {data.findings.facts['fastest_speed']:g}."
+        f"Assumed, from {FLAGS.config}: {config.tokens.kind.removesuffix('s')} tokens, subsampling by {subsampling} "
+        f"(a frame every {1000 * subsampling * frontend.hop / frontend.sample_rate:g} ms), and speeds up to {speed:g}."
     )
     return launch.checked(data.findings, [assumed, *data.notes, *describe(data)])
 

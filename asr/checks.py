@@ -82,12 +82,12 @@ def too_few_frames(
 ) -> Finding | None:
     """Whether CTC can align the transcript when the clip is played at `speed`."""
     text, frames = utterance.text, output_frames(utterance.duration / speed)
-    if frames > 2 * len(text) or frames >= (needed := max(frames_needed(tokens := split(text)), 1)):
+    if frames > 4 * len(text) or frames >= (needed := max(frames_needed(tokens := split(text)), 1)):
         return None
     if output_frames(utterance.duration) >= needed:
         advice = "It fits at its own speed: lower the fastest speed in config.augment."
     else:
-        advice = "Check that the transcript is this clip's, or lower the time strides in config.model."
+        advice = "Check that the transcript is this clip's, or lower the subsampling in config.model."
     return utterance.finding(
         "too few frames",
         f"the transcript needs {needed:,} frames ({len(tokens):,} labels, and a blank between repeats), "

@@ -15,7 +15,8 @@ from ml_collections import ConfigDict
 from asr import checks, holdout
 from asr.corpus import Utterance
 from asr.effects import Effects, load_effects
-from asr.vocabulary import SPLITS, Vocabulary
+from asr.vocabulary import PIECES, SPLITS, Vocabulary
+from common import cluster
 from common.console import count
 from common.errors import Refusal
 from common.findings import Findings
@@ -74,7 +75,10 @@ def load_data(
     characters = _count_characters(texts)
     if findings.usable and not characters:
         findings.refusals.append("every training transcript is empty. Check the list's text field.")
-    vocabulary = vocabulary or choose_vocabulary(texts, config, inherited)
+    if not vocabulary:
+        vocabulary = choose_vocabulary(texts, config, inherited)
+        if vocabulary.model:  # Only now is it known how many pieces each transcript takes.
+            train = {name: _alignable(name, one, config, vocabulary, frames, findings) for name, one in train.items()}
     for utterance in itertools.chain(*dev.values()):
         if finding := checks.unknown_characters(utterance, vocabulary, "They will count as errors."):
             findings.warnings.append(finding)
@@ -84,6 +88,11 @@ def load_data(
 
 def choose_vocabulary(texts: list[str], config: ConfigDict, inherited: Vocabulary | None) -> Vocabulary:
     """That of the model that the run starts from, in its order, if it can spell every text. Else the texts' own."""
+    if config.tokens.kind == PIECES:
+        if inherited and inherited.model and not any(map(inherited.unknown, texts)):
+            return inherited
+        assets = cluster.from_leader(lambda: Vocabulary.from_texts(texts, **config.tokens).assets())
+        return Vocabulary.from_assets(assets)
     own = Vocabulary.from_texts(texts, **config.tokens)
     return inherited if inherited and inherited.kind == own.kind and {*own.symbols} <= {*inherited.symbols} else own
 
@@ -144,6 +153,23 @@ def _training_set(
         if not usable:
             findings.refusals.append(f"{note}, and nothing else to train on. Widen that range.")
     return usable
+
+
+def _alignable(
+    name: str,
+    utterances: list[Utterance],
+    config: ConfigDict,
+    vocabulary: Vocabulary,
+    output_frames: Callable[[float], int],
+    findings: Findings,
+) -> list[Utterance]:
+    speed = findings.facts["fastest_speed"]
+    faults = [checks.too_few_frames(utterance, vocabulary.split, output_frames, speed) for utterance in utterances]
+    problems = [fault for fault in faults if fault]
+    findings.problems += problems
+    findings.usable -= len(problems)
+    findings.limit_unusable(name, problems, len(utterances), config.data.max_unusable)
+    return [utterance for utterance, fault in zip(utterances, faults, strict=True) if not fault]
 
 
 def _names(manifests: Sequence[str] | str, flag: str) -> dict[str, str]:

@@ -1,37 +1,62 @@
-"""Scores a speech model on a corpus: word and character error rates, by greedy decoding.
+"""Scores a speech model on a corpus: word and character error rates, their intervals, and the worst utterances.
 
-python -m asr.evaluate --model=runs/ds2 --manifest=test.jsonl
+python -m asr.evaluate --model=runs/ds2 --manifest=test.jsonl [--lm=lm.arpa.gz] [--hypotheses=heard.jsonl]
 """
 
+import json
 import sys
+from pathlib import Path
+from typing import Any
 
 from absl import flags
 
-from common import command, settings
+from asr import settings
+from asr.decoding import options
+from common import command
 from common.console import count, log
-from common.errors import Refusal
+from common.files import claim_output, writing_in
+from common.settings import define_model_flags, start_hardware
 
 FLAGS = command.new_flags()
-settings.define_model_flags(FLAGS)
-flags.DEFINE_multi_string("manifest", None, "The corpus to score, file or folder.", required=True, flag_values=FLAGS)
-flags.DEFINE_string("data_root", "", settings.DATA_ROOT["data_root"].help, flag_values=FLAGS)
-flags.DEFINE_bool("allow_commands", False, "Run the commands in a Kaldi wav.scp.", flag_values=FLAGS)
+define_model_flags(FLAGS)
+settings.define_manifest_flags(FLAGS, "The corpus to score, file or folder.")
+flags.DEFINE_string("hypotheses", "", "Write here a JSON line for each utterance, with its errors.", flag_values=FLAGS)
+flags.DEFINE_integer("worst", 5, "Show this many of the worst utterances.", lower_bound=0, flag_values=FLAGS)
+options.define_flags(FLAGS)
 
 
 def main(_: list[str]) -> command.Outcome:
-    if len(FLAGS.manifest) > 1:
-        raise Refusal("--manifest is given more than once. Score each corpus with a command of its own.")
+    manifest = settings.one_manifest(FLAGS)
+    if output := FLAGS.hypotheses and Path(FLAGS.hypotheses).expanduser():
+        claim_output(output, [manifest, FLAGS.lm or "", FLAGS.lexicon or ""], "--hypotheses")
+    from asr.comparison import show_pairs, worst
     from asr.recognizer import Recognizer
 
-    recognizer = Recognizer(FLAGS.model, settings.start_hardware(FLAGS))
+    recognizer = Recognizer(FLAGS.model, start_hardware(FLAGS), FLAGS.decoder, **options.given(FLAGS))
     recognizer.config.data.update(root=FLAGS.data_root, allow_commands=FLAGS.allow_commands)
-    evaluation, findings = recognizer.evaluate(FLAGS.manifest[0])
-    metrics, samples = evaluation.metrics, evaluation.samples
-    log.info("\n".join([f"Model: {recognizer.name}", *samples]))
+    log.info(f"Model: {recognizer.name}\nDecoder: {recognizer.decoder}")
+    evaluation, findings = recognizer.evaluate(manifest)
     for problem in findings.problems:
         log.warning(f"{problem} Its words count as errors.")
-    text = f"WER {metrics['wer']:.2%}, CER {metrics['cer']:.2%} on {count(metrics['utterances'], 'utterance')}"
-    return command.Outcome({**metrics, "model": recognizer.name, "problems": findings.to_json()["problems"]}, text)
+    data = evaluation.metrics | {"model": recognizer.name, "decoder": str(recognizer.decoder)}
+    hypotheses = data.pop("hypotheses")
+    if output:
+        with writing_in(output.parent, "--hypotheses"):
+            output.write_text(
+                "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in hypotheses), "utf-8", "backslashreplace"
+            )
+    data |= {"worst": worst(hypotheses, FLAGS.worst), "problems": findings.to_json()["problems"]}
+    lines = [line for row in data["worst"] for line in (row["file"], *show_pairs(row["alignment"]))]
+    return command.Outcome(data, "\n".join([*lines, *_summary(data)]))
+
+
+def _summary(data: dict[str, Any]) -> list[str]:
+    kinds = ", ".join(count(data[f"{kind}s"], kind) for kind in ("substitution", "insertion", "deletion"))
+    wer, cer = ("{:.2%} to {:.2%}".format(*data[f"{rate}_interval"]) for rate in ("wer", "cer"))
+    return [
+        f"{kinds} in {count(data['words'], 'word')}. 95% intervals: WER {wer}, CER {cer}.",
+        f"WER {data['wer']:.2%}, CER {data['cer']:.2%} on {count(data['utterances'], 'utterance')}",
+    ]
 
 
 if __name__ == "__main__":

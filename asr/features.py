@@ -1,4 +1,4 @@
-"""From samples to log spectra or cepstra, on the host."""
+"""From samples to what a model is given, on the host: log spectra, cepstra, or the waveform."""
 
 import functools
 from typing import Any
@@ -87,8 +87,27 @@ class PaddleFrontend(Frontend):
         return ((self.levels(samples) - mean) / std).astype(np.float32)
 
 
+class Waveform(Frontend):
+    """A frame for each sample. `waveform` is standardised over the clip, and `raw` is left as it is."""
+
+    def __init__(self, kind: str, sample_rate: int, window_ms: float, **_: Any) -> None:
+        """A clip shorter than the window is padded to it."""
+        self.kind, self.sample_rate, self.hop, self.bins = kind, sample_rate, 1, 1
+        self.window = round(window_ms * sample_rate / 1000)
+
+    def frames(self, seconds: float) -> int:
+        return max(round(seconds * self.sample_rate), self.window)
+
+    def __call__(self, samples: np.ndarray) -> np.ndarray:
+        if self.kind == "waveform":
+            samples = (samples - samples.mean()) / np.sqrt(samples.var() + 1e-7)
+        return np.pad(samples.astype(np.float32), (0, max(self.window - len(samples), 0)))[:, None]
+
+
 def build_frontend(convention: str, statistics: Statistics | None = None, **options: Any) -> Frontend:
     """From the fields of `config.features`. Without `statistics`, Paddle's gives only `frames` and `levels`."""
+    if options["kind"] in ("waveform", "raw"):
+        return Waveform(**options)
     frontend = choose({"librosa": Frontend, "paddle": PaddleFrontend}, convention, "features.convention")(**options)
     if statistics and isinstance(frontend, PaddleFrontend):
         frontend.statistics = statistics

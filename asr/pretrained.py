@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from asr import paddle
+from asr import huggingface, paddle
 from asr.models.cells import CELLS
+from asr.settings import RECIPES
 from asr.text import Normalizer
 from asr.vocabulary import Vocabulary
-from common import cluster, stored
+from common import cluster, storage, stored
 from common.config import fields, from_json
 from common.console import count, log
 from common.errors import Refusal
@@ -28,7 +29,15 @@ def open_model(spec: str, run: ConfigDict | None = None, *, weights: bool = True
     if paddle.is_paddle(spec):
         stand_ins = (run.data.vocab_path, run.data.mean_std_path) if run else ()
         return paddle.open_paddle(spec, *stand_ins, weights=weights)
+    if huggingface.is_huggingface(spec):
+        return huggingface.open_wav2vec2(spec, weights=weights, to_fine_tune=run is not None)
     return (stored.open_model if weights else stored.describe_model)(spec, "asr")
+
+
+def model_folder(spec: str) -> storage.AnyPath | None:
+    """Where the model's decoder would be stored. A model on the hub has no such place."""
+    path = stored.folder_of(spec)
+    return path.parent if path.is_file() else path if path.is_dir() else None
 
 
 def origin(config: ConfigDict) -> StoredModel | None:
@@ -50,6 +59,12 @@ def origin(config: ConfigDict) -> StoredModel | None:
 def inherit(config: ConfigDict, given: Mapping[str, Given]) -> None:
     """Fits `config` to the pretrained model and the vocabulary that it names. What flags have `given` stays."""
     if config.init_from_pretrained_model and (source := origin(config)):
+        if (family := source.config.model.name) != config.model.name:
+            _change_family(config, source, given)
+            log.warning(
+                f"{source.name} is a {family} model, and the recipe's learning rate and augmentation are for another. "
+                f"Those of --config={RECIPES.get(family)} may suit it better."
+            )
         theirs = dict(fields(source.config))
         architecture = _architecture(source, config, given)
         spelling = [name for name in theirs if name.startswith(("text.", "tokens.")) and not config.data.vocab_path]
@@ -59,10 +74,19 @@ def inherit(config: ConfigDict, given: Mapping[str, Given]) -> None:
         _follow(config, path, dict(fields(dataclasses.asdict(normalizer), "text.")), given)
 
 
+def _change_family(config: ConfigDict, source: StoredModel, given: Mapping[str, Given]) -> None:
+    if flags := [one.flag for name, one in given.items() if name.startswith("model.") and name != "model.dropout"]:
+        raise Refusal(f"{flags[0]} describes another kind of model than {source.name}. Leave it out.")
+    with config.unlocked():
+        dropout = config.model.dropout
+        del config.model
+        config.model = source.config.model.to_dict() | {"dropout": dropout}
+
+
 def _architecture(source: StoredModel, config: ConfigDict, given: Mapping[str, Given]) -> list[str]:
     """The fields that give its weights their meaning. It refuses flags that set them otherwise."""
     ours, theirs = dict(fields(config)), dict(fields(source.config))
-    free = ["model.dropout"] + ["model.share_inputs"] * (CELLS[source.config.model.cell].gates > 1)
+    free = ["model.dropout"] + ["model.share_inputs"] * (CELLS[theirs.get("model.cell", "rnn")].gates > 1)
     names = [name for name in theirs if name.startswith(("model.", "features.")) and name not in free]
     if clashes := [name for name in names if name in given and ours[name] != theirs[name]]:
         lines = [f"  {given[name].flag}, but it has config.{name}={theirs[name]}" for name in clashes]
@@ -83,6 +107,8 @@ def transfer(source: StoredModel, weights: Weights, vocabulary: Vocabulary) -> W
     ours, theirs = _places(vocabulary), _places(Vocabulary.from_assets(source.assets))
     shared = {place: theirs[symbol] for symbol, place in ours.items() if symbol in theirs}
     arrays = dict(source.arrays)
+    if any(name not in arrays or arrays[name].shape[-1] != len(source.assets["symbols"]) for name in _OUTPUT):
+        raise Refusal(f"the last layer of {source.name} doesn't have an output for each of its symbols. Copy it again.")
     for name in _OUTPUT:
         arrays[name] = np.array(weights.named()[name])
         arrays[name][..., list(shared)] = source.arrays[name][..., list(shared.values())]

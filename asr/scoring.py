@@ -1,15 +1,18 @@
 """Word and character error rates, from sums over a whole set."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from asr.batches import Clip
+from asr.corpus import Utterance
 from asr.decoding import greedy
 from asr.loss import alignable, ctc_loss
-from asr.models import output_frames
+from asr.models import emitted
 from asr.text import Normalizer
 from asr.vocabulary import Vocabulary
 from common.mode import Mode
@@ -39,13 +42,21 @@ def error_rates(totals: Sums) -> dict[str, float]:
 class SpeechScorer:
     goal, higher_is_better = "wer", False
 
-    def __init__(self, vocabulary: Vocabulary, normalize: Normalizer) -> None:
-        self._vocabulary, self._normalize = vocabulary, normalize
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        normalize: Normalizer,
+        decode: Callable[[np.ndarray], str] | None = None,
+        keep: Callable[[Utterance, str], None] | None = None,
+    ) -> None:
+        """`decode(emissions)` takes the place of greedy decoding, and `keep` is shown what was heard in each."""
+        self._vocabulary, self._normalize, self._decode, self._keep = vocabulary, normalize, decode, keep
 
     def infer(self, model: Any, rows: Rows, mode: Mode) -> Rows:
         logits = model(rows["features"], rows["frames"], mode)
-        targets = output_frames(rows["frames"], model.subsampling), rows["labels"], rows["label_count"]
+        targets = emitted(model, rows["frames"]), rows["labels"], rows["label_count"]
         return {
+            **({"emissions": jax.nn.log_softmax(logits.astype(jnp.float32))} if self._decode else {}),
             "best": logits.argmax(-1),
             "frames": targets[0],
             "loss": ctc_loss(logits, *targets, self._vocabulary.blank),
@@ -57,7 +68,12 @@ class SpeechScorer:
         if output is None:  # Unheard words are wrong words. Leaving them out would flatter the model.
             return edits(reference, "") | {"utterances": 1}, ""
         best, blank = output["best"][: output["frames"]], self._vocabulary.blank
-        hypothesis = self._normalize(self._vocabulary.decode(greedy(best, blank)))
+        if self._decode:
+            hypothesis = self._decode(output["emissions"][: len(best)])
+        else:
+            hypothesis = self._normalize(self._vocabulary.decode(greedy(best, blank)))
+        if self._keep:
+            self._keep(item.utterance, hypothesis)
         sums = edits(reference, hypothesis)
         line = f"  label: {reference}\n  heard: {hypothesis}  (CER {error_rates(sums)['cer']:.0%})"
         sums |= {"utterances": 1, "predicted": len(hypothesis), "frames": len(best)}

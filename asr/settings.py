@@ -9,9 +9,10 @@ from asr.orders import ORDERS
 from asr.vocabulary import SPLITS
 from common.config import BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHARE, Rule
 from common.errors import Refusal
-from common.settings import Flags, Old, Short, unused
+from common.settings import DATA_ROOT, Flags, Old, Short, unused
 
 RECIPE = "configs/ds2.py"
+RECIPES = {"deepspeech2": RECIPE, "conformer": "configs/conformer.py", "wav2vec2": "configs/wav2vec2.py"}
 
 CORPUS_FLAGS = {
     "dev_manifest": Short(
@@ -22,6 +23,19 @@ CORPUS_FLAGS = {
     "allow_commands": Short("data.allow_commands", "Run the commands in a Kaldi wav.scp.", flags.DEFINE_bool),
     "vocab_path": Short("data.vocab_path", "The symbols, one a line; by default those of the training text."),
 }
+
+
+def define_manifest_flags(values: flags.FlagValues, about: str, *, required: bool = True) -> None:
+    """Those of a command that reads one corpus with a trained model."""
+    flags.DEFINE_multi_string("manifest", None, about, required=required, flag_values=values)
+    flags.DEFINE_string("data_root", "", DATA_ROOT["data_root"].help, flag_values=values)
+    flags.DEFINE_bool("allow_commands", False, CORPUS_FLAGS["allow_commands"].help, flag_values=values)
+
+
+def one_manifest(values: flags.FlagValues) -> str:
+    if len(values.manifest) > 1:
+        raise Refusal("--manifest is given more than once. Give each corpus a command of its own.")
+    return values.manifest[0]
 
 
 def paddle_convolutions(layers: int) -> dict[str, Any]:
@@ -89,5 +103,17 @@ RULES: dict[str, Rule] = {
     "loss_per": (lambda unit: unit in ("label", "utterance", "paddle"), "label, utterance or paddle"),
     **dict.fromkeys(["augment.noise_probability", "augment.impulse_probability"], SHARE),
     "augment.noise_snr": (lambda snr: len(snr) == 2 and -200 <= snr[0] <= snr[1] <= 200, "(least, most) in dB"),
-    "model.dropout": BELOW_ONE,
+    **dict.fromkeys(["model.dropout", "loss.inter_ctc"], BELOW_ONE),
+    **dict.fromkeys(["model.layers", "model.width", "model.heads", "model.hidden", "model.epsilon"], POSITIVE),
+    **dict.fromkeys(["model.position_size", "model.position_groups", "tokens.size"], POSITIVE),
+    "model.subsampling": (lambda factor: factor in (2, 4, 8), "2, 4 or 8"),
+    "model.kernel_size": (lambda size: size > 0 and size % 2, "odd, and above 0"),
+    "model.conv_norm": (lambda norm: norm in ("group", "layer"), "group or layer"),
+    "model.convolutions": (
+        lambda shapes: shapes and all(len(shape) == 3 and min(shape) > 0 for shape in shapes),
+        "(channels, size, stride) for each layer",
+    ),
+    **dict.fromkeys(["loss.consistency", "decoder.lm_weight"], NOT_NEGATIVE),
+    **dict.fromkeys(["decoder.order", "decoder.beam"], POSITIVE),
+    "decoder.window_seconds": (lambda seconds: seconds >= 2, "2 or more"),
 }

@@ -5,8 +5,6 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
 from ml_collections import ConfigDict
 
@@ -14,32 +12,37 @@ from asr import models, pretrained
 from asr.batches import EvaluationBatches, TrainingBatches
 from asr.data import SpeechData, choose_vocabulary, load_data
 from asr.features import Statistics, build_frontend
-from asr.loss import alignable, ctc_loss
+from asr.objective import speech_loss
 from asr.scoring import SpeechScorer
 from asr.statistics import measure_statistics, read_statistics
 from asr.text import Normalizer
 from asr.vocabulary import Vocabulary
 from common import cluster
+from common.command import Outcome
 from common.console import clock, count, log
+from common.devices import Hardware
 from common.errors import Refusal
 from common.examples import ExampleIndex
 from common.mode import Mode
 from common.network import Weights
 from common.stored import StoredModel
-from common.task import Batches, Losses, Rows, Term
+from common.task import Batches, Losses, Rows
 
 
 def model_subsampling(config: ConfigDict) -> int:
-    model = nnx.eval_shape(lambda: models.build_model(**config.model, bins=1, symbols=1, rngs=nnx.Rngs(0)))
-    return model.subsampling
+    return _outline(config).subsampling
+
+
+def _outline(config: ConfigDict) -> models.Encoder:
+    return nnx.eval_shape(lambda: models.build_model(**config.model, bins=1, symbols=1, rngs=nnx.Rngs(0)))
 
 
 def check_data(config: ConfigDict, inherited: Vocabulary | None = None, *, hold_out: bool = True) -> SpeechData:
     """Reads the corpora, and checks each transcript against the frames that this model will emit."""
-    frontend, subsampling = build_frontend(**config.features), model_subsampling(config)
+    frontend, model = build_frontend(**config.features), _outline(config)
 
     def output_frames(seconds: float) -> int:
-        return models.output_frames(frontend.frames(seconds), subsampling)
+        return models.emitted(model, frontend.frames(seconds))
 
     return load_data(config, output_frames, inherited, hold_out=hold_out)
 
@@ -64,7 +67,8 @@ class SpeechTask:
     def __init__(self, config: ConfigDict, index: ExampleIndex) -> None:
         _refuse_conflicts(config)
         origin = pretrained.origin(config)
-        inherited = Vocabulary.from_assets(origin.assets) if origin else None
+        same_size = origin and origin.config.tokens.size == config.tokens.size
+        inherited = Vocabulary.from_assets(origin.assets) if origin and same_size else None
         data = check_data(config, inherited)
         data.findings.raise_refusal()
         self._config, self._data = config, (data := _frozen(data, index, config, inherited))
@@ -86,43 +90,36 @@ class SpeechTask:
             augment=config.augment.to_dict(),
             effects=data.effects,
             seed=config.seed,
+            two_views=config.loss.consistency > 0,
         )
         self.summary = _summary(data, config.data.train_weights)
+        self._decoder = None
+        if config.decoder.lm:
+            from asr.finishing import RecipeDecoder  # Numba takes a second to import.
+
+            texts = (utterance.text for utterance in itertools.chain(*data.train.values()))
+            self._decoder = RecipeDecoder(config, texts, next(iter(data.dev.values())), data.vocabulary)
 
     def build_model(self, rngs: nnx.Rngs) -> nnx.Module:
         bins, symbols = self._frontend.bins, len(self.vocabulary)
         return models.build_model(**self._config.model, bins=bins, symbols=symbols, rngs=rngs)
 
     def loss(self, model: Any, rows: Rows, mode: Mode) -> Losses:
-        return speech_loss(
-            model, rows, mode, self.vocabulary.blank, self._config.loss_per, self.batches.shapes[-1].rows
-        )
+        config, batch = self._config, self.batches.shapes[-1].rows
+        return speech_loss(model, rows, mode, self.vocabulary.blank, config.loss_per, batch, **config.loss)
 
     def dev_sets(self, devices: int, share: float = 1.0) -> Mapping[str, Batches]:
         shapes = self._frontend, self.vocabulary, self._config.data.buckets, devices, share
         return {name: EvaluationBatches(utterances, *shapes) for name, utterances in self._data.dev.items()}
+
+    def finish(self, hardware: Hardware) -> Outcome:
+        return self._decoder.store(hardware) if self._decoder else Outcome({}, "")
 
     def warm_start(self, weights: Weights, source: str) -> Weights:
         stored = pretrained.open_model(source, self._config)
         if stored.assets.get("statistics") != self.assets.get("statistics"):
             log.warning(f"{stored.name} was trained with other feature statistics than --mean_std_path has.")
         return pretrained.transfer(stored, weights, self.vocabulary)
-
-
-def speech_loss(model: Any, rows: Rows, mode: Mode, blank: int = 0, per: str = "label", batch: int = 1) -> Losses:
-    """CTC in nats, `per` as in `config.loss_per`. An empty transcript counts as one label."""
-    frames, label_count = models.output_frames(rows["frames"], model.subsampling), rows["label_count"]
-    real, fits = mode.real_rows(len(frames)), alignable(frames, rows["labels"], label_count)
-    # Rows that can't be aligned are kept out of BatchNorm too, or they would move the others' loss.
-    logits = model(rows["features"], rows["frames"], mode.keeping(fits))
-    losses = ctc_loss(logits, frames, rows["labels"], label_count, blank)
-    if per == "paddle":
-        # The value stays. The engine takes a mean, which `batch` turns into Paddle's sum for a full batch.
-        value = jax.lax.stop_gradient(losses)
-        losses = value + (losses - value) * batch / jnp.maximum(frames, 1)
-    sizes = jnp.maximum(label_count, 1) if per == "label" else jnp.ones_like(label_count)
-    term = Term(losses.sum(where=real & fits), sizes.sum(where=real & fits))
-    return Losses({"ctc": term}, {"unalignable": (real & ~fits).sum()})
 
 
 def _frozen(data: SpeechData, index: ExampleIndex, config: ConfigDict, inherited: Vocabulary | None) -> SpeechData:

@@ -15,6 +15,8 @@ _GERESH = "׳"  # Changes a Hebrew letter's sound, at the end of a word too.
 _ARMENIAN_MARKS = "՛՜՞"  # Punctuation that is written inside the stressed word.
 _UNSPACED = "\u3005\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"  # Han and kana.
 
+_UNSPACED_LETTER = re.compile(f"[{_UNSPACED}\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]")  # Thai, Lao, Burmese, Khmer too.
+
 _GAP = "\0"  # Stands where punctuation was, until its neighbours decide whether that is a space.
 _GAP_IN_UNSPACED = re.compile(f"(?<=[{_UNSPACED}]){_GAP}+(?=[{_UNSPACED}])")
 _TERMINAL_COLOUR = re.compile(r"\x1b\[[\d;]*m")  # In transcripts that a program printed.
@@ -63,6 +65,33 @@ class Normalizer:
         text, at = found.string, found.start()
         inside = at > 0 and unicodedata.category(text[at - 1])[0] in "LMN" and text[at + 1 : at + 2].isalpha()
         return found[0] if inside or found[0] in self.keep else _GAP
+
+
+def is_unspaced(character: str) -> bool:
+    """Whether it is of a script that writes no spaces between words."""
+    return bool(_UNSPACED_LETTER.match(character))
+
+
+def split_words(text: str) -> list[str]:
+    """At spaces. In an unspaced script, each character with its marks stands for a word."""
+    if text.isascii():
+        return text.split()
+    words = []
+    for first, *rest in text.split():
+        words.append(first)
+        for character in rest:
+            if (is_unspaced(character) or is_unspaced(words[-1][0])) and unicodedata.category(character)[0] != "M":
+                words.append("")
+            words[-1] += character
+    return words
+
+
+def join_words(words: Iterable[str]) -> str:
+    """With a space between them, unless both are of an unspaced script."""
+    parts: list[str] = []
+    for word in filter(None, words):
+        parts += [" ", word] if parts and not (is_unspaced(parts[-1][-1]) and is_unspaced(word[0])) else [word]
+    return "".join(parts)
 
 
 class _Translation(dict[int, str]):

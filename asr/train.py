@@ -46,12 +46,14 @@ def make_task(config: ConfigDict, index: "ExampleIndex") -> "Task":
 
 def configure() -> ConfigDict:
     config = CONFIG.read()
+    from asr import effects, pretrained
+
+    if config.init_from_pretrained_model and (source := pretrained.origin(config)):
+        config = CONFIG.read(settings.RECIPES.get(source.config.model.name, ""))
     if not config.data.train_manifest:
         log.info("No --train_manifest, so this is the demo: synthetic speech from text-to-speech voices.")
         config.data.train_manifest = (str(demo.TRAIN),)
         config.data.dev_manifest = config.data.dev_manifest or (str(demo.DEV),)
-    from asr import effects, pretrained
-
     config.augment.effects = config.augment.effects and effects.inline_effects(config.augment.effects)
     pretrained.inherit(config, given := CONFIG.given())
     for field, (idle, why) in settings.IDLE.items():
@@ -65,7 +67,7 @@ def epilogue(config: ConfigDict, hardware: "Hardware") -> str:
 
 
 def main(_: list[str]) -> command.Outcome:
-    return launch.train(FLAGS, configure, make_task, epilogue)
+    return launch.train(FLAGS, configure, make_task, epilogue, lambda task, hardware: task.finish(hardware))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""Prints the text of each audio file, after its name and a tab.
+"""Prints the text of each audio file, after its name and a tab. It takes folders too, and audio of any length.
 
 python -m asr.transcribe --model=runs/ds2 one.wav two.flac
+python -m asr.transcribe --model=facebook/wav2vec2-base-960h --format=srt --output_dir=subtitles talks/
 """
 
 import sys
@@ -8,43 +9,57 @@ from pathlib import Path
 
 from absl import flags
 
-from common import command, launch, settings
-from common.errors import BadFile, Refusal
-from common.files import claim_outputs, writing_in
+from asr import outputs
+from asr.decoding import options
+from asr.transcripts import Transcript
+from common import command, settings
+from common.errors import Refusal
+from common.files import claim_outputs, expand_folders, writing_in
 
 FLAGS = command.new_flags()
 settings.define_model_flags(FLAGS)
+outputs.define_flags(FLAGS)
+options.define_flags(FLAGS)
+flags.DEFINE_integer("nbest", 1, "List up to this many texts, with their scores.", 1, 10_000, flag_values=FLAGS)
 flags.DEFINE_string(
     "emissions_dir", "", "Also write <stem>.npy here: (frames, symbols) log-probabilities.", flag_values=FLAGS
 )
 
 
-def main(files: list[str]) -> command.Outcome:
-    if not files:
-        raise Refusal("name one or more audio files to transcribe.")
+def main(arguments: list[str]) -> command.Outcome:
+    if not arguments:
+        raise Refusal("name one or more audio files or folders to transcribe.")
+    if FLAGS.nbest > 1 and FLAGS.decoder == "greedy":
+        raise Refusal("--nbest needs a beam search. Leave out --decoder=greedy.")
     import numpy as np
 
-    from asr.audio import read_audio
+    from asr.audio import Clip
+    from asr.corpus import folders
+    from asr.corpus.utterance import is_audio_name
     from asr.recognizer import Recognizer
 
-    recognizer = Recognizer(FLAGS.model, settings.start_hardware(FLAGS))
+    files = expand_folders(arguments, lambda folder: filter(is_audio_name, folders.walk(folder)), "audio files")
+    changes = options.given(FLAGS) | (
+        {"beam": max(FLAGS.nbest, FLAGS.beam or options.Search.beam)} if FLAGS.nbest > 1 else {}
+    )
+    recognizer = Recognizer(FLAGS.model, settings.start_hardware(FLAGS), FLAGS.decoder, **changes)
     if folder := FLAGS.emissions_dir and Path(FLAGS.emissions_dir).expanduser():
         claim_outputs([folder], files, ".npy", "--emissions_dir")
-    results, lines, faults = [], [], []
-    for file in files:
-        try:
-            emissions = recognizer.emissions(read_audio(file, recognizer.frontend.sample_rate))
-        except BadFile as fault:
-            results.append({"file": file, "text": "", "error": fault.reason})
-            faults.append(fault)
-            continue
-        results.append({"file": file, "text": (text := recognizer.decode(emissions))})
-        lines.append(f"{file}\t{text}")
+
+    def hear(number: int) -> Transcript:
+        parts = recognizer.listen(Clip(files[number]))
         if folder:
+            parts = [emissions := np.concatenate(list(parts))]
             with writing_in(folder, "--emissions_dir"):
-                np.save(folder / f"{Path(file).stem}.npy", emissions)
+                np.save(folder / f"{Path(files[number]).stem}.npy", emissions)
+        return recognizer.read(parts, FLAGS.nbest)
+
     symbols = {"symbols": recognizer.vocabulary.symbols, "blank": recognizer.vocabulary.blank} if folder else {}
-    return launch.each_file({"results": results, **symbols}, lines, faults)
+    return outputs.Outputs(FLAGS, files).each(hear, _show, **symbols)
+
+
+def _show(file: str, transcript: Transcript) -> str:
+    return "\n".join(f"{file}\t{text}\t{score:.2f}" for text, score in transcript.nbest) or f"{file}\t{transcript.text}"
 
 
 if __name__ == "__main__":

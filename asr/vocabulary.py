@@ -9,15 +9,21 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from asr import pieces
 from common.errors import Refusal
 from common.lists import read_lines
 
-BLANK = "<blank>"
+BLANK, PIECES = "<blank>", "sentencepiece"
 
 _BLANK_NAMES = {BLANK, "<blk>", "<eps>", "<pad>"}
 
-# How each kind of token splits a text. Bi-graphemes pair a word's letters from its start.
-SPLITS: dict[str, Callable[[str], Sequence[str]]] = {"characters": str, "bigraphemes": re.compile(r"\S\S?|\s").findall}
+# How each kind of token splits a text. Bi-graphemes pair a word's letters from its start. Until SentencePiece
+# has been trained, all that is known is that each word takes a piece.
+SPLITS: dict[str, Callable[[str], Sequence[str]]] = {
+    "characters": str,
+    "bigraphemes": re.compile(r"\S\S?|\s").findall,
+    PIECES: str.split,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,18 +33,27 @@ class Vocabulary:
     symbols: tuple[str, ...]
     blank: int = 0
     kind: str = "characters"
+    model: str = dataclasses.field(default="", repr=False)  # SentencePiece's.
 
     @classmethod
-    def from_texts(cls, texts: Iterable[str], kind: str = "characters", blank_last: bool = False) -> Self:
-        """The tokens of `texts` in code point order, with every character alone too."""
+    def from_texts(
+        cls, texts: Iterable[str], kind: str = "characters", blank_last: bool = False, size: int = 256
+    ) -> Self:
+        """The tokens of `texts` in code point order, with every character alone too. Or at most `size` pieces."""
+        if kind == PIECES and (texts := [text for text in texts if text]):
+            return cls._from_pieces(pieces.train(texts, size), blank_last)
         tokens: set[str] = set()
         for text in texts:
             tokens.update(SPLITS[kind](text))
         return cls._with_blank(sorted(tokens.union(*tokens)), kind, blank_last)
 
     @classmethod
-    def from_file(cls, path: str | Path, kind: str = "characters", blank_last: bool = False) -> Self:
-        """One symbol a line, in order. A line may place the blank."""
+    def from_file(cls, path: str | Path, kind: str = "characters", blank_last: bool = False, size: int = 0) -> Self:
+        """One symbol a line, in order, where a line may place the blank. Or a SentencePiece model, of any `size`."""
+        if kind == PIECES:
+            return cls._from_pieces(pieces.read(Path(path).expanduser()), blank_last)
+        if str(path).endswith(".model"):
+            raise Refusal(f"{path} looks like a SentencePiece model. Add --config.tokens.kind={PIECES}.")
         lines: dict[str, int] = {}
         wanted = "one character" if kind == "characters" else "one or two characters"
         for number, line in read_lines(Path(path).expanduser(), keep_spaces=True):
@@ -54,6 +69,10 @@ class Vocabulary:
         return cls._with_blank(list(lines), kind, blank_last)
 
     @classmethod
+    def _from_pieces(cls, model: str, blank_last: bool) -> Self:
+        return dataclasses.replace(cls._with_blank(pieces.symbols(model), PIECES, blank_last), model=model)
+
+    @classmethod
     def _with_blank(cls, symbols: list[str], kind: str, last: bool) -> Self:
         if BLANK not in symbols:
             symbols.insert(len(symbols) if last else 0, BLANK)
@@ -61,10 +80,11 @@ class Vocabulary:
 
     @classmethod
     def from_assets(cls, assets: Mapping[str, Any]) -> Self:
-        return cls(tuple(assets["symbols"]), assets["blank"], assets["tokens"])
+        return cls(tuple(assets["symbols"]), assets["blank"], assets["tokens"], assets.get(PIECES, ""))
 
     def assets(self) -> dict[str, Any]:
-        return {"symbols": list(self.symbols), "blank": self.blank, "tokens": self.kind}
+        model = {PIECES: self.model} if self.model else {}
+        return {"symbols": list(self.symbols), "blank": self.blank, "tokens": self.kind, **model}
 
     def __len__(self) -> int:
         return len(self.symbols)
@@ -73,10 +93,19 @@ class Vocabulary:
     def _ids(self) -> dict[str, int]:
         return {symbol: index for index, symbol in enumerate(self.symbols) if index != self.blank}
 
+    @functools.cached_property
+    def spellings(self) -> list[str]:
+        """What each output adds to a text."""
+        written = [symbol.replace(pieces.SPACE, " ") if self.model else symbol for symbol in self.symbols]
+        written[self.blank] = ""
+        return written
+
     def split(self, text: str) -> Sequence[str]:
         """The tokens of `text`. A pair that the vocabulary lacks is spelt out."""
         if self.kind == "characters":
             return text
+        if self.model:
+            return pieces.split(self.model, text)
         return [part for token in SPLITS[self.kind](text) for part in ([token] if token in self._ids else token)]
 
     def encode(self, text: str) -> list[int]:
@@ -88,7 +117,7 @@ class Vocabulary:
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without blanks. Merging repeated frames is the decoder's job."""
-        return "".join(self.symbols[index] for index in ids if index != self.blank)
+        return "".join(self.spellings[index] for index in ids)
 
 
 def frames_needed(labels: Sequence[object]) -> int:

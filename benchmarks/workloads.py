@@ -15,7 +15,7 @@ CLASSES, SYMBOLS, BINS = 19, 29, 161
 class Workload(NamedTuple):
     model: str  # ds2, or a backbone.
     batch: int
-    size: int  # Frames, or the side of a crop.
+    size: int  # Hundredths of a second, or the side of a crop.
     width: int = 256  # Of a recurrent direction.
     precision: str = "float32"
 
@@ -55,16 +55,18 @@ def random_job(config: ConfigDict, batch: int, size: int) -> tuple[Callable, Cal
     if config.task == "asr":
         from asr.features import build_frontend
         from asr.models import build_model
-        from asr.task import speech_loss
+        from asr.objective import speech_loss
 
-        bins = build_frontend(**config.features).bins
+        frontend = build_frontend(**config.features)
+        bins, frames = frontend.bins, size * frontend.sample_rate // (100 * frontend.hop)
+        views = ["features", "second_view"] if config.loss.consistency else ["features"]
         rows = {
-            "features": rng.standard_normal((batch, size, bins), np.float32),
-            "frames": np.full(batch, size, np.int32),
+            **{view: rng.standard_normal((batch, frames, bins), np.float32) for view in views},
+            "frames": np.full(batch, frames, np.int32),
             "labels": rng.integers(1, SYMBOLS, (batch, label_count(size)), np.int32),
             "label_count": np.full(batch, label_count(size), np.int32),
         }
-        loss = functools.partial(speech_loss, per=config.loss_per, batch=batch)
+        loss = functools.partial(speech_loss, per=config.loss_per, batch=batch, **config.loss)
         return lambda rngs: build_model(**config.model, bins=bins, symbols=SYMBOLS, rngs=rngs), loss, rows
 
     from segmentation.models import SegmentationModel

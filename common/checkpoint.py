@@ -1,8 +1,9 @@
 """Orbax checkpoints: the last few and the best, in `checkpoints/<step>/`.
 
 `weights/` and `optimizer/` are flat dictionaries of named arrays, so reading one needs neither the
-classes that wrote it nor the same devices. `checkpoint.json` has the format, their checksums and the
-trainer's notes. Only one process reads or writes them, since every process has the whole state.
+classes that wrote it nor the same devices. With a moving average, `weights/` holds that, and `live/` what
+training goes on from. `checkpoint.json` has the format, their checksums and the trainer's notes. Only one
+process reads or writes them, since every process has the whole state.
 """
 
 import json
@@ -23,7 +24,7 @@ from common.errors import Refusal
 from common.network import Arrays
 
 FORMAT = 1
-FOLDER, RECORD = "checkpoints", "checkpoint.json"
+FOLDER, RECORD, LIVE = "checkpoints", "checkpoint.json", "live"
 
 
 class Checkpoint(NamedTuple):
@@ -58,9 +59,15 @@ class Checkpoints:
         """The best first: the later of equals, and those without a score last."""
         return sorted(self.steps(), key=lambda step: (self.notes(step).get("score", -math.inf), step), reverse=True)
 
+    def scored(self) -> list[int]:
+        """Those that were evaluated, the best first."""
+        return [step for step in self.by_merit() if "score" in self.notes(step)]
+
     def read(self, step: int, items: Sequence[str]) -> Checkpoint:
         record, arrays = self._record(step), {}
         for item in items:
+            if item == LIVE and item not in record["checksums"]:
+                continue
             path = self.folder / str(step) / item
             try:
                 with storage.reading(path), storage.local_copy(path) as folder, _orbax() as orbax:
@@ -95,10 +102,10 @@ class Checkpoints:
             if later > step:
                 storage.move_folder(self.folder / str(later), f"damaged-{later}-{uuid.uuid4().hex[:6]}")
 
-    def save(self, checkpoint: Checkpoint, keep: int) -> None:
+    def save(self, checkpoint: Checkpoint, keep: int, best: int = 1) -> None:
         """Writes in the background, and only then prunes: so a full disk loses nothing already saved."""
         self.wait()
-        self._saving = self._writer.submit(self._write, checkpoint, keep)
+        self._saving = self._writer.submit(self._write, checkpoint, keep, best)
 
     def wait(self, *, block: bool = True) -> None:
         """Raises what the last save raised."""
@@ -106,13 +113,13 @@ class Checkpoints:
             saving, self._saving = self._saving, None
             saving.result()
 
-    def _write(self, checkpoint: Checkpoint, keep: int) -> None:
+    def _write(self, checkpoint: Checkpoint, keep: int, best: int) -> None:
         with storage.new_folder(self.folder / str(checkpoint.step), RECORD) as draft, _orbax() as orbax:
             for item, arrays in checkpoint.items.items():
                 orbax.save(draft / item, args=ocp.args.StandardSave(arrays))
             checksums = {item: _checksum(arrays) for item, arrays in checkpoint.items.items()}
             _write_record(draft, checksums, checkpoint.notes)
-        for step in set(self.steps()[:-keep]) - {self.by_merit()[0]}:
+        for step in set(self.steps()[:-keep]) - set(self.scored()[:best]):
             storage.remove_folder(self.folder / str(step), RECORD)
 
     def _record(self, step: int) -> dict[str, Any]:

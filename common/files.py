@@ -3,8 +3,10 @@
 import collections
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from common.errors import Refusal
 
@@ -20,6 +22,18 @@ def cache_dir(name: str) -> Path:
             f"can't make the cache folder {folder}: {error.strerror}. Set KEEL_CACHE to a folder that you can write."
         ) from error
     return folder
+
+
+def expand_folders(arguments: Sequence[str], walk: Callable[[Path], Iterable[Any]], kind: str) -> list[str]:
+    """The arguments, with the files that `walk` finds in the place of each folder."""
+    files = []
+    for argument in arguments:
+        folder = Path(argument).expanduser()
+        found = sorted(map(str, walk(folder))) if argument and folder.is_dir() else [argument]
+        if not found:
+            raise Refusal(f"{argument} holds no {kind}. Name a folder that does, or the files themselves.")
+        files += found
+    return files
 
 
 def claim_outputs(folders: Sequence[Path], inputs: Sequence[str], suffix: str, flag: str) -> None:
@@ -38,6 +52,17 @@ def claim_outputs(folders: Sequence[Path], inputs: Sequence[str], suffix: str, f
     for folder in folders:
         with writing_in(folder, flag):
             folder.mkdir(parents=True, exist_ok=True)
+
+
+def claim_output(output: Path, inputs: Sequence[str], flag: str) -> None:
+    """Makes the folder of one output file, and refuses now whatever would stop it from being written."""
+    if output.resolve() in {Path(file).expanduser().resolve() for file in inputs if file}:
+        raise Refusal(f"the result would overwrite the input {output}. Choose another {flag}.")
+    if output.is_dir():
+        raise Refusal(f"{flag} names the folder {output}. Name a file.")
+    with writing_in(output.parent, flag):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=output.parent).close()
 
 
 @contextlib.contextmanager

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from common import cluster, sharding
-from common.checkpoint import Checkpoint, Checkpoints, named_leaves
+from common import averaging, cluster, sharding
+from common.checkpoint import LIVE, Checkpoint, Checkpoints, named_leaves
 from common.errors import Refusal
 from common.network import replace_weights
 from common.step import State
@@ -20,9 +20,10 @@ from common.writers import Writers
 def restore(workdir: Workdir, like: State) -> tuple[State, dict[str, Any]]:
     """The newest whole checkpoint and its notes, on the leader's host."""
     checkpoints = Checkpoints(workdir.path)
-    step, items, notes = checkpoints.first_whole(checkpoints.steps()[::-1], ["weights", "optimizer"])
+    step, items, notes = checkpoints.first_whole(checkpoints.steps()[::-1], ["weights", "optimizer", LIVE])
     source = str(checkpoints.folder / str(step))
-    weights = replace_weights(like.weights, items["weights"], source)
+    weights = replace_weights(like.weights, items["weights"] | items.get(LIVE, {}), source)
+    average = like.average and {name: items["weights"][name] for name in like.average}
     names = [name for name, _ in named_leaves(like.optimizer)]
     if items["optimizer"].keys() != set(names):
         raise Refusal(
@@ -30,7 +31,7 @@ def restore(workdir: Workdir, like: State) -> tuple[State, dict[str, Any]]:
             f"--freeze, or start another --workdir with --init_from_pretrained_model={workdir.path}:last."
         )
     optimizer = jax.tree.unflatten(jax.tree.structure(like.optimizer), [items["optimizer"][name] for name in names])
-    return State(np.int32(step), weights, optimizer), notes
+    return State(np.int32(step), weights, optimizer, average), notes
 
 
 class Journal:
@@ -38,6 +39,7 @@ class Journal:
         self._workdir, self._config = workdir, config
         self.best: dict[str, Any] = {}  # The best checkpoint's step, score and metrics.
         self._saved = time.monotonic()
+        self._scores: list[float] = []  # Of the checkpoints that were saved with one.
         if cluster.is_leader():
             workdir.lock.check(look=True)
             self._checkpoints = checkpoints = Checkpoints(workdir.path)
@@ -49,6 +51,7 @@ class Journal:
                     checkpoints.replace_notes(earlier, {"window": notes["window"]})
             for best in checkpoints.by_merit()[:1]:
                 self.best = checkpoints.notes(best) | {"step": best}
+            self._scores = [checkpoints.notes(scored)["score"] for scored in checkpoints.scored()]
 
     def __enter__(self) -> Self:
         return self
@@ -74,7 +77,8 @@ class Journal:
         return cluster.is_leader() and 0 < 60 * minutes < time.monotonic() - self._saved
 
     def improves(self, notes: dict[str, Any]) -> bool:
-        return "score" in notes and notes["score"] >= self.best.get("score", -math.inf)
+        """Whether it would be among the best checkpoints, which are kept."""
+        return "score" in notes and sum(score > notes["score"] for score in self._scores) < self._config.average.best
 
     @cluster.leader_only
     def save(self, state: State, notes: dict[str, Any]) -> None:
@@ -82,8 +86,11 @@ class Journal:
         self._writers.flush()  # The lines up to a checkpoint are never written again.
         self._checkpoints.wait()  # So that the host holds one copy of the state, not two.
         state = sharding.to_host(state)
-        items = {"weights": state.weights.named(), "optimizer": dict(named_leaves(state.optimizer))}
-        self._checkpoints.save(Checkpoint(int(state.step), items, notes), self._config.keep_checkpoints)
+        items = {"weights": state.averaged.named(), "optimizer": dict(named_leaves(state.optimizer))}
+        if state.average:
+            items[LIVE] = averaging.moving_part(state.weights)
+        keep = self._config.keep_checkpoints, self._config.average.best
+        self._checkpoints.save(Checkpoint(int(state.step), items, notes), *keep)
         self._rank(int(state.step), notes)
         self._saved = time.monotonic()
 
@@ -95,5 +102,7 @@ class Journal:
         self._rank(step, notes)
 
     def _rank(self, step: int, notes: dict[str, Any]) -> None:
-        if self.improves(notes):
-            self.best = notes | {"step": step}
+        if "score" in notes:
+            self._scores.append(notes["score"])
+            if notes["score"] >= self.best.get("score", -math.inf):
+                self.best = notes | {"step": step}

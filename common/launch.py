@@ -23,8 +23,9 @@ def train(
     configure: Callable[[], ConfigDict],
     make_task: Callable[[ConfigDict, "ExampleIndex"], "Task"],
     epilogue: Callable[[ConfigDict, "Hardware"], str] | None = None,
+    finish: Callable[[Any, "Hardware"], command.Outcome] | None = None,
 ) -> command.Outcome:
-    """`epilogue(config, hardware)` adds to what a finished run prints."""
+    """`finish(task, hardware)` completes a trained model, and `epilogue(config, hardware)` adds to what is printed."""
     with StopRequest() as stop:
         # The processes meet first, so that whatever one of them refuses, all hear of it.
         if member := _membership(values):
@@ -43,6 +44,8 @@ def train(
                 data = {"dry_run": True, "workdir": config.workdir, "memory": loop.memory.to_json()}
                 return command.Outcome(data, "Every check passed.")
             step, finished, best_step, metrics = loop.run(stop)
+            average = loop.score_average() if finished else {}
+            added = finish(task, hardware) if finish and finished else command.Outcome({}, "")
         cluster.gather(None)  # Each process keeps heeding signals until the leader has saved.
 
     data = {"workdir": config.workdir, "step": step, "finished": finished, "best_step": best_step, **metrics}
@@ -52,11 +55,17 @@ def train(
     lines = [f"Trained for {count(step, 'step')}. The model is --model={config.workdir}"]
     if metrics:
         lines.append(f"Its best checkpoint is step {best_step:,}: {task.scorer.headline(metrics)}")
+    if average:
+        data["average"], verdict = average, "That is the model." if average["used"] else "It is not used."
+        lines.append(
+            f"The mean of its {len(average['steps'])} best: {task.scorer.headline(average['metrics'])}. {verdict}"
+        )
+    lines.append(added.text)
     if config.kpis and cluster.is_leader():
         lines += writers.kpis(folder.path, len(hardware.devices))
     if epilogue and cluster.is_leader():
         lines.append(epilogue(config, hardware))
-    return command.Outcome(data, "\n".join(filter(None, lines)))
+    return command.Outcome(data | added.data, "\n".join(filter(None, lines)))
 
 
 def _membership(values: flags.FlagValues) -> schedulers.Membership | None:

@@ -117,6 +117,22 @@ class GroupNorm(nnx.Module):
         return (centred * gain + self.bias[...]).astype(x.dtype).reshape(x.shape)
 
 
+class LayerNorm(nnx.Module):
+    def __init__(self, channels: int, epsilon: float = 1e-5) -> None:
+        self.scale, self.bias = nnx.Param(jnp.ones(channels)), nnx.Param(jnp.zeros(channels))
+        self.epsilon = epsilon
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        centred = x - x.mean(-1, jnp.float32, keepdims=True)
+        gain = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + self.epsilon)
+        return (centred * gain * self.scale[...] + self.bias[...]).astype(x.dtype)
+
+
+def gelu(x: jax.Array) -> jax.Array:
+    """The exact form. `jax.nn.gelu` goes through erfc, which is slower on a CPU."""
+    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
+
+
 def use_group_norm(model: nnx.Module) -> None:
     """Puts a GroupNorm in the place of each BatchNorm, under the same name."""
     for _, parent in list(nnx.iter_modules(model)):
@@ -131,15 +147,18 @@ class Repeated(nnx.Module):
     def __init__(self, make_block: Callable[[], nnx.Module], count: int) -> None:
         graphs, states = zip(*(nnx.split(make_block()) for _ in range(count)), strict=True)
         self.blocks = nnx.merge(graphs[0], jax.tree.map(lambda *leaves: jnp.stack(leaves), *states))
+        self.count = count
 
-    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
+    def __call__(self, x: jax.Array, mode: Mode, *context: jax.Array) -> jax.Array:
+        """Each block is called as `block(x, *context, mode)`, and draws random numbers of its own."""
         graph, (params, stats) = nnx.graphdef(self.blocks), nnx.state(self.blocks, nnx.Param, ...)
 
-        def apply(x: jax.Array, weights: tuple) -> tuple[jax.Array, nnx.State]:
+        def apply(x: jax.Array, one: tuple) -> tuple[jax.Array, nnx.State]:
+            number, *weights = one
             block = nnx.merge(graph, *weights, copy=True)
-            return block(x, mode), nnx.state(block, nnx.Not(nnx.Param))
+            return block(x, *context, mode.branch(number)), nnx.state(block, nnx.Not(nnx.Param))
 
-        x, stats = jax.lax.scan(apply, x, (params, stats))
+        x, stats = jax.lax.scan(apply, x, (jnp.arange(self.count), params, stats))
         nnx.update(self.blocks, stats)
         return x
 

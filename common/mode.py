@@ -49,6 +49,10 @@ class Mode:
         key = jax.random.fold_in(self.key, zlib.crc32(stream.encode()))
         return jax.vmap(lambda row: jax.random.fold_in(key, row))(self.row_numbers)
 
+    def branch(self, number: int | jax.Array) -> Self:
+        """The same pass with other random keys, for one of several layers that name their streams alike."""
+        return self if self.key is None else dataclasses.replace(self, key=jax.random.fold_in(self.key, number))
+
     def real_rows(self, rows: int) -> jax.Array:
         return jnp.ones(rows, bool) if self.real is None else self.real
 

@@ -26,6 +26,9 @@ class Weights(NamedTuple):
     def named(self) -> Arrays:
         return self.params | self.stats
 
+    def replacing(self, arrays: Mapping[str, Any]) -> "Weights":
+        return Weights(*({name: arrays.get(name, array) for name, array in part.items()} for part in self))
+
 
 class Network(Generic[Model]):
     def __init__(self, build: Callable[[nnx.Rngs], Model], freeze: Sequence[str] = ()) -> None:
@@ -92,8 +95,7 @@ def replace_weights(
     if faults:
         more = f", with {len(faults) - 1} more differences" if len(faults) > 1 else ""
         raise Refusal(f"{source} doesn't fit the model: {faults[0]}{more}. Set config.model to match it.")
-    taken = {name: np.asarray(new[name], array.dtype) for name, array in wanted.items()}
-    return Weights(*({name: taken.get(name, array) for name, array in part.items()} for part in weights))
+    return weights.replacing({name: np.asarray(new[name], array.dtype) for name, array in wanted.items()})
 
 
 def _named(state: Any) -> Arrays:

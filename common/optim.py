@@ -18,6 +18,7 @@ class Optimizer(NamedTuple):
 
     direction: optax.GradientTransformation
     rate: optax.Schedule
+    ema: float = 0.0  # The decay of the weights' moving average. 0 keeps none.
 
 
 def run_length(config: ConfigDict, steps_per_epoch: int) -> int:
@@ -28,7 +29,8 @@ def make_optimizer(config: ConfigDict, total_steps: int, epoch_steps: int = 1, r
     """A staircase also needs the steps in an epoch, and the `rows` in a batch."""
     schedule = config.schedule.to_dict()
     schedule["period"] = schedule["period"] / rows or epoch_steps
-    return Optimizer(_direction(**config.optimizer), _schedule(config.learning_rate, total_steps, **schedule))
+    rate = _schedule(config.learning_rate, total_steps, **schedule)
+    return Optimizer(_direction(**config.optimizer), rate, config.average.ema)
 
 
 def global_norm(arrays: Arrays) -> jax.Array:

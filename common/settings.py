@@ -72,12 +72,12 @@ _TRAINING: Flags = {
 }
 
 _RULES: dict[str, Rule] = {
-    **dict.fromkeys(["batch_size", "micro_batches", "learning_rate", "keep_checkpoints"], POSITIVE),
+    **dict.fromkeys(["batch_size", "micro_batches", "learning_rate", "keep_checkpoints", "average.best"], POSITIVE),
     **dict.fromkeys(["total_step", "num_epoch", "min_step", "max_minutes"], NOT_NEGATIVE),
     **dict.fromkeys(["log_every", "eval_every", "checkpoint_every", "checkpoint_minutes"], NOT_NEGATIVE),
     **dict.fromkeys(["eval_epochs", "checkpoint_epochs", "schedule.power", "schedule.period"], NOT_NEGATIVE),
     **dict.fromkeys(["optimizer.weight_decay", "optimizer.clip_norm", "optimizer.clip_value"], NOT_NEGATIVE),
-    **dict.fromkeys(["optimizer.momentum", "optimizer.beta2", "schedule.warmup"], BELOW_ONE),
+    **dict.fromkeys(["optimizer.momentum", "optimizer.beta2", "schedule.warmup", "average.ema"], BELOW_ONE),
     **dict.fromkeys(["schedule.final", "schedule.factor", "data.max_unusable"], SHARE),
     **dict.fromkeys(["max_skipped_steps", "loader.threads", "loader.prefetch"], POSITIVE),
     "loader.workers": (lambda workers: workers >= -1, "0 or more, or -1 to choose"),
@@ -104,8 +104,9 @@ class ConfigFlags:
         flags.DEFINE_string("config", recipe, about, flag_values=values)
         _define(values, shorts)
 
-    def read(self) -> ConfigDict:
-        config = load_recipe(self._values.config)
+    def read(self, recipe: str = "") -> ConfigDict:
+        """`recipe` takes the place of the default one."""
+        config = load_recipe(recipe if recipe and not self._values["config"].present else self._values.config)
         if config.task != self._task:
             raise Refusal(f"{self._values.config} is a recipe for {config.task or 'no task'}, not {self._task}.")
         if self.gives_length():
@@ -177,7 +178,7 @@ def define_training_flags(
 
 def define_model_flags(values: flags.FlagValues) -> None:
     """The flags of a command that uses a trained model."""
-    about = "A workdir D: its best checkpoint, or D:last, or D:STEP. For speech, a Paddle model folder too."
+    about = "A workdir D, or D:best, D:last, D:average or D:STEP. For speech, a wav2vec 2.0 or Paddle model too."
     flags.DEFINE_string("model", None, about, required=True, flag_values=values)
     _define(values, _HARDWARE)
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from common import averaging
 from common.batches import Batch
 from common.mode import Mode
 from common.network import Arrays, Network, Weights
@@ -21,6 +22,12 @@ class State(NamedTuple):
     step: Any  # Batches consumed so far.
     weights: Weights
     optimizer: Any
+    average: Arrays | None = None  # The moving average of the weights, if the run keeps one.
+
+    @property
+    def averaged(self) -> Weights:
+        """The weights to evaluate and to use."""
+        return self.weights.replacing(self.average or {})
 
 
 class Report(NamedTuple):
@@ -35,7 +42,8 @@ class Report(NamedTuple):
 
 
 def initial_state(weights: Weights, optimizer: Optimizer) -> State:
-    return State(jnp.int32(0), weights, optimizer.direction.init(weights.params))
+    average = averaging.moving_part(weights) if optimizer.ema else None
+    return State(jnp.int32(0), weights, optimizer.direction.init(weights.params), average)
 
 
 def make_train_step(
@@ -63,7 +71,9 @@ def make_train_step(
 
         grad_norm = global_norm(grads)
         finite = jnp.isfinite(value + grad_norm + global_norm(stats))
-        kept = optax.tree.where(finite, (Weights(params, stats), moments), (state.weights, state.optimizer))
+        weights = Weights(params, stats)
+        average = state.average and averaging.follow(state.average, weights, optimizer.ema, state.step)
+        kept = optax.tree.where(finite, (weights, moments, average), state[1:])
         return State(state.step + 1, *kept), Report(value, terms, counts, grad_norm, rate, finite)
 
     return train_step

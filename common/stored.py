@@ -4,11 +4,13 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from common import storage, workdir
-from common.checkpoint import Checkpoints
+from common import averaging, storage, workdir
+from common.checkpoint import Checkpoints, Damaged
 from common.config import differences, from_json
+from common.console import log
 from common.errors import Refusal
 from common.network import Arrays, Network, Weights, replace_weights
+from common.upgrades import upgraded
 
 
 class StoredModel(NamedTuple):
@@ -33,6 +35,10 @@ def is_workdir(spec: str) -> bool:
     return (_split(spec)[0] / workdir.MODEL).is_file()
 
 
+def folder_of(spec: str) -> storage.AnyPath:
+    return _split(spec)[0]
+
+
 def has_checkpoint(folder: str) -> bool:
     return bool(Checkpoints(storage.open_path(folder)).steps())
 
@@ -44,18 +50,33 @@ def describe_model(spec: str, task: str) -> StoredModel:
         cause = f"it has no {workdir.MODEL}" if path.exists() else "there is no such folder"
         raise Refusal(f"{path} is not a Keel model: {cause}. Name the --workdir of a training run.")
     assets = workdir.read_model_file(path)["assets"]
-    config = from_json(workdir.read_json(path / workdir.CONFIG))
+    config = from_json(upgraded(workdir.read_json(path / workdir.CONFIG)))
     if config.task != task:
         raise Refusal(f"{path} is a model for {config.task}, not {task}. Use the {config.task} commands.")
     return StoredModel(str(path), config, assets, {})
 
 
 def open_model(spec: str, task: str) -> StoredModel:
-    """`D` is the workdir's best checkpoint, `D:last` its latest, and `D:STEP` that step's."""
+    """`D:best`, `D:last` and `D:STEP` are a workdir's checkpoints, and `D:average` is the mean of its best ones.
+
+    `D` is `D:average` where that did as well on dev, and otherwise `D:best`.
+    """
     model, (path, choice) = describe_model(spec, task), _split(spec)
     checkpoints = Checkpoints(path)
     if not (steps := checkpoints.steps()):
         raise Refusal(f"{path} has no checkpoint yet. Let its training run for longer.")
+    best = model.config.average.best
+    if choice == "average":
+        averaged = checkpoints.scored()[:best]
+        if len(averaged) < 2:
+            raise Refusal(f"{path} keeps only one best checkpoint to average. Train with --config.average.best=5.")
+        return model._replace(name=f"{path}:average", arrays=averaging.mean_of(checkpoints, averaged))
+    if not choice and averaging.winning_steps(path, best):
+        try:
+            return open_model(f"{path}:average", task)
+        except Damaged as fault:
+            log.warning(f"{fault} Using one checkpoint, and not the mean of the best.")
+    choice = choice or "best"
     known = {"best": checkpoints.by_merit(), "last": steps[::-1]} | {str(step): [step] for step in steps}
     if choice not in known:
         raise Refusal(f"{path} has no checkpoint {choice!r}. Choose from: {', '.join(known)}.")
@@ -66,5 +87,5 @@ def open_model(spec: str, task: str) -> StoredModel:
 def _split(spec: str) -> tuple[storage.AnyPath, str]:
     folder, colon, choice = spec.rpartition(":")
     if not colon or "/" in choice or storage.open_path(spec).exists():
-        folder, choice = spec, "best"
+        folder, choice = spec, ""
     return storage.open_path(folder), choice

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from common import allocator, batches, cluster, journal, memory, optim, sharding, storage
+from common import allocator, averaging, batches, cluster, journal, memory, optim, sharding, storage
+from common.checkpoint import Checkpoints
 from common.console import Progress, count, log
 from common.devices import Hardware
 from common.errors import BadFile
@@ -84,6 +85,22 @@ class Trainer:
         step, best = int(self.state.step), record.best
         return Result(step, finished, best.get("step", step), best.get("metrics", {}))
 
+    def score_average(self) -> dict[str, Any]:
+        """Scores the mean of the best checkpoints. Returns its `steps`, `metrics` and if it is `used`."""
+        best = self.config.average.best
+        steps = cluster.from_leader(lambda: Checkpoints(self.workdir.path).scored()[:best])
+        if len(steps) < 2:
+            return {}
+        weights = sharding.to_host(self.state.weights)
+        if cluster.is_leader():
+            weights = weights.replacing(averaging.mean_of(Checkpoints(self.workdir.path), steps))
+        cluster.gather(None)  # It waits, however long the leader takes.
+        metrics = self.evaluator(sharding.from_leader(weights), next(iter(self.dev_sets.values()))).metrics
+        if cluster.is_leader():
+            averaging.write_record(self.workdir.path, steps, self._scored(metrics))
+        used = cluster.from_leader(lambda: bool(averaging.winning_steps(self.workdir.path, best)))
+        return {"steps": sorted(steps), "metrics": metrics, "used": used}
+
     def _loop(self, stop: StopRequest, record: journal.Journal) -> bool:
         """Returns whether the run is complete."""
         config, first = self.config, int(self.state.step)
@@ -149,13 +166,17 @@ class Trainer:
                 raise _Postponed
 
         scorer = self.task.scorer
-        results = {name: self.evaluator(self.state.weights, dev, heed_stop) for name, dev in self.dev_sets.items()}
+        results = {name: self.evaluator(self.state.averaged, dev, heed_stop) for name, dev in self.dev_sets.items()}
         for name, (metrics, samples, broken) in results.items():
             self._report_broken(broken)
             record.write(step, "eval", metrics, name)
             log.info("\n".join([f"eval at step {step:,} on {name}: {scorer.headline(metrics)}", *samples]))
         metrics = next(iter(results.values())).metrics
         self.health.observe_evaluation(scorer.collapse(metrics), last=step == self.total_steps)
+        return self._scored(metrics)
+
+    def _scored(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        scorer = self.task.scorer
         return {"metrics": metrics, "score": metrics[scorer.goal] * (1 if scorer.higher_is_better else -1)}
 
     def _report_broken(self, faults: list[BadFile]) -> None:

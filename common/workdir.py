@@ -22,6 +22,7 @@ from common.errors import Refusal
 from common.examples import ExampleIndex
 from common.findings import Findings
 from common.lock import Lock
+from common.upgrades import upgraded
 
 CONFIG, MODEL, DATA_REPORT, EXAMPLES = "config.json", "model.json", "data_report.json", "examples.jsonl.gz"
 
@@ -29,7 +30,7 @@ CONFIG, MODEL, DATA_REPORT, EXAMPLES = "config.json", "model.json", "data_report
 _FREE_FIELDS = (
     *("workdir", "platform", "devices", "memory_limit", "loader.", "max_minutes", "max_skipped_steps"),
     *("log_every", "eval_", "checkpoint_", "keep_checkpoints", "data.root", "data.max_unusable"),
-    *("total_step", "num_epoch", "min_step", "profile", "kpis"),
+    *("total_step", "num_epoch", "min_step", "profile", "kpis", "average.best", "decoder."),
 )
 
 
@@ -95,7 +96,7 @@ class Workdir:
         storage.remove_drafts(self.path)
         if Checkpoints(self.path).steps():
             stored = read_model_file(self.path)
-            config = read_json(self.path / CONFIG)
+            config = upgraded(read_json(self.path / CONFIG))
             self._refuse_changes(self._training_changes(config))
             if (source := self._config.init_from_pretrained_model) not in ("", config["init_from_pretrained_model"]):
                 raise Refusal(

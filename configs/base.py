@@ -49,6 +49,10 @@ def get_config() -> ConfigDict:
         clip_norm=5.0,  # The largest global gradient norm. 0 turns clipping off.
         clip_value=0.0,  # The same for each element of the gradient.
     )
+    config.average = dict(
+        ema=0.0,  # The decay, as 0.999, of a moving average of the weights, which is then the model. 0 means none.
+        best=1,  # Keep this many of the best checkpoints. The model is their mean, if that does as well on dev.
+    )
 
     # In steps; 0 means only at the end. A new best evaluation is always saved.
     config.log_every = 50

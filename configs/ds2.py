@@ -21,6 +21,10 @@ def get_config(variant: str = "") -> ConfigDict:
     # What CTC is averaged over: label, utterance, or paddle. That reports the mean for an utterance, and follows
     # the batch's sum of each one's gradient over its frames.
     config.loss_per = "label"
+    config.loss = dict(
+        inter_ctc=0.0,  # The share of the loss that is CTC on the layer halfway up, as 0.3.
+        consistency=0.0,  # The weight of CR-CTC, as 0.2. Each clip is then run twice, under different masks.
+    )
 
     config.data.update(
         train_manifest=(),  # Corpora, in any form that Keel reads. None means the demo.
@@ -47,11 +51,14 @@ def get_config(variant: str = "") -> ConfigDict:
         language="",  # Only tr and az change anything: their capital I has no dot in lower case.
     )
     config.tokens = dict(
-        kind="characters",  # Or bigraphemes: the pairs of letters in each word.
+        kind="characters",  # Or bigraphemes: the pairs of letters in each word. Or sentencepiece.
+        size=256,  # The most symbols that SentencePiece may have. It is trained on the transcripts.
         blank_last=False,  # Whether CTC's blank is the last symbol and not the first, unless vocab_path places it.
     )
     config.features = dict(
-        kind="mel",  # mel or linear: the logarithm of either power spectrum. Or mfcc: 13, with two differences.
+        # mel or linear: the logarithm of either power spectrum. mfcc: 13, with two differences. waveform: the
+        # samples, standardised over the clip, as one frame each. raw: the same as they are.
+        kind="mel",
         convention="librosa",  # Centred frames, standardised over the clip. Or paddle: whole ones, over the corpus.
         sample_rate=16000,  # Audio at any other rate is resampled.
         window_ms=25.0,
@@ -70,6 +77,18 @@ def get_config(variant: str = "") -> ConfigDict:
         noise_probability=0.5,
         noise_snr=(5.0, 20.0),  # In dB.
         effects="",  # Paddle's augmentation file, or its JSON. These come before the reverberation and the noise.
+    )
+    config.decoder = dict(
+        # The language model of a beam search that is stored with the model: "transcripts" builds one from the
+        # training set's, or name an ARPA file. Empty means greedy decoding.
+        lm="",
+        order=3,  # Of one that is built.
+        lexicon=False,  # Whether to allow only the language model's words.
+        beam=64,
+        lm_weight=0.5,
+        word_bonus=1.0,
+        tune=True,  # Search the weights on the first dev set, starting from those.
+        window_seconds=30.0,  # Audio over twice as long is heard in windows of this length.
     )
     config.model = dict(
         name="deepspeech2",

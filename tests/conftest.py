@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,10 @@ from common.console import log
 
 ROOT = Path(__file__).resolve().parent.parent
 
-os.environ["JAX_PLATFORMS"] = "cpu"
+ON_GPU = os.environ.get("KEEL_TEST_PLATFORM") == "gpu"
+os.environ["JAX_PLATFORMS"] = "cuda,cpu" if ON_GPU else "cpu"
+if ON_GPU:  # The test processes share it, and compare in full float32.
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_DEFAULT_MATMUL_PRECISION="highest")
 # The tests may themselves be run by a scheduler, whose job they are no part of.
 for name in [name for name in os.environ if name.startswith(("SLURM_", "OMPI_", "KUBERNETES_", "TPU_WORKER"))]:
     del os.environ[name]
@@ -58,7 +62,7 @@ def keel():
 
     def run(module, *argv, status=0):
         out, err = io.StringIO(), io.StringIO()
-        takes_arguments = module.__name__.endswith(("transcribe", "predict"))
+        takes_arguments = module.__name__.endswith(("transcribe", "predict", "align", "report"))
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
             code = command.run(
                 module.main,
@@ -78,6 +82,17 @@ def _quiet_again():
     """A command takes over Keel's logger, which `caplog` in a later test needs back."""
     yield
     log.handlers, log.propagate = [], True
+
+
+@pytest.fixture(scope="session")
+def transformers():
+    pytest.importorskip("torch")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "torchvision", None)  # Its build may not load beside a CPU-only PyTorch.
+        module = pytest.importorskip("transformers")
+        for model in "Wav2Vec2ForCTC", "Dinov2Model":
+            getattr(module, model)
+    return module
 
 
 @pytest.fixture

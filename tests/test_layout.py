@@ -35,7 +35,7 @@ def test_only_sharding_calls_pmap():
 
 @pytest.mark.parametrize(
     "module",
-    ["asr.train", "asr.evaluate", "asr.transcribe", "asr.check"]
+    [f"asr.{name}" for name in ("train", "evaluate", "transcribe", "check", "align", "tune", "lm")]
     + [f"segmentation.{name}" for name in ("train", "evaluate", "predict", "check")],
 )
 def test_help_shows_an_example_without_importing_jax(module):

@@ -12,7 +12,7 @@ from common.network import Network
 from common.optim import make_optimizer
 from common.step import initial_state, make_train_step
 
-RECIPES = [f"configs/{path.name}" for path in sorted(PACKAGED.glob("d*.py"))]
+RECIPES = [f"configs/{path.name}" for path in sorted(PACKAGED.glob("*.py")) if path.stem not in ("__init__", "base")]
 
 
 @pytest.mark.parametrize(
@@ -21,6 +21,8 @@ RECIPES = [f"configs/{path.name}" for path in sorted(PACKAGED.glob("d*.py"))]
         *((recipe, jnp.float32, False) for recipe in RECIPES),
         ("configs/ds2.py:large", jnp.bfloat16, True),
         ("configs/deeplab.py:large", jnp.bfloat16, True),
+        ("configs/conformer_librispeech.py:cr", jnp.bfloat16, True),
+        ("configs/wav2vec2_an4.py", jnp.bfloat16, True),
         ("xception", jnp.bfloat16, True),
     ],
 )
@@ -28,7 +30,7 @@ def test_each_recipes_step_lowers_for_cuda_and_tpu(recipe, dtype, short_of_memor
     config = workloads.recipe(WORKLOADS[recipe]) if recipe in WORKLOADS else load_recipe(recipe)
     devices = jax.devices()
     build, loss, rows = workloads.random_job(config, 16, 65)
-    network, optimizer = Network(build), make_optimizer(config, 10)
+    network, optimizer = Network(build, config.freeze), make_optimizer(config, 10)
     step = sharding.parallel_step(make_train_step(network, loss, optimizer, 0, dtype, short_of_memory), devices)
     state = jax.eval_shape(lambda weights: initial_state(weights, optimizer), network.shapes)
     batch = workloads.as_batch(rows, len(devices), 2 if short_of_memory else 1)
@@ -45,3 +47,9 @@ def test_each_workload_has_the_parameters_of_its_peer(workload):
 
     build, _, _ = workloads.random_job(workloads.recipe(workload), 2, 33)
     assert Network(build).size == torch_step(Workload(workload.model, 2, 33), "cpu").parameters
+
+
+@pytest.mark.parametrize(("variant", "millions"), [("", 121), (":medium", 30), (":small", 13)])
+def test_the_conformers_have_their_published_sizes(variant, millions):
+    build, _, _ = workloads.random_job(load_recipe(f"configs/conformer_librispeech.py{variant}"), 2, 33)
+    assert Network(build).size == pytest.approx(1e6 * millions, rel=0.03)

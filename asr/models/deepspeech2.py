@@ -9,6 +9,7 @@ from flax import nnx
 
 from asr.loss import within
 from asr.models.cells import CELLS, clipped_relu
+from asr.models.encoder import Encoder
 from asr.models.recurrent import Bidirectional
 from common.errors import Refusal, choose
 from common.layers import BatchNorm, Conv, Dense, dropout
@@ -37,7 +38,7 @@ class DenseBlock(nnx.Module):
         return jax.nn.relu(self.norm(self.dense(x), mode, mask))
 
 
-class DeepSpeech2(nnx.Module):
+class DeepSpeech2(Encoder):
     def __init__(
         self,
         *,
@@ -59,7 +60,7 @@ class DeepSpeech2(nnx.Module):
         if len(conv_kernels) != len(conv_strides):
             raise Refusal("config.model.conv_kernels and conv_strides must each have one pair for each layer.")
         self.subsampling = math.prod(stride for stride, _ in conv_strides)
-        self.residual, self.dropout = residual, dropout
+        self.residual, self.dropout, self.half = residual, dropout, max(rnn_layers // 2, 1)
         self.convs, self.rnns = nnx.List[ConvBlock](), nnx.List[Bidirectional]()
         channels = 1
         for size, stride in zip(conv_kernels, conv_strides, strict=True):
@@ -72,14 +73,21 @@ class DeepSpeech2(nnx.Module):
         self.hidden = DenseBlock(width, dense_width, rngs=rngs) if dense_width else None
         self.output = Dense(dense_width or width, symbols, rngs=rngs)
 
-    def __call__(self, features: jax.Array, frames: jax.Array, mode: Mode) -> jax.Array:
-        """(rows, frames, bins) with each row's true length -> (rows, frames / subsampling, symbols) logits."""
+    def lower(self, features: jax.Array, frames: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
         x = features[..., None].astype(mode.dtype)
         mask = within(frames, x.shape[1]) & mode.real_rows(len(x))[:, None]
         for block in self.convs:
             x, mask = mode.run(block, x, mask)
-        x = x.reshape(*x.shape[:2], -1)
-        for number, rnn in enumerate(self.rnns):
-            y = dropout(mode.run(rnn, x, mask), self.dropout, mode, f"rnn{number}")
-            x = x + y if self.residual and number else y
+        return self._recur(range(self.half), x.reshape(*x.shape[:2], -1), mask, mode), mask
+
+    def upper(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
+        return self._recur(range(self.half, len(self.rnns)), x, mask, mode)
+
+    def readout(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
         return self.output(x if self.hidden is None else mode.run(self.hidden, x, mask))
+
+    def _recur(self, layers: range, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
+        for number in layers:
+            y = dropout(mode.run(self.rnns[number], x, mask), self.dropout, mode, f"rnn{number}")
+            x = x + y if self.residual and number else y
+        return x

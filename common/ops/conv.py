@@ -51,6 +51,24 @@ def depthwise(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int) ->
     return _on_cpu(_shifted_depthwise, x, kernel, stride, dilation)
 
 
+def grouped_1d(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """x is (rows, time, channels), and the kernel (size, channels / groups, channels), centred on tap size // 2.
+
+    On CPU it takes one group at a time, for the same reason.
+    """
+    size, each, channels = kernel.shape
+
+    def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        margins, layout = [(size // 2, (size - 1) // 2)], ("NWC", "WIO", "NWC")
+        return lax.conv_general_dilated(x, kernel, [1], margins, None, None, layout, x.shape[-1] // each)
+
+    def in_turn(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        groups = [jnp.moveaxis(array.reshape(*array.shape[:2], -1, each), 2, 0) for array in (x, kernel)]
+        return jnp.moveaxis(lax.map(lambda group: convolve(*group), groups), 0, 2).reshape(*x.shape[:2], channels)
+
+    return lax.platform_dependent(x, kernel, cpu=in_turn, default=convolve)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 3, 4))  # So that layers of one shape are traced once.
 def _on_cpu(
     tuned: Callable[..., jax.Array], x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int

@@ -1,0 +1,69 @@
+"""Finds when each word of a known transcript was said. It prints file, start, end, confidence and word.
+
+python -m asr.align --model=runs/ds2 --text="call four one" one.wav
+python -m asr.align --model=runs/ds2 --text_file=talk.txt --format=srt talk.mp3
+python -m asr.align --model=runs/ds2 --manifest=train.jsonl --json
+"""
+
+import sys
+from pathlib import Path
+
+from absl import flags
+
+from asr import outputs
+from asr.settings import define_manifest_flags, one_manifest
+from asr.transcripts import Transcript
+from common import command, settings
+from common.errors import BadFile, Refusal
+from common.lists import read_lines
+
+FLAGS = command.new_flags()
+settings.define_model_flags(FLAGS)
+flags.DEFINE_string("text", None, "What is said in the audio file.", flag_values=FLAGS)
+flags.DEFINE_string("text_file", None, "A file that holds that.", flag_values=FLAGS)
+define_manifest_flags(FLAGS, "Or a corpus, file or folder, to align all of.", required=False)
+outputs.define_flags(FLAGS)
+
+
+def main(files: list[str]) -> command.Outcome:
+    sources = [source for source in (FLAGS.text, FLAGS.text_file, FLAGS.manifest) if source is not None]
+    if len(sources) != 1 or len(files) != (FLAGS.manifest is None):
+        raise Refusal("name one audio file with --text or --text_file, or else only a --manifest.")
+    from asr.corpus import Utterance, read_corpus
+    from asr.recognizer import Recognizer
+
+    if FLAGS.manifest is not None:
+        utterances = read_corpus(one_manifest(FLAGS), FLAGS.data_root, FLAGS.allow_commands)
+    elif FLAGS.text is not None:
+        utterances = [Utterance(files[0], FLAGS.text)]
+    else:
+        utterances = [Utterance(files[0], " ".join(line for _, line in read_lines(Path(FLAGS.text_file).expanduser())))]
+    names = [utterance.file for utterance in utterances]
+    if FLAGS.output_dir and len(set(names)) < len(names):
+        raise Refusal(
+            f"{FLAGS.manifest[0]} cuts several clips from one recording, so their outputs would clash. Use --json."
+        )
+    if FLAGS.output_dir and FLAGS.text_file and FLAGS.format == "text":
+        target = Path(FLAGS.output_dir, f"{Path(files[0]).stem}.txt").expanduser()
+        if target.resolve() == Path(FLAGS.text_file).expanduser().resolve():
+            raise Refusal(f"the result would overwrite the input {target}. Choose another --output_dir.")
+    recognizer = Recognizer(FLAGS.model, settings.start_hardware(FLAGS), "greedy")
+
+    def hear(number: int) -> Transcript:
+        if fault := (utterance := utterances[number]).fault:
+            raise BadFile(fault.file, fault.kind, fault.reason)
+        return recognizer.align(utterance.clip, utterance.text)
+
+    return outputs.Outputs(FLAGS, names).each(hear, _show, as_text=_table)
+
+
+def _table(transcript: Transcript) -> str:
+    return "".join(f"{start:.2f}\t{end:.2f}\t{sure:.2f}\t{word}\n" for word, start, end, sure in transcript.words)
+
+
+def _show(file: str, transcript: Transcript) -> str:
+    return "\n".join(f"{file}\t{line}" for line in _table(transcript).splitlines())
+
+
+if __name__ == "__main__":
+    sys.exit(command.run(main, FLAGS, __doc__, takes_arguments=True))

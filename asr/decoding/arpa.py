@@ -1,0 +1,95 @@
+"""Reads and writes n-gram models as ARPA text."""
+
+import array
+import gzip
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from common.errors import Refusal
+from common.lists import read_lines
+
+START, END, UNKNOWN = "<s>", "</s>", "<unk>"
+NEVER = -99.0  # The format's stand-in for the logarithm of zero.
+
+_FIELD = re.compile(r"[^ \t]+")  # A word may hold any other kind of space.
+
+
+class Order(NamedTuple):
+    """The n-grams of one length. Logarithms are to base 10."""
+
+    grams: np.ndarray  # (count, n) word numbers.
+    probabilities: np.ndarray
+    backoffs: np.ndarray
+
+
+class Arpa(NamedTuple):
+    words: list[str]
+    orders: list[Order]
+
+
+def read_arpa(path: Path) -> Arpa:
+    """Anything may come before the line `\\data\\`. The file may be gzipped."""
+    lines = ((number, line.strip(" \t")) for number, line in read_lines(path))
+    if not any(line == "\\data\\" for _, line in lines):
+        raise Refusal(
+            f"{path} is not an ARPA model: it has no \\data\\ line. "
+            f"To build one from text: python -m asr.lm --text={path} --output=lm.arpa.gz"
+        )
+    counts, heading = {}, ""
+    for _, heading in lines:
+        if not (found := re.fullmatch(r"ngram\s+(\d+)\s*=\s*(\d+)", heading)):
+            break
+        counts[int(found[1])] = int(found[2])
+    words: dict[str, int] = {}
+    orders: list[Order] = []
+    while heading == f"\\{(length := len(orders) + 1)}-grams:":
+        order, heading = _read_order(path, lines, length, words)
+        if heading and len(order.grams) != counts.get(length):
+            stated = f"its header says {counts.get(length, 0):,}"
+            raise Refusal(f"{path} has {len(order.grams):,} {length}-grams, and {stated}. Copy or build it again.")
+        orders.append(order)
+    if heading != "\\end\\" or not words or any(counts[n] for n in counts if n > len(orders)):
+        raise Refusal(f"{path} is cut off, or lacks a section: it doesn't go on to \\end\\. Copy or build it again.")
+    return Arpa(list(words), orders)
+
+
+def encode_arpa(model: Arpa, *, gzipped: bool) -> bytes:
+    parts = ["\\data\\\n", *(f"ngram {n}={len(order.grams)}\n" for n, order in enumerate(model.orders, 1))]
+    words = np.array(model.words, object)
+    for length, (grams, probabilities, backoffs) in enumerate(model.orders, 1):
+        entries = zip(probabilities.tolist(), map(" ".join, words[grams]), backoffs.tolist(), strict=True)
+        line = "{:.6f}\t{}\t{:.6f}\n" if length < len(model.orders) else "{:.6f}\t{}\n"
+        parts += [f"\n\\{length}-grams:\n", "".join(line.format(*entry) for entry in entries)]
+    text = "".join([*parts, "\n\\end\\\n"]).encode()
+    return gzip.compress(text, 4, mtime=0) if gzipped else text
+
+
+def _read_order(path: Path, lines: Iterator[tuple[int, str]], length: int, words: dict[str, int]) -> tuple[Order, str]:
+    """One section, and the heading after it. Unigrams add to `words`."""
+    grams, numbers, heading = array.array("i"), array.array("f"), ""
+    for number, line in lines:
+        if line[0] == "\\":
+            heading = line
+            break
+        fields = line.split() if line.isascii() else _FIELD.findall(line)
+        try:
+            (backoff,) = fields[length + 1 :] or ["0"]
+            numbers.extend((float(fields[0]), float(backoff)))
+            if length == 1:
+                words.setdefault(fields[1], len(words))
+            grams.extend([words[fields[n]] for n in range(1, length + 1)])
+        except KeyError as error:
+            raise Refusal(f"{path}:{number} has the word {error}, which the 1-grams lack. Build it again.") from None
+        except (ValueError, IndexError):
+            raise Refusal(
+                f"{path}:{number} is no {length}-gram: {line[:60]!r}. It should hold a logarithm, the words, and "
+                "perhaps a back-off. Copy or build the file again."
+            ) from None
+    values = np.maximum(np.frombuffer(numbers, np.float32), NEVER).reshape(-1, 2)
+    if not np.isfinite(values).all():
+        raise Refusal(f"{path} has a NaN or infinite weight among its {length}-grams. Build it again.")
+    return Order(np.frombuffer(grams, np.int32).reshape(-1, length), *values.T), heading

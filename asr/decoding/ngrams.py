@@ -1,0 +1,80 @@
+"""An n-gram model in the form that the search walks, and the cache that spares reading its text again."""
+
+import contextlib
+import hashlib
+import io
+import math
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from asr.decoding import trie
+from asr.decoding.arpa import END, START, UNKNOWN, Arpa, Order, read_arpa
+from common import storage
+from common.console import log
+from common.errors import Refusal
+from common.files import cache_dir
+
+_SLOW_BYTES = 20e6
+
+
+class Grams(NamedTuple):
+    """A trie of n-grams, in which word n's unigram is node n + 1. A node is also the state after its words."""
+
+    first: np.ndarray
+    labels: np.ndarray
+    suffixes: np.ndarray
+    probabilities: np.ndarray  # Natural logarithms. NaN for a context that pruning left without one.
+    backoffs: np.ndarray
+    marks: np.ndarray  # The state at the start of a sentence, and the numbers of </s> and <unk>. </s> may be -1.
+
+
+class LanguageModel(NamedTuple):
+    words: list[str]
+    grams: Grams
+
+
+def load(path: Path) -> LanguageModel:
+    try:
+        with path.open("rb") as file:
+            if file.peek(7).startswith(b"mmap lm"):
+                raise Refusal(f"{path} is in KenLM's binary format. Name the ARPA file that it was made from.")
+            cached = cache_dir("ngrams-1") / f"{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}.npz"
+    except OSError as error:
+        raise Refusal(f"can't read {path}: {error.strerror}. Check the path of the language model.") from error
+    with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(cached) as arrays:
+        return LanguageModel(
+            arrays["words"].tobytes().decode().split("\n"), Grams(*map(arrays.__getitem__, Grams._fields))
+        )
+    if path.stat().st_size > _SLOW_BYTES:
+        log.info(f"Reading {path}. Next time it will come from the cache.")
+    model, packed = compiled(read_arpa(path)), io.BytesIO()
+    np.savez(packed, words=np.frombuffer("\n".join(model.words).encode(), np.uint8), **model.grams._asdict())
+    with contextlib.suppress(Refusal):  # A full cache only costs time.
+        storage.write_file(cached, packed.getvalue())
+    return model
+
+
+def compiled(arpa: Arpa) -> LanguageModel:
+    """Where the model has no <unk>, an unknown word is as likely as its rarest."""
+    words, orders = list(arpa.words), list(arpa.orders)
+    if not any(word.lower() == UNKNOWN for word in words):
+        unigrams = orders[0].probabilities
+        rarest = unigrams.min(initial=0, where=unigrams > -98)
+        orders.insert(0, Order(np.array([[len(words)]]), np.array([rarest]), np.zeros(1)))
+        words.append(UNKNOWN)
+    tree, ends = trie.build([order.grams for order in orders])
+    probabilities, backoffs = np.full(len(tree.labels), np.nan, np.float32), np.zeros(len(tree.labels), np.float32)
+    for order, nodes in zip(orders, ends, strict=True):
+        probabilities[nodes] = order.probabilities * math.log(10)
+        backoffs[nodes] = order.backoffs * math.log(10) * (order.grams.shape[1] < len(arpa.orders))
+    special = {word.lower(): number for number, word in enumerate(words) if word.startswith("<")}
+    marks = np.array([special.get(START, -1) + 1, special.get(END, -1), special[UNKNOWN]], np.int32)
+    return LanguageModel(words, Grams(tree.first, tree.labels, tree.suffixes(), probabilities, backoffs, marks))
+
+
+def indifferent() -> LanguageModel:
+    """It knows no word, and gives any a probability of 1."""
+    return compiled(Arpa([UNKNOWN], [Order(np.zeros((1, 1), np.int32), np.zeros(1), np.zeros(1))]))

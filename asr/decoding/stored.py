@@ -1,0 +1,112 @@
+"""The decoder that is kept with a model: `decoder/decoder.json`, beside copies of the files that it names."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from asr.decoding.options import LM_WORDS, WEIGHTS, Search
+from common import storage
+from common.errors import Refusal
+from common.files import cache_dir, claim_output
+
+FOLDER, RECORD = "decoder", "decoder.json"
+_FORMAT = 1
+_FILES = {"lm": "arpa", "lexicon": "txt"}
+
+
+def choose_search(choice: str, model_folder: storage.AnyPath | None, changes: dict[str, Any]) -> Search | None:
+    """What `--decoder` means, with the `changes` of the other flags. None is greedy decoding."""
+    if choice == "greedy":
+        if changes:
+            raise Refusal(f"--{next(iter(changes))} is for a beam search. Leave it out, or leave out --decoder=greedy.")
+        return None
+    if choice not in ("auto", "beam"):
+        if (search := read_search(storage.open_path(choice))) is None:
+            raise Refusal(
+                f"--decoder={choice} names no folder with a {RECORD}. Use auto, greedy, beam or such a folder."
+            )
+    else:
+        search = read_search(model_folder / FOLDER) if choice == "auto" and model_folder else None
+    if search is None and not changes and choice == "auto":
+        return None
+    search = dataclasses.replace(search or Search(), **changes)
+    if not search.lm and (idle := changes.keys() & set(WEIGHTS)):
+        raise Refusal(f"--{min(idle)} needs a language model. Name one with --lm.")
+    return search
+
+
+def read_search(folder: storage.AnyPath) -> Search | None:
+    if not (record := _read_record(folder)):
+        return None
+    try:
+        fields = dict(record["search"])
+        for name in _FILES:
+            if fields[name] not in ("", LM_WORDS):
+                fields[name] = str(_on_disk(folder / fields[name]))
+        return Search(**fields | {"hotwords": tuple(fields["hotwords"])})
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise _damaged(folder, error) from error
+
+
+def read_notes(folder: storage.AnyPath) -> dict[str, Any] | None:
+    """What was stored beside the settings, or None if there is no decoder."""
+    return (_read_record(folder) or {}).get("notes")
+
+
+def claim(folder: storage.AnyPath) -> None:
+    """Refuses a place that can't be written, before any time is spent."""
+    if isinstance(folder, Path):
+        claim_output(folder / RECORD, [], "--output_dir")
+
+
+def write_search(folder: storage.AnyPath, search: Search, notes: dict[str, Any]) -> None:
+    """A file is named after its contents, so the old decoder is whole until the new record replaces it."""
+    fields = dataclasses.asdict(search)
+    with storage.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        old = _files_named(folder)
+        for name, suffix in _FILES.items():
+            if fields[name] not in ("", LM_WORDS):
+                data = Path(fields[name]).expanduser().read_bytes()
+                fields[name] = f"{name}-{hashlib.sha256(data).hexdigest()[:12]}.{suffix}" + ".gz" * (
+                    data[:2] == b"\x1f\x8b"
+                )
+                storage.write_file(folder / fields[name], data)
+        record = {"format": _FORMAT, "search": fields, "notes": notes}
+        storage.write_file(folder / RECORD, json.dumps(record, indent=1).encode())
+        for file in old - _files_named(folder):
+            (folder / file).unlink(missing_ok=True)
+
+
+def _files_named(folder: storage.AnyPath) -> set[str]:
+    try:
+        fields = (_read_record(folder) or {})["search"]
+        return {fields[name] for name in _FILES if fields[name].startswith(f"{name}-") and "/" not in fields[name]}
+    except (Refusal, KeyError, TypeError, AttributeError):
+        return set()
+
+
+def _read_record(folder: storage.AnyPath) -> dict[str, Any] | None:
+    try:
+        record = json.loads((folder / RECORD).read_bytes())
+        if record["format"] != _FORMAT:
+            raise Refusal(f"{folder} has format {record['format']}, and this Keel reads {_FORMAT}. Upgrade Keel.")
+        return record
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise _damaged(folder, error) from error
+
+
+def _damaged(folder: storage.AnyPath, error: Exception) -> Refusal:
+    return Refusal(f"the decoder in {folder} is damaged ({error}). Remove it and tune again, or add --decoder=greedy.")
+
+
+def _on_disk(path: storage.AnyPath) -> Path:
+    if isinstance(path, Path):
+        return path
+    if not (copy := cache_dir("decoders") / path.name).exists():
+        storage.write_file(copy, path.read_bytes())
+    return copy

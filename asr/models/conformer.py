@@ -1,0 +1,116 @@
+"""Conformer (Gulati et al., 2020): blocks of attention and convolution, between two half-steps of feed-forward."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from asr.loss import within
+from asr.models.encoder import Encoder
+from asr.models.positions import ATTENTIONS
+from common.errors import Refusal, choose
+from common.layers import BatchNorm, Conv, Dense, LayerNorm, Repeated, dropout, random_kernel
+from common.mode import Mode
+from common.ops import conv
+
+
+class Subsampler(nnx.Module):
+    """3x3 convolutions, each of which halves time and frequency, then a projection."""
+
+    def __init__(self, bins: int, channels: int, halvings: int, width: int, *, rngs: nnx.Rngs) -> None:
+        self.convs = nnx.List([Conv(channels if n else 1, channels, 3, 2, rngs=rngs) for n in range(halvings)])
+        self.bias = nnx.Param(jnp.zeros((halvings, channels)))
+        self.project = Dense(channels * -(-bins // 2**halvings), width, rngs=rngs)
+        self.norm = LayerNorm(width)
+
+    def __call__(self, features: jax.Array, mask: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+        x = features[..., None].astype(mode.dtype)
+        for layer, bias in zip(self.convs, self.bias[...].astype(x.dtype), strict=True):
+            # Zeros past the end are just what a clip alone would be padded with.
+            x, mask = jax.nn.relu(layer(jnp.where(mask[..., None, None], x, 0)) + bias), mask[:, ::2]
+        return self.norm(self.project(x.reshape(*x.shape[:2], -1))), mask
+
+
+class FeedForward(nnx.Module):
+    def __init__(self, width: int, hidden: int, *, rngs: nnx.Rngs) -> None:
+        self.norm = LayerNorm(width)
+        self.expand, self.contract = Dense(width, hidden, rngs=rngs), Dense(hidden, width, rngs=rngs)
+
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
+        return self.contract(jax.nn.silu(self.expand(self.norm(x))))
+
+
+class Convolution(nnx.Module):
+    def __init__(self, width: int, size: int, *, rngs: nnx.Rngs) -> None:
+        self.norm, self.gated = LayerNorm(width), Dense(width, 2 * width, rngs=rngs)
+        self.kernel, self.batch_norm = random_kernel(rngs, (size, 1, 1, width), 1 / size), BatchNorm(width)
+        self.project = Dense(width, width, rngs=rngs)
+
+    def __call__(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
+        x = jnp.where(mask[..., None], jax.nn.glu(self.gated(self.norm(x))), 0)
+        x = conv.depthwise(x[:, :, None], self.kernel[...].astype(x.dtype), (1, 1), 1)[:, :, 0]
+        return self.project(jax.nn.silu(self.batch_norm(x, mode, mask)))
+
+
+class Attention(nnx.Module):
+    def __init__(self, width: int, heads: int, positions: str, *, rngs: nnx.Rngs) -> None:
+        self.norm, self.heads = (
+            LayerNorm(width),
+            choose(ATTENTIONS, positions, "model.attention")(width, heads, rngs=rngs),
+        )
+
+    def __call__(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
+        return self.heads(self.norm(x), mask)
+
+
+class Block(nnx.Module):
+    def __init__(
+        self, width: int, heads: int, hidden: int, kernel_size: int, attention: str, dropout: float, *, rngs: nnx.Rngs
+    ) -> None:
+        self.before, self.after = (FeedForward(width, hidden, rngs=rngs) for _ in range(2))
+        self.attention = Attention(width, heads, attention, rngs=rngs)
+        self.convolution = Convolution(width, kernel_size, rngs=rngs)
+        self.norm, self.dropout = LayerNorm(width), dropout
+
+    def __call__(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
+        x += dropout(mode.run(self.before, x), self.dropout, mode, "before") / 2
+        x += dropout(mode.run(self.attention, x, mask), self.dropout, mode, "attention")
+        x += dropout(mode.run(self.convolution, x, mask), self.dropout, mode, "convolution")
+        x += dropout(mode.run(self.after, x), self.dropout, mode, "after") / 2
+        return self.norm(x)
+
+
+class Conformer(Encoder):
+    def __init__(
+        self,
+        *,
+        bins: int,
+        symbols: int,
+        subsampling: int,
+        conv_channels: int,
+        layers: int,
+        width: int,
+        heads: int,
+        hidden: int,
+        kernel_size: int,
+        attention: str,
+        dropout: float,
+        rngs: nnx.Rngs,
+    ) -> None:
+        if layers < 2 or width % (2 * heads):
+            raise Refusal("a Conformer needs config.model.layers of 2 or more, and a width that 2 x heads divides.")
+
+        def block() -> Block:
+            return Block(width, heads, hidden, kernel_size, attention, dropout, rngs=rngs)
+
+        self.subsampling = subsampling
+        self.subsampler = Subsampler(bins, conv_channels, subsampling.bit_length() - 1, width, rngs=rngs)
+        self.first, self.second = Repeated(block, layers // 2), Repeated(block, layers - layers // 2)
+        self.output = Dense(width, symbols, rngs=rngs)
+
+    def lower(self, features: jax.Array, frames: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+        mask = within(frames, features.shape[1]) & mode.real_rows(len(features))[:, None]
+        x, mask = mode.run(self.subsampler, features, mask)
+        return self.first(x, mode.branch(0), mask), mask
+
+    def upper(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
+        return self.second(x, mode.branch(1), mask)

@@ -1,0 +1,44 @@
+"""What every acoustic model has in common."""
+
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+
+from common.layers import Dense
+from common.mode import Mode
+
+Frames = TypeVar("Frames", bound=Any)
+
+
+class Encoder(nnx.Module):
+    """Two halves and a readout, so that a loss can look between them. Hidden frames are (rows, frames, width)."""
+
+    subsampling: int  # It emits one frame for each so many that it is given, rounding up,
+    margin: int = 0  # after it has left out this many.
+    output: Dense  # The last layer.
+
+    def __call__(self, features: jax.Array, frames: jax.Array, mode: Mode) -> jax.Array:
+        """(rows, frames, bins) with each row's true length -> (rows, frames / subsampling, symbols) logits."""
+        x, mask = self.lower(features, frames, mode)
+        return self.readout(self.upper(x, mask, mode), mask, mode)
+
+    def lower(self, features: jax.Array, frames: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+        """The hidden frames halfway up, and their mask, which is False for padding."""
+        raise NotImplementedError
+
+    def upper(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
+        raise NotImplementedError
+
+    def readout(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
+        """Logits, from either half."""
+        return self.output(x)
+
+
+def output_frames(frames: Frames, subsampling: int) -> Frames:
+    return -(-frames // subsampling)
+
+
+def emitted(model: Any, frames: Frames) -> Frames:
+    """The frames of logits that `model` gives for so many of features."""
+    return output_frames(frames - getattr(model, "margin", 0), model.subsampling)

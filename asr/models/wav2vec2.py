@@ -1,0 +1,166 @@
+"""wav2vec 2.0 (Baevski et al., 2020): strided convolutions over the samples, then a transformer."""
+
+import itertools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.fft
+from flax import nnx
+
+from asr.loss import within
+from asr.models.encoder import Encoder, emitted
+from common.errors import Refusal
+from common.layers import Dense, LayerNorm, dropout, gelu, random_kernel
+from common.mode import Mode
+from common.ops import conv
+from common.transformer import TransformerLayer
+
+_PIECE = 32  # Frames that a CPU extracts at a time, so that the first layers stay in its cache.
+
+
+class Strided(nnx.Module):
+    """A convolution with no padding, as a product with each window of x."""
+
+    def __init__(
+        self, inputs: int, outputs: int, size: int, stride: int, *, bias: bool, norm: bool, rngs: nnx.Rngs
+    ) -> None:
+        self.size, self.stride = size, stride
+        self.conv, self.norm = Dense(size * inputs, outputs, bias=bias, rngs=rngs), LayerNorm(outputs) if norm else None
+
+    def windows(self, x: jax.Array) -> jax.Array:
+        end = x.shape[1] - self.size + 1
+        return jnp.concatenate([x[:, tap : tap + end : self.stride] for tap in range(self.size)], -1)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = self.conv(self.windows(x))
+        return gelu(x if self.norm is None else self.norm(x))
+
+
+class Extractor(nnx.Module):
+    """With `grouped`, only the first layer has a norm: of each channel, over the whole clip."""
+
+    def __init__(self, shapes: Sequence[tuple[int, int, int]], bias: bool, grouped: bool, *, rngs: nnx.Rngs) -> None:
+        """`shapes` has each layer's (channels, size, stride)."""
+        self.layers, self.grouped = nnx.List[Strided](), grouped
+        self.hop, self.reach = 1, 1  # In samples: from one frame to the next, and of what a frame hears.
+        for (inputs, *_), (outputs, size, stride) in itertools.pairwise([(1, 0, 0), *shapes]):
+            norm = not (grouped and len(self.layers))
+            self.layers.append(Strided(inputs, outputs, size, stride, bias=bias, norm=norm, rngs=rngs))
+            self.hop, self.reach = self.hop * stride, self.reach + (size - 1) * self.hop
+
+    def __call__(self, samples: jax.Array, lengths: jax.Array, mode: Mode) -> jax.Array:
+        """(rows, samples, 1) -> (rows, frames, channels)."""
+        samples = jnp.where(within(lengths, samples.shape[1])[..., None], samples, 0)
+        moments = self._moments(samples, lengths) if self.grouped else ()
+
+        def extract(x: jax.Array, *moments: jax.Array) -> jax.Array:
+            x = (self._first_grouped(x, *moments) if moments else self.layers[0](x)).astype(mode.dtype)
+            for layer in self.layers[1:]:
+                x = layer(x)
+            return x
+
+        def in_pieces() -> jax.Array:
+            frames, step = (samples.shape[1] - self.reach) // self.hop + 1, _PIECE * self.hop
+            pieces, span = -(-frames // _PIECE), step + self.reach - self.hop
+            padded = jnp.pad(samples, [(0, 0), (0, span), (0, 0)])
+
+            def one(place: jax.Array) -> jax.Array:
+                row, start = place // pieces, place % pieces * step
+                inputs = jax.lax.dynamic_slice(padded, (row, start, 0), (1, span, 1)), *(m[row][None] for m in moments)
+                blank = jnp.zeros((1, _PIECE, self.layers[-1].conv.kernel.shape[1]), mode.dtype)
+                return jax.lax.cond(start < lengths[row], jax.checkpoint(extract), lambda *_: blank, *inputs)
+
+            x = jax.lax.map(one, jnp.arange(len(samples) * pieces))
+            return x.reshape(len(samples), pieces * _PIECE, -1)[:, :frames]
+
+        return jax.lax.platform_dependent(cpu=in_pieces, default=lambda: extract(samples, *moments))
+
+    def _moments(self, samples: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The mean of a clip's own windows, and each channel's variance, which follows from their covariance.
+
+        Padding is in neither, so a clip doesn't depend on what it is batched with.
+        """
+        first = self.layers[0]
+        windows = first.windows(samples)
+        real = within((lengths - first.size) // first.stride + 1, windows.shape[1])[..., None]
+        count = jnp.maximum(real.sum(1, keepdims=True), 1)
+        mean = (windows * real).sum(1, keepdims=True) / count
+        # Neighbouring samples are so alike that their covariance would round away the weak frequencies.
+        cosines = scipy.fft.dct(np.eye(first.size, dtype=np.float32), norm="ortho")
+        with jax.default_matmul_precision("highest"):
+            centred, kernel = (windows - mean) * real @ cosines, cosines.T @ first.conv.kernel[...]
+            variance = ((centred.mT @ centred / count) @ kernel * kernel).sum(1, keepdims=True)
+        return mean, jnp.maximum(variance, 0)
+
+    def _first_grouped(self, samples: jax.Array, mean: jax.Array, variance: jax.Array) -> jax.Array:
+        first = self.layers[0]
+        assert first.norm is not None
+        kernel = first.conv.kernel[...] * first.norm.scale[...] * jax.lax.rsqrt(variance + first.norm.epsilon)
+        return gelu(jnp.matmul(first.windows(samples) - mean, kernel, precision="highest") + first.norm.bias[...])
+
+
+class Positions(nnx.Module):
+    """A wide convolution, which tells each frame of its neighbours' order."""
+
+    def __init__(self, width: int, size: int, groups: int, *, rngs: nnx.Rngs) -> None:
+        self.kernel = random_kernel(rngs, (size, width // groups, width), groups / (size * width))
+        self.bias = nnx.Param(jnp.zeros(width))
+
+    def __call__(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
+        x = jnp.where(mask[..., None], x, 0)
+        return x + gelu(conv.grouped_1d(x, self.kernel[...].astype(x.dtype)) + self.bias[...].astype(x.dtype))
+
+
+class Wav2Vec2(Encoder):
+    """Its layers are a list and not a scan, so that any can be frozen, and then cost no backward pass."""
+
+    def __init__(
+        self,
+        *,
+        bins: int,
+        symbols: int,
+        convolutions: Sequence[tuple[int, int, int]],
+        conv_bias: bool,
+        conv_norm: str,
+        position_size: int,
+        position_groups: int,
+        layers: int,
+        width: int,
+        heads: int,
+        hidden: int,
+        norm_first: bool,
+        epsilon: float,
+        dropout: float,
+        rngs: nnx.Rngs,
+    ) -> None:
+        if bins != 1:
+            raise Refusal("wav2vec 2.0 takes the samples themselves. Add --config.features.kind=waveform.")
+        self.extractor = Extractor(convolutions, conv_bias, conv_norm == "group", rngs=rngs)
+        self.subsampling, self.margin = self.extractor.hop, self.extractor.reach - 1
+        channels = convolutions[-1][0]
+        self.projection = nnx.Sequential(LayerNorm(channels, epsilon), Dense(channels, width, rngs=rngs))
+        self.positions = Positions(width, position_size, position_groups, rngs=rngs)
+        self.norm, self.norm_first, self.dropout = LayerNorm(width, epsilon), norm_first, dropout
+        options = dict(norm_first=norm_first, epsilon=epsilon, dropout=dropout, rngs=rngs)
+        self.layers = nnx.List([TransformerLayer(width, heads, hidden, **options) for _ in range(layers)])  # type: ignore[arg-type]
+        self.output = Dense(width, symbols, rngs=rngs)
+
+    def lower(self, features: jax.Array, frames: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+        x = self.projection(mode.run(self.extractor, features, frames))
+        mask = within(emitted(self, frames), x.shape[1]) & mode.real_rows(len(x))[:, None]
+        x = mode.run(self.positions, x, mask)
+        x = dropout(x if self.norm_first else self.norm(x), self.dropout, mode, "inputs")
+        return self._attend(range(len(self.layers) // 2), x, mask, mode), mask
+
+    def upper(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
+        return self._attend(range(len(self.layers) // 2, len(self.layers)), x, mask, mode)
+
+    def readout(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
+        return self.output(self.norm(x) if self.norm_first else x)
+
+    def _attend(self, layers: range, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
+        for number in layers:
+            x = mode.branch(number).run(self.layers[number], x, mask)
+        return x

@@ -1,0 +1,84 @@
+"""Searches a language model's weights on a dev set, and stores the best decoder with the model.
+
+python -m asr.tune --model=runs/ds2 --manifest=dev.jsonl --lm=lm.arpa.gz
+
+`evaluate` and `transcribe` then use it. The emissions are cached, so a second search only decodes.
+"""
+
+import dataclasses
+import sys
+
+from absl import flags
+
+from asr import settings
+from asr.decoding import options
+from common import command
+from common.config import parse_as
+from common.console import log
+from common.errors import Refusal
+from common.settings import define_model_flags, start_hardware
+
+FLAGS = command.new_flags()
+define_model_flags(FLAGS)
+settings.define_manifest_flags(FLAGS, "The dev set, file or folder. Never tune on a test set.")
+flags.DEFINE_string(
+    "output_dir", "", "Store the decoder here, for --decoder, and not with the model.", flag_values=FLAGS
+)
+options.define_flags(FLAGS)
+for _name, _values in options.GRID.items():
+    flags.DEFINE_string(
+        f"{_name}_grid", ",".join(map(str, _values)), f"The values of --{_name} to try.", flag_values=FLAGS
+    )
+
+
+def main(_: list[str]) -> command.Outcome:
+    manifest, changes = settings.one_manifest(FLAGS), options.given(FLAGS)
+    from asr import tuning
+    from asr.data import load_references
+    from asr.decoding import Greedy, stored
+    from asr.decoding.beam import BeamDecoder
+    from asr.pretrained import model_folder
+    from asr.recognizer import Recognizer
+    from common import storage
+
+    grid = {name: parse_as(FLAGS[f"{name}_grid"].value, (0.0,), f"--{name}_grid") for name in options.WEIGHTS}
+    recognizer = Recognizer(FLAGS.model, start_hardware(FLAGS), FLAGS.decoder, **changes)
+    if not (isinstance(decoder := recognizer.decoder, BeamDecoder) and decoder.options.lm):
+        raise Refusal("there is no language model to tune. Name one with --lm, or build one with `python -m asr.lm`.")
+    for name, values in grid.items():  # A weight that is given stays as it is.
+        grid[name] = values if values and name not in changes else (getattr(decoder.options, name),)
+        for value in grid[name]:
+            decoder.weighted(**{name: value})  # It refuses a bad one.
+    home = model_folder(FLAGS.model)
+    folder = storage.open_path(FLAGS.output_dir) if FLAGS.output_dir else home and home / stored.FOLDER
+    if folder:
+        stored.claim(folder)
+
+    recognizer.config.data.update(root=FLAGS.data_root, allow_commands=FLAGS.allow_commands)
+    utterances, findings = load_references(manifest, recognizer.config)
+    findings.raise_refusal()
+    for problem in findings.problems:
+        log.warning(f"{problem} Its words count as errors.")
+    heard = tuning.listen(recognizer, utterances)
+    greedy = tuning.rates(Greedy(recognizer.vocabulary, recognizer.normalize), heard)
+    decoder, trials = tuning.tune(decoder, heard, grid)
+    best = trials[0]
+    lines = ["lm_weight  word_bonus  unknown_penalty      WER      CER"]
+    lines += ["{:9g} {:11g} {:16g} {:8.2%} {:8.2%}".format(*trial.values()) for trial in trials[:10]]
+    lines.append(f"Best of {len(trials)}: WER {best['wer']:.2%}, against {greedy['wer']:.2%} greedily.")
+    if best["wer"] > greedy["wer"]:
+        log.warning("the language model only does harm on this set. Use --decoder=greedy, or one of text more like it.")
+    if folder:
+        stored.write_search(folder, decoder.options, {"tuned_on": manifest, "wer": best["wer"], "cer": best["cer"]})
+        lines.append(
+            f"Stored in {folder}. "
+            + (f"Use it with --decoder={folder}" if FLAGS.output_dir else "It is now the model's decoder.")
+        )
+    else:
+        lines.append("A model on the hub has no folder to store it in. Run this again with --output_dir.")
+    data = {**dataclasses.asdict(decoder.options), **best, "greedy": greedy, "trials": trials}
+    return command.Outcome(data | {"stored": folder and str(folder)}, "\n".join(lines))
+
+
+if __name__ == "__main__":
+    sys.exit(command.run(main, FLAGS, __doc__))
