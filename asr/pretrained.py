@@ -1,9 +1,7 @@
 """Opens a trained speech model of any kind, and starts a run from one."""
 
-import contextlib
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -13,11 +11,12 @@ from asr.models.cells import CELLS
 from asr.settings import RECIPES
 from asr.text import Normalizer
 from asr.vocabulary import Vocabulary
-from common import cluster, storage, stored
-from common.config import fields, from_json
+from common import storage, stored
+from common.config import fields
 from common.console import count, log
 from common.errors import Refusal
 from common.network import Weights, replace_weights
+from common.origin import find_origin, follow
 from common.settings import Given
 from common.stored import StoredModel
 
@@ -42,18 +41,7 @@ def model_folder(spec: str) -> storage.AnyPath | None:
 
 def origin(config: ConfigDict) -> StoredModel | None:
     """What a run starts from, less its arrays: its own workdir if it resumes, and else the pretrained model."""
-
-    def describe() -> Any:
-        model = None
-        with contextlib.suppress(Refusal):  # The workdir will say what is wrong with it.
-            model = stored.describe_model(config.workdir, "asr") if stored.has_checkpoint(config.workdir) else None
-        source = config.init_from_pretrained_model
-        if source and not (model and model.config.init_from_pretrained_model == source):
-            model = open_model(source, config, weights=False)
-        return model and [model.name, model.config.to_dict(), model.assets]
-
-    found = cluster.from_leader(describe)
-    return found and StoredModel(found[0], from_json(found[1]), found[2], {})
+    return find_origin(config, lambda source: open_model(source, config, weights=False))
 
 
 def inherit(config: ConfigDict, given: Mapping[str, Given]) -> None:
@@ -68,10 +56,10 @@ def inherit(config: ConfigDict, given: Mapping[str, Given]) -> None:
         theirs = dict(fields(source.config))
         architecture = _architecture(source, config, given)
         spelling = [name for name in theirs if name.startswith(("text.", "tokens.")) and not config.data.vocab_path]
-        _follow(config, source.name, {name: theirs[name] for name in architecture + spelling}, given)
+        follow(config, source.name, {name: theirs[name] for name in architecture + spelling}, given)
     if path := config.data.vocab_path:
         normalizer = Normalizer(**config.text).sparing(Vocabulary.from_file(path, **config.tokens).symbols)
-        _follow(config, path, dict(fields(dataclasses.asdict(normalizer), "text.")), given)
+        follow(config, path, dict(fields(dataclasses.asdict(normalizer), "text.")), given)
 
 
 def _change_family(config: ConfigDict, source: StoredModel, given: Mapping[str, Given]) -> None:
@@ -93,13 +81,6 @@ def _architecture(source: StoredModel, config: ConfigDict, given: Mapping[str, G
         headline = f"{source.name} is not the model that the flags describe."
         raise Refusal("\n".join([headline, *lines, "  Leave those flags out: the model's own values are used."]))
     return names
-
-
-def _follow(config: ConfigDict, source: str, values: Mapping[str, Any], given: Mapping[str, Given]) -> None:
-    ours = dict(fields(config))
-    if changes := {name: value for name, value in values.items() if name not in given and ours[name] != value}:
-        config.update_from_flattened_dict(changes)
-        log.info(f"Following {source}: {', '.join(f'{name}={value}' for name, value in changes.items())}")
 
 
 def transfer(source: StoredModel, weights: Weights, vocabulary: Vocabulary) -> Weights:

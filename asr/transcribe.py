@@ -14,7 +14,7 @@ from asr.decoding import options
 from asr.transcripts import Transcript
 from common import command, settings
 from common.errors import Refusal
-from common.files import claim_outputs, expand_folders, writing_in
+from common.files import claim_outputs, expand_folders, walk, writing_in
 
 FLAGS = command.new_flags()
 settings.define_model_flags(FLAGS)
@@ -34,11 +34,10 @@ def main(arguments: list[str]) -> command.Outcome:
     import numpy as np
 
     from asr.audio import Clip
-    from asr.corpus import folders
     from asr.corpus.utterance import is_audio_name
     from asr.recognizer import Recognizer
 
-    files = expand_folders(arguments, lambda folder: filter(is_audio_name, folders.walk(folder)), "audio files")
+    files = expand_folders(arguments, lambda folder: filter(is_audio_name, walk(folder)), "audio files")
     changes = options.given(FLAGS) | (
         {"beam": max(FLAGS.nbest, FLAGS.beam or options.Search.beam)} if FLAGS.nbest > 1 else {}
     )

@@ -33,7 +33,11 @@ def peer() -> dict[str, Any]:
     from asr.corpus import read_corpus
 
     model = transformers.Wav2Vec2ForCTC.from_pretrained(FLAGS.model)
-    processor, utterances, heard = transformers.Wav2Vec2Processor.from_pretrained(FLAGS.model), read_corpus(FLAGS.manifest), []
+    processor, utterances, heard = (
+        transformers.Wav2Vec2Processor.from_pretrained(FLAGS.model),
+        read_corpus(FLAGS.manifest),
+        [],
+    )
     with torch.inference_mode():
         for utterance in utterances:
             inputs = processor.feature_extractor(utterance.read(16000), sampling_rate=16000, return_tensors="pt")
@@ -52,7 +56,10 @@ def timed(*module: str) -> dict[str, float]:
 def main(_: list[str]) -> command.Outcome:
     if FLAGS.peer_only:
         return command.Outcome(peer(), "")
-    sides = {"keel": timed("asr.evaluate", "--platform=cpu"), "transformers": timed("benchmarks.wav2vec2", "--peer_only")}
+    sides = {
+        "keel": timed("asr.evaluate", "--platform=cpu"),
+        "transformers": timed("benchmarks.wav2vec2", "--peer_only"),
+    }
     lines = [f"{side}: WER {one['wer']:.3%} in {one['seconds']:.0f} s" for side, one in sides.items()]
     return command.Outcome(sides, "\n".join(lines))
 

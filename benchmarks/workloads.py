@@ -70,11 +70,12 @@ def random_job(config: ConfigDict, batch: int, size: int) -> tuple[Callable, Cal
         return lambda rngs: build_model(**config.model, bins=bins, symbols=SYMBOLS, rngs=rngs), loss, rows
 
     from segmentation.models import SegmentationModel
-    from segmentation.task import scene_loss
+    from segmentation.objective import make_objective, scene_loss
 
     images = rng.integers(0, 256, (batch, size, size, 3), np.uint8)
     rows = {"image": images, "mask": rng.integers(0, CLASSES, images.shape[:3], np.int32)}
-    return lambda rngs: SegmentationModel(**config.model, classes=CLASSES, rngs=rngs), scene_loss, rows
+    loss = functools.partial(scene_loss, objective=make_objective(config.loss, np.ones(CLASSES)))
+    return lambda rngs: SegmentationModel(**config.model, classes=CLASSES, rngs=rngs), loss, rows
 
 
 def as_batch(rows: dict[str, np.ndarray], devices: int = 1, micro_batches: int = 1) -> Any:

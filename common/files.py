@@ -6,7 +6,6 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from common.errors import Refusal
 
@@ -24,12 +23,30 @@ def cache_dir(name: str) -> Path:
     return folder
 
 
-def expand_folders(arguments: Sequence[str], walk: Callable[[Path], Iterable[Any]], kind: str) -> list[str]:
-    """The arguments, with the files that `walk` finds in the place of each folder."""
+def walk(folder: Path) -> list[str]:
+    """Every visible file under `folder`, in a fixed order, through links but each folder once."""
+
+    def refuse(error: OSError) -> None:
+        raise Refusal(f"can't read the folder {error.filename}: {error.strerror}.")
+
+    files: list[str] = []
+    visited = set()
+    for parent, folders, names in os.walk(folder.absolute(), onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        files += [f"{parent}/{name}" for name in sorted(names) if not name.startswith(".")]
+    return files
+
+
+def expand_folders(arguments: Sequence[str], find: Callable[[Path], Iterable[str]], kind: str) -> list[str]:
+    """The arguments, with the files that `find` gives in the place of each folder."""
     files = []
     for argument in arguments:
         folder = Path(argument).expanduser()
-        found = sorted(map(str, walk(folder))) if argument and folder.is_dir() else [argument]
+        found = list(find(folder)) if argument and folder.is_dir() else [argument]
         if not found:
             raise Refusal(f"{argument} holds no {kind}. Name a folder that does, or the files themselves.")
         files += found

@@ -12,7 +12,7 @@ from common import averaging, cluster, sharding
 from common.checkpoint import LIVE, Checkpoint, Checkpoints, named_leaves
 from common.errors import Refusal
 from common.network import replace_weights
-from common.step import State
+from common.step import AVERAGE, State
 from common.workdir import Workdir
 from common.writers import Writers
 
@@ -23,15 +23,15 @@ def restore(workdir: Workdir, like: State) -> tuple[State, dict[str, Any]]:
     step, items, notes = checkpoints.first_whole(checkpoints.steps()[::-1], ["weights", "optimizer", LIVE])
     source = str(checkpoints.folder / str(step))
     weights = replace_weights(like.weights, items["weights"] | items.get(LIVE, {}), source)
-    average = like.average and {name: items["weights"][name] for name in like.average}
     names = [name for name, _ in named_leaves(like.optimizer)]
+    items["optimizer"] |= {f"{AVERAGE}.{name}": items["weights"][name] for name in like.optimizer.get(AVERAGE, ())}
     if items["optimizer"].keys() != set(names):
         raise Refusal(
             f"{source} was trained with another optimiser, or other layers frozen. Use its config.optimizer.name and "
             f"--freeze, or start another --workdir with --init_from_pretrained_model={workdir.path}:last."
         )
     optimizer = jax.tree.unflatten(jax.tree.structure(like.optimizer), [items["optimizer"][name] for name in names])
-    return State(np.int32(step), weights, optimizer, average), notes
+    return State(np.int32(step), weights, optimizer), notes
 
 
 class Journal:
@@ -86,8 +86,9 @@ class Journal:
         self._writers.flush()  # The lines up to a checkpoint are never written again.
         self._checkpoints.wait()  # So that the host holds one copy of the state, not two.
         state = sharding.to_host(state)
-        items = {"weights": state.averaged.named(), "optimizer": dict(named_leaves(state.optimizer))}
-        if state.average:
+        moments = {stage: value for stage, value in state.optimizer.items() if stage != AVERAGE}
+        items = {"weights": state.averaged.named(), "optimizer": dict(named_leaves(moments))}
+        if AVERAGE in state.optimizer:
             items[LIVE] = averaging.moving_part(state.weights)
         keep = self._config.keep_checkpoints, self._config.average.best
         self._checkpoints.save(Checkpoint(int(state.step), items, notes), *keep)

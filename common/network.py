@@ -31,18 +31,26 @@ class Weights(NamedTuple):
 
 
 class Network(Generic[Model]):
-    def __init__(self, build: Callable[[nnx.Rngs], Model], freeze: Sequence[str] = ()) -> None:
-        """`freeze` names layers, as "backbone.stem" or "rnns.*.norm", that training is to leave as they are."""
-        self._build, self._freeze = build, [str(layer) for layer in freeze]
+    def __init__(
+        self, build: Callable[[nnx.Rngs], Model], freeze: Sequence[str] = (), freeze_statistics: Sequence[str] = ()
+    ) -> None:
+        """`freeze` names layers, as "backbone.stem" or "rnns.*.norm", that training is to leave as they are.
+
+        In those of `freeze_statistics`, it leaves only BatchNorm's statistics.
+        """
+        self._build, self._freeze = build, freeze
         model = nnx.eval_shape(lambda: build(nnx.Rngs(0)))
         for path, layer in nnx.iter_modules(model):
             if isinstance(layer, BatchNorm):
-                layer.frozen = self._is_frozen(_name(path))
+                layer.frozen = within(_name(path), [*freeze, *freeze_statistics])
         self._graph, state = nnx.split(model)
         self._structure: Any = jax.tree.structure(state)
         self._names = list(_named(state))
         self.shapes = self.weights_of(model)
-        self._check_freeze()
+        self.require_layers(freeze, "--freeze")
+        self.require_layers(freeze_statistics, "config.freeze_statistics")
+        if not self.shapes.params:
+            raise Refusal("--freeze leaves nothing to train. Name fewer layers.")
 
     @property
     def size(self) -> int:
@@ -63,20 +71,15 @@ class Network(Generic[Model]):
         return nnx.merge(self._graph, self._structure.unflatten(named[name] for name in self._names))
 
     def weights_of(self, model: nnx.Module) -> Weights:
-        learned = nnx.All(nnx.Param, lambda path, _: not self._is_frozen(_name(path)))
+        learned = nnx.All(nnx.Param, lambda path, _: not within(_name(path), self._freeze))
         return Weights(*map(_named, nnx.state(model, learned, ...)))
 
-    def _is_frozen(self, name: str) -> bool:
-        return any(_within(name, layer) for layer in self._freeze)
-
-    def _check_freeze(self) -> None:
-        for layer in self._freeze:
-            if not any(_within(name, layer) for name in self._names):
+    def require_layers(self, layers: Sequence[str], flag: str) -> None:
+        for layer in map(str, layers):
+            if not any(within(name, [layer]) for name in self._names):
                 depth = layer.count(".") + 1
                 known = dict.fromkeys(".".join(name.split(".")[:depth]) for name in self._names)
-                raise Refusal(f"--freeze names {layer!r}, which is no layer of this model. {suggest(layer, known)}")
-        if not self.shapes.params:
-            raise Refusal("--freeze leaves nothing to train. Name fewer layers.")
+                raise Refusal(f"{flag} names {layer!r}, which is no layer of this model. {suggest(layer, known)}")
 
 
 def replace_weights(
@@ -98,13 +101,14 @@ def replace_weights(
     return weights.replacing({name: np.asarray(new[name], array.dtype) for name, array in wanted.items()})
 
 
+def within(name: str, layers: Sequence[str]) -> bool:
+    """Whether the weight or layer `name` is part of any of `layers`, which may have wildcards."""
+    return any(fnmatchcase(f"{name}.", f"{layer}.*") for layer in layers)
+
+
 def _named(state: Any) -> Arrays:
     return {_name(path): variable.get_value() for path, variable in nnx.to_flat_state(state)}
 
 
 def _name(path: Sequence[Any]) -> str:
     return ".".join(map(str, path))
-
-
-def _within(name: str, layer: str) -> bool:
-    return fnmatchcase(f"{name}.", f"{layer}.*")

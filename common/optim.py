@@ -10,7 +10,7 @@ import optax
 from ml_collections import ConfigDict
 
 from common.errors import choose
-from common.network import Arrays
+from common.network import Arrays, within
 
 
 class Optimizer(NamedTuple):
@@ -18,7 +18,6 @@ class Optimizer(NamedTuple):
 
     direction: optax.GradientTransformation
     rate: optax.Schedule
-    ema: float = 0.0  # The decay of the weights' moving average. 0 keeps none.
 
 
 def run_length(config: ConfigDict, steps_per_epoch: int) -> int:
@@ -30,7 +29,7 @@ def make_optimizer(config: ConfigDict, total_steps: int, epoch_steps: int = 1, r
     schedule = config.schedule.to_dict()
     schedule["period"] = schedule["period"] / rows or epoch_steps
     rate = _schedule(config.learning_rate, total_steps, **schedule)
-    return Optimizer(_direction(**config.optimizer), rate, config.average.ema)
+    return Optimizer(_direction(**config.optimizer, slow=_slowing(**config.slow)), rate)
 
 
 def global_norm(arrays: Arrays) -> jax.Array:
@@ -46,6 +45,7 @@ def _direction(
     no_decay: Sequence[str],
     clip_norm: float,
     clip_value: float,
+    slow: optax.GradientTransformation,
 ) -> optax.GradientTransformation:
     def decayed(params: Arrays) -> dict[str, bool]:
         return {name: not any(fnmatchcase(name, pattern) for pattern in no_decay) for name in params}
@@ -57,7 +57,17 @@ def _direction(
         "sgd": dict(decay=decay, moments=optax.trace(momentum)),
     }
     return optax.named_chain(
-        ("clip", optax.chain(optax.identity(), *clips)), *choose(stages, name, "optimizer.name").items()
+        ("clip", optax.chain(optax.identity(), *clips)), *choose(stages, name, "optimizer.name").items(), ("slow", slow)
+    )
+
+
+def _slowing(layers: Sequence[str], rate: float) -> optax.GradientTransformation:
+    return (
+        optax.stateless(
+            lambda steps, _: {name: step * rate if within(name, layers) else step for name, step in steps.items()}
+        )
+        if rate != 1
+        else optax.identity()
     )
 
 

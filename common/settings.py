@@ -72,7 +72,9 @@ _TRAINING: Flags = {
 }
 
 _RULES: dict[str, Rule] = {
-    **dict.fromkeys(["batch_size", "micro_batches", "learning_rate", "keep_checkpoints", "average.best"], POSITIVE),
+    **dict.fromkeys(
+        ["batch_size", "micro_batches", "learning_rate", "keep_checkpoints", "average.best", "slow.rate"], POSITIVE
+    ),
     **dict.fromkeys(["total_step", "num_epoch", "min_step", "max_minutes"], NOT_NEGATIVE),
     **dict.fromkeys(["log_every", "eval_every", "checkpoint_every", "checkpoint_minutes"], NOT_NEGATIVE),
     **dict.fromkeys(["eval_epochs", "checkpoint_epochs", "schedule.power", "schedule.period"], NOT_NEGATIVE),

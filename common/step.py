@@ -15,19 +15,20 @@ from common.optim import Optimizer, global_norm
 from common.sharding import AXIS
 from common.task import Losses, Rows
 
+AVERAGE = "average"
+
 LossFunction = Callable[[Any, Rows, Mode], Losses]
 
 
 class State(NamedTuple):
     step: Any  # Batches consumed so far.
     weights: Weights
-    optimizer: Any
-    average: Arrays | None = None  # The moving average of the weights, if the run keeps one.
+    optimizer: Any  # By stage. If the run keeps a moving average of the weights, that is here too, as AVERAGE.
 
     @property
     def averaged(self) -> Weights:
         """The weights to evaluate and to use."""
-        return self.weights.replacing(self.average or {})
+        return self.weights.replacing(self.optimizer.get(AVERAGE, {}) if isinstance(self.optimizer, dict) else {})
 
 
 class Report(NamedTuple):
@@ -41,9 +42,9 @@ class Report(NamedTuple):
     applied: jax.Array  # False if anything was not finite, and so nothing but the step changed.
 
 
-def initial_state(weights: Weights, optimizer: Optimizer) -> State:
-    average = averaging.moving_part(weights) if optimizer.ema else None
-    return State(jnp.int32(0), weights, optimizer.direction.init(weights.params), average)
+def initial_state(weights: Weights, optimizer: Optimizer, ema: float = 0.0) -> State:
+    moments: Any = optimizer.direction.init(weights.params)
+    return State(jnp.int32(0), weights, moments | {AVERAGE: averaging.moving_part(weights)} if ema else moments)
 
 
 def make_train_step(
@@ -53,6 +54,7 @@ def make_train_step(
     seed: int,
     dtype: jax.typing.DTypeLike,
     remat: bool = False,
+    ema: float = 0.0,
 ) -> Callable[[State, Batch], tuple[State, Report]]:
     """The step for `sharding.parallel_step`. It sees a batch's (micro-batches, rows) on one device."""
 
@@ -72,8 +74,9 @@ def make_train_step(
         grad_norm = global_norm(grads)
         finite = jnp.isfinite(value + grad_norm + global_norm(stats))
         weights = Weights(params, stats)
-        average = state.average and averaging.follow(state.average, weights, optimizer.ema, state.step)
-        kept = optax.tree.where(finite, (weights, moments, average), state[1:])
+        if ema:
+            moments |= {AVERAGE: averaging.follow(state.optimizer[AVERAGE], weights, ema, state.step)}
+        kept = optax.tree.where(finite, (weights, moments), (state.weights, state.optimizer))
         return State(state.step + 1, *kept), Report(value, terms, counts, grad_norm, rate, finite)
 
     return train_step

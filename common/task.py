@@ -50,7 +50,10 @@ class Losses(NamedTuple):
 
 
 class Scorer(Protocol):
-    """Evaluation: a stage on the devices, then one on the host that keeps exact totals."""
+    """Evaluation: a stage on the devices, then one on the host that keeps exact totals.
+
+    If it has a method `badness(sums)`, the examples for which that is highest are kept to be shown.
+    """
 
     goal: str  # The metric that picks the best checkpoint.
     higher_is_better: bool

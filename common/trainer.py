@@ -45,7 +45,8 @@ class Trainer:
         self.task, self.config, self.devices, self.workdir = task, config, hardware.devices, workdir
         self.total_steps = optim.run_length(config, len(task.batches))
         workdir.check_same_run(task.assets, self.total_steps)
-        self.network = Network(task.build_model, config.freeze)
+        self.network = Network(task.build_model, config.freeze, config.freeze_statistics)
+        self.network.require_layers(config.slow.layers if config.slow.rate != 1 else (), "config.slow.layers")
         rows = statistics.fmean(shape.rows for shape in task.sizing.shapes)
         self.optimizer = optim.make_optimizer(config, self.total_steps, len(task.batches), rows)
         self.evaluator = Evaluator(self.network, task.scorer, hardware)
@@ -54,10 +55,14 @@ class Trainer:
 
         @functools.cache
         def train_step(remat: bool) -> Any:
-            step = make_train_step(self.network, task.loss, self.optimizer, config.seed, hardware.dtype, remat)
+            step = make_train_step(
+                self.network, task.loss, self.optimizer, config.seed, hardware.dtype, remat, config.average.ema
+            )
             return sharding.parallel_step(step, self.devices)
 
-        shapes = jax.eval_shape(lambda weights: initial_state(weights, self.optimizer), self.network.shapes)
+        shapes = jax.eval_shape(
+            lambda weights: initial_state(weights, self.optimizer, self.config.average.ema), self.network.shapes
+        )
         planner = memory.Planner(task, config, hardware, shapes)
         self.state, self._notes = self._first_state(shapes)
         self.memory = planner.fit(
@@ -197,7 +202,9 @@ class Trainer:
                 weights = self.task.warm_start(weights, source)
             if idle := [n for n, array in drawn.stats.items() if n.endswith("kernel") and array is weights.stats[n]]:
                 log.warning(f"--freeze holds {idle[0]} at its random start, since no pretrained model supplies it.")
-            state = jax.device_get(jax.jit(lambda weights: initial_state(weights, self.optimizer))(weights))
+            state = jax.device_get(
+                jax.jit(lambda weights: initial_state(weights, self.optimizer, self.config.average.ema))(weights)
+            )
         notes = cluster.from_leader(lambda: notes)  # It also waits, however long the leader takes.
         return sharding.replicate(sharding.from_leader(state), self.devices), notes
 

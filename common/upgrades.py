@@ -5,7 +5,19 @@ from typing import Any
 
 # By task, each field that a stored config may lack, at the value that does what was done without it.
 _ADDED: dict[str, dict[str, Any]] = {
-    "": {"average": dict(ema=0.0, best=1)},
+    "": {"average": dict(ema=0.0, best=1), "freeze_statistics": [], "slow": dict(layers=[], rate=1.0)},
+    "segmentation": {
+        "slow": dict(layers=["backbone"]),
+        "augment": dict(crop_width=0, dominant=1.0, rare=0.0),
+        "loss": dict(class_weights=[], balance="", label_smoothing=0.0, ohem=0.0, ohem_keep=0.1, dice=0.0, lovasz=0.0),
+        "model": dict(
+            auxiliary=0.0,
+            detail=0,
+            zoom=1.0,
+            vit=dict(width=384, layers=12, heads=6, hidden=1536, patch=14, grid=37, epsilon=1e-6),
+        ),
+        "inference": dict(window=[], overlap=0.33, scales=[1.0], flip=False),
+    },
     "asr": {
         "loss": dict(inter_ctc=0.0, consistency=0.0),
         "tokens": dict(size=256),
@@ -25,7 +37,7 @@ _ADDED: dict[str, dict[str, Any]] = {
 
 def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
     """The contents of a config.json, with every field that it lacks."""
-    return _filled(_filled(stored, _ADDED[""]), _ADDED.get(str(stored.get("task")), {}))
+    return _filled(_filled(stored, _ADDED.get(str(stored.get("task")), {})), _ADDED[""])
 
 
 def _filled(stored: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:

@@ -30,7 +30,7 @@ CONFIG, MODEL, DATA_REPORT, EXAMPLES = "config.json", "model.json", "data_report
 _FREE_FIELDS = (
     *("workdir", "platform", "devices", "memory_limit", "loader.", "max_minutes", "max_skipped_steps"),
     *("log_every", "eval_", "checkpoint_", "keep_checkpoints", "data.root", "data.max_unusable"),
-    *("total_step", "num_epoch", "min_step", "profile", "kpis", "average.best", "decoder."),
+    *("total_step", "num_epoch", "min_step", "profile", "kpis", "average.best", "decoder.", "inference."),
 )
 
 

@@ -18,6 +18,7 @@ def get_config() -> ConfigDict:
     config.seed = 0
     config.init_from_pretrained_model = ""  # Where the first weights come from. Empty means at random.
     config.freeze = ()  # Layers that keep their weights and statistics, by the start of their names.
+    config.freeze_statistics = ()  # Layers whose BatchNorms keep their statistics, though their weights learn.
 
     config.batch_size = 16  # Examples in one update, over all devices.
     config.batch_per_device = False  # If set, batch_size is for each device instead.
@@ -32,6 +33,7 @@ def get_config() -> ConfigDict:
     config.min_step = 0
 
     config.learning_rate = 1e-3  # At the schedule's peak.
+    config.slow = dict(layers=(), rate=1.0)  # These layers learn at this share of the rate.
     config.schedule = dict(
         name="cosine",  # cosine, polynomial, staircase or constant.
         warmup=0.1,  # The share of the run over which the rate climbs to its peak.

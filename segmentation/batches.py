@@ -19,6 +19,7 @@ from segmentation.data import Reader
 from segmentation.datasets import Sample
 
 _USUAL_CROP, _SMALLEST_CROP = 256, 16
+_RARE = 2**32 - 3  # Keeps these draws apart from those of the rows and the epochs.
 _EVAL_PIXELS = 2**19  # On each device, unless one image is larger.
 
 
@@ -38,6 +39,17 @@ def padded_shape(height: int, width: int) -> tuple[int, int]:
     return padded_size(height), padded_size(width)
 
 
+class Sought(NamedTuple):
+    """An image that is in a batch for the sake of one class."""
+
+    sample: Sample
+    focus: int
+
+    @property
+    def file(self) -> str:
+        return self.sample.file
+
+
 class TrainingBatches:
     def __init__(
         self,
@@ -49,15 +61,18 @@ class TrainingBatches:
         augment: Mapping[str, Any],
         seed: int,
         least_group: int = 2,
+        class_pixels: np.ndarray | None = None,
     ) -> None:
+        """`class_pixels` is (samples, classes), and is needed for `augment["rare"]`."""
         self._samples, self._batch_size, self._seed = samples, batch_size, seed
         height, width = np.median([(sample.height, sample.width) for sample in samples], axis=0)
-        side = augment["crop_size"]
-        self.crop = (side, side) if side else (min(int(height), _USUAL_CROP), min(int(width), _USUAL_CROP))
+        changes = {**augment, "ignore_index": padding.ignore_index}
+        side, across, self._rare = changes.pop("crop_size"), changes.pop("crop_width", 0), changes.pop("rare", 0)
+        self._pixels = class_pixels
+        self.crop = (side, across or side) if side else (min(int(height), _USUAL_CROP), min(int(width), _USUAL_CROP))
         self.largest = padding.row(self.crop)
         self.shapes = [Plan((), sampling.largest_batch(len(samples), batch_size), self.largest)]
         self._padding, self.global_batch = padding, sampling.describe_batch(len(samples), batch_size)
-        changes = {name: value for name, value in augment.items() if name != "crop_size"}
         self.load = functools.partial(_load_crop, read, self.crop, changes)
         self._epochs = sampling.Epochs(self._deal)
         self.most_micro_batches = max(len(samples) // len(self) // least_group, 1)
@@ -66,7 +81,14 @@ class TrainingBatches:
         return len(self._epochs)
 
     def plan(self, index: int) -> Plan:
-        return self.shapes[0]._replace(items=[self._samples[n] for n in self._epochs[index]])
+        items: list[Sample | Sought] = [self._samples[n] for n in self._epochs[index]]
+        if self._rare and self._pixels is not None:
+            rng, totals = np.random.default_rng([self._seed, _RARE, index]), self._pixels.sum(0)
+            rarity = np.divide(1, np.sqrt(totals), out=np.zeros(len(totals)), where=totals > 0)
+            for row in np.flatnonzero(rng.random(len(items)) < self._rare):
+                focus = _draw(rarity, rng)
+                items[row] = Sought(self._samples[_draw(np.sqrt(self._pixels[:, focus]), rng)], focus)
+        return self.shapes[0]._replace(items=items)
 
     def shrink(self, row: Row, scale: float) -> Row:
         side = int(math.sqrt(max(scale, 0) * row["mask"].size)) // _SMALLEST_CROP * _SMALLEST_CROP
@@ -109,6 +131,13 @@ class EvaluationBatches:
         return {"image": image, "mask": mask, "inside": np.broadcast_to(True, mask.shape)}
 
 
-def _load_crop(read: Reader, crop: tuple[int, int], changes: dict, sample: Sample, rng: np.random.Generator) -> Row:
-    image, mask = augment(*read(sample), crop, rng, **changes)
+def _draw(odds: np.ndarray, rng: np.random.Generator) -> int:
+    return int(rng.choice(len(odds), p=odds / odds.sum()))
+
+
+def _load_crop(
+    read: Reader, crop: tuple[int, int], changes: dict, item: Sample | Sought, rng: np.random.Generator
+) -> Row:
+    sample, focus = item if isinstance(item, Sought) else (item, None)
+    image, mask = augment(*read(sample), crop, rng, **changes, focus=focus)
     return {"image": image, "mask": mask}

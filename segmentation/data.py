@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from common.console import count
 from common.errors import BadFile, Refusal
 from common.findings import Findings
+from segmentation.balance import enet
 from segmentation.datasets import checks
 from segmentation.datasets.label_maps import adapt_labels, choose_labels
 from segmentation.datasets.layouts import Dataset, find_dataset
@@ -33,6 +34,12 @@ class SceneData:
     findings: Findings
     notes: list[str]  # For the start-up summary: what was found, held out or inferred.
     read: Reader  # `read_pair` with these labels.
+    pairs: Sequence[Pair] = ()  # Those of `train`.
+
+    def class_pixels(self) -> np.ndarray:
+        """(training images, classes). One whose file has broken since the run began has none."""
+        found = {pair.sample.mask: [pair] for pair in self.pairs}
+        return np.array([checks.class_pixels(found.get(sample.mask, ()), self.labels) for sample in self.train])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +93,7 @@ def load_data(config: ConfigDict, *, hold_out: bool = True) -> SceneData:
     findings.facts = _facts(train, dev, labels)
     dev = train if lacks_dev and not dev else dev
     read = functools.partial(read_pair, labels)
-    return SceneData(_samples(train), _samples(dev), labels, findings, notes, read)
+    return SceneData(_samples(train), _samples(dev), labels, findings, notes, read, train)
 
 
 def load_split(config: ConfigDict, split: str, labels: Labels, label_map: str = "auto") -> Split:
@@ -230,9 +237,6 @@ def _samples(pairs: list[Pair]) -> list[Sample]:
 def _facts(train: list[Pair], dev: list[Pair], labels: Labels) -> dict[str, Any]:
     pixels = checks.class_pixels(train, labels)
     shares = pixels / max(pixels.sum(), 1)
-    # ENet's weights, which stay bounded however rare a class is, scaled so that the mean pixel weighs 1.
-    weights = (pixels > 0) / np.log(1.02 + shares)
-    weights /= weights @ shares or 1
     sizes = collections.Counter(f"{pair.sample.width}x{pair.sample.height}" for pair in train + dev)
     area = sum(pair.sample.height * pair.sample.width for pair in train)
     return {
@@ -243,5 +247,5 @@ def _facts(train: list[Pair], dev: list[Pair], labels: Labels) -> dict[str, Any]
         "distinct_sizes": len(sizes),
         "ignored_share": (area - int(pixels.sum())) / max(area, 1),
         "class_shares": dict(zip(labels.names, shares.tolist(), strict=True)),
-        "suggested_weights": dict(zip(labels.names, weights.round(3).tolist(), strict=True)),
+        "suggested_weights": dict(zip(labels.names, enet(shares).round(3).tolist(), strict=True)),
     }

@@ -35,8 +35,11 @@ def upsampled_cross_entropy(
     return Term(_total(logits, labels, ignore_index, aligned), (labels != ignore_index).sum())
 
 
-def _image_total(logits: jax.Array, labels: jax.Array, ignore_index: int, aligned: bool) -> jax.Array:
-    """The labels are rearranged to match `upsample.phases`, which is cheaper than interleaving the logits."""
+def full_size(logits: jax.Array, labels: jax.Array, ignore_index: int, aligned: bool) -> tuple[jax.Array, jax.Array]:
+    """One image's log-probabilities and one-hot truth, each (phases, classes, pixels). An ignored pixel has no class.
+
+    The labels are rearranged to match `upsample.phases`, which is cheaper than interleaving the logits.
+    """
     height, width, classes = logits.shape
     down, across = scale = upsample.factors((height, width), labels.shape)
     margins = [(0, height * down - labels.shape[0]), (0, width * across - labels.shape[1])]
@@ -44,8 +47,12 @@ def _image_total(logits: jax.Array, labels: jax.Array, ignore_index: int, aligne
     labels = labels.transpose(1, 3, 0, 2).reshape(down * across, 1, -1)
     fine = upsample.phases(jnp.moveaxis(logits.astype(jnp.float32), -1, 0), scale, aligned)
     fine = fine.reshape(down * across, classes, -1)
-    chosen = (labels == jnp.arange(classes)[:, None]) & (labels != ignore_index)
-    return -jnp.where(chosen, jax.nn.log_softmax(fine, axis=1), 0).sum()
+    return jax.nn.log_softmax(fine, axis=1), (labels == jnp.arange(classes)[:, None]) & (labels != ignore_index)
+
+
+def _image_total(logits: jax.Array, labels: jax.Array, ignore_index: int, aligned: bool) -> jax.Array:
+    log_probs, truth = full_size(logits, labels, ignore_index, aligned)
+    return -jnp.where(truth, log_probs, 0).sum()
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))

@@ -1,6 +1,6 @@
 """Intersection over union, from an exact confusion matrix of the whole set."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,14 +12,17 @@ from segmentation.datasets import Sample
 from segmentation.labels import Labels
 from segmentation.loss import pixel_losses
 
+_CONFUSIONS = 5
 _COLLAPSED = 0.999  # The share of the labelled pixels that one class is predicted for.
 
 
 def confusion_matrix(truth: np.ndarray, predicted: np.ndarray, classes: int, ignore_index: int = 255) -> np.ndarray:
     """(true class, predicted class) int64 counts of the pixels that are not ignored."""
-    labelled = truth != ignore_index
-    pairs = truth[labelled].astype(np.int64) * classes + predicted[labelled]
-    return np.bincount(pairs, minlength=classes**2).reshape(classes, classes)
+    counts, parts = np.zeros(classes**2, np.int64), 1 + truth.size // 2**22
+    for true, guessed in zip(np.array_split(truth, parts), np.array_split(predicted, parts), strict=True):
+        labelled = true != ignore_index
+        counts += np.bincount(true[labelled].astype(np.int64) * classes + guessed[labelled], minlength=classes**2)
+    return counts.reshape(classes, classes)
 
 
 def class_iou(confusion: np.ndarray) -> list[float | None]:
@@ -34,9 +37,32 @@ def mean_of(scores: Iterable[float | None]) -> float:
     return sum(present) / max(len(present), 1)
 
 
+def breakdown(confusion: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
+    """Each class's `precision` and `recall`, and the commonest `confusions`, with their share of the true class."""
+    confusion = confusion + np.zeros((len(names),) * 2, np.int64)
+    hits, true = np.diag(confusion), confusion.sum(1)
+    wrong = confusion - np.diag(hits)
+    commonest = zip(*np.unravel_index(np.argsort(-wrong, None, kind="stable")[:_CONFUSIONS], wrong.shape), strict=True)
+    return {
+        **{
+            key: {name: int(hit) / int(n) if n else None for name, hit, n in zip(names, hits, totals, strict=True)}
+            for key, totals in (("precision", confusion.sum(0)), ("recall", true))
+        },
+        "confusions": [
+            {"true": names[i], "predicted": names[j], "pixels": int(wrong[i, j]), "share": float(wrong[i, j] / true[i])}
+            for i, j in commonest
+            if wrong[i, j]
+        ],
+    }
+
+
+def answerable(logits: Any, ignore_index: int) -> Any:
+    """An ignored class is no answer: it was never a target."""
+    return jnp.where(jnp.arange(logits.shape[-1]) == ignore_index, -jnp.inf, logits)
+
+
 def best_class(logits: Any, ignore_index: int) -> Any:
-    """The likeliest class. An ignored one is no answer: it was never a target."""
-    return jnp.where(jnp.arange(logits.shape[-1]) == ignore_index, -jnp.inf, logits).argmax(-1)
+    return answerable(logits, ignore_index).argmax(-1)
 
 
 class SceneScorer:
@@ -44,6 +70,7 @@ class SceneScorer:
 
     def __init__(self, labels: Labels) -> None:
         self._names, self._ignore_index = labels.names, labels.ignore_index
+        self.observe: Callable[[Sample, Sums], None] = lambda *_: None  # It is shown each image's sums.
 
     def infer(self, model: Any, rows: Rows, mode: Mode) -> Rows:
         logits = model(rows["image"], mode, rows["inside"])
@@ -56,7 +83,13 @@ class SceneScorer:
         if output is None:
             return {}, ""
         confusion = confusion_matrix(row["mask"], output["classes"], len(self._names), self._ignore_index)
-        return {"confusion": confusion, "loss": float(output["loss"]), "images": 1}, ""
+        self.observe(item, sums := {"confusion": confusion, "loss": float(output["loss"]), "images": 1})
+        return sums, ""
+
+    def badness(self, sums: Sums) -> float:
+        """The wrong share of an image's labelled pixels."""
+        pixels = int(sums["confusion"].sum())
+        return (pixels - int(np.trace(sums["confusion"]))) / max(pixels, 1)
 
     def metrics(self, totals: Sums) -> dict[str, Any]:
         confusion = totals["confusion"] + np.zeros((len(self._names),) * 2, np.int64)

@@ -1,6 +1,6 @@
-"""Segments images. It writes O/<stem>.png of class ids, and a picture in O/overlays/.
+"""Segments images, or folders of them. It writes O/<stem>.png of class ids, and a picture in O/overlays/.
 
-python -m segmentation.predict --model=runs/deeplab --output_dir=O one.jpg two.png
+python -m segmentation.predict --model=runs/deeplab --output_dir=O one.jpg two.png more/
 """
 
 import sys
@@ -9,35 +9,53 @@ from pathlib import Path
 from absl import flags
 
 from common import command, launch, settings
+from common.console import Progress
 from common.errors import BadFile, Refusal
+from common.files import expand_folders, walk
+from segmentation.settings import define_inference_flags, set_inference
 
 FLAGS = command.new_flags()
 settings.define_model_flags(FLAGS)
 flags.DEFINE_string("output_dir", None, "The folder for the predictions.", required=True, flag_values=FLAGS)
+flags.DEFINE_bool(
+    "confidence", False, "Also write O/confidence/<stem>.png, in which 255 is certain.", flag_values=FLAGS
+)
+define_inference_flags(FLAGS)
 
 
-def main(files: list[str]) -> command.Outcome:
-    if not files:
-        raise Refusal("name one or more images to segment.")
-    from segmentation.images import read_image
+def main(arguments: list[str]) -> command.Outcome:
+    if not arguments:
+        raise Refusal("name one or more images or folders to segment.")
+    from segmentation.images import SUFFIXES, read_image
     from segmentation.predictions import prepare_folder, write_prediction
     from segmentation.segmenter import Segmenter
 
-    segmenter, folder = (
-        Segmenter(FLAGS.model, settings.start_hardware(FLAGS)),
-        Path(FLAGS.output_dir).expanduser(),
-    )
-    prepare_folder(folder, files)
+    folder = Path(FLAGS.output_dir).expanduser()
+
+    def images_in(source: Path) -> list[str]:
+        """Less the results of an earlier run, if they lie inside it."""
+        own = folder.resolve() if source.resolve() in folder.resolve().parents else None
+        images = (file for file in walk(source) if file.lower().endswith(SUFFIXES))
+        return [file for file in images if own not in Path(file).resolve().parents]
+
+    files = expand_folders(arguments, images_in, "images")
+    segmenter = Segmenter(FLAGS.model, settings.start_hardware(FLAGS))
+    set_inference(segmenter.config, FLAGS)
+    prepare_folder(folder, files, confidence=FLAGS.confidence)
     results, lines, faults = [], [], []
-    for file in files:
-        try:
-            image = read_image(file)
-        except BadFile as fault:
-            results.append({"file": file, "error": fault.reason})
-            faults.append(fault)
-        else:
-            results.append(write_prediction(folder, file, image, segmenter.predict(image), segmenter.labels))
-            lines.append(f"{file}\t{results[-1]['mask']}")
+    with Progress("image", len(files)) as progress:
+        for file in files:
+            try:
+                image = read_image(file)
+            except BadFile as fault:
+                results.append({"file": file, "error": fault.reason})
+                faults.append(fault)
+            else:
+                classes, confidence = segmenter.predict_with_confidence(image)
+                sure = confidence if FLAGS.confidence else None
+                results.append(write_prediction(folder, file, image, classes, segmenter.labels, sure))
+                lines.append(f"{file}\t{results[-1]['mask']}")
+            progress.advance()
     return launch.each_file({"results": results, "classes": segmenter.labels.names}, lines, faults)
 
 

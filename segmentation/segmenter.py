@@ -1,24 +1,32 @@
 """A trained segmentation model, ready to predict or to be scored."""
 
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from common import sharding
 from common.console import Progress, log
 from common.devices import Hardware
-from common.evaluation import Evaluation, Evaluator
+from common.errors import BadFile
+from common.evaluation import Detailed, Evaluation, Evaluator
 from common.findings import Finding, Findings
 from common.mode import Mode
 from common.network import Network, Weights
 from common.stored import open_model
-from common.task import Row
+from common.task import Row, Sums
 from segmentation.batches import EvaluationBatches, Padding, padded_shape
 from segmentation.cityscapes import scorer_for
 from segmentation.data import Split, list_images, load_split
 from segmentation.datasets import Sample
 from segmentation.images import read_image
+from segmentation.inference import Inference
 from segmentation.labels import Labels
-from segmentation.metrics import best_class
+from segmentation.metrics import SceneScorer, answerable, best_class, breakdown
 from segmentation.models import SegmentationModel
 from segmentation.submission import Submission
 
@@ -31,25 +39,39 @@ class Segmenter:
         self.labels = labels = Labels.from_json(stored.assets["labels"])
         self._padding = Padding(stored.config.model.pixel_mean, labels.ignore_index)
         network = Network(lambda rngs: SegmentationModel(**stored.config.model, classes=len(labels.names), rngs=rngs))
-        self._network, self._weights = (
-            network,
-            sharding.replicate(stored.weights(network), sharding.local(hardware.devices)[:1]),
-        )
+        self.network = network
+        self.weights = sharding.replicate(stored.weights(network), sharding.local(hardware.devices)[:1])
 
-        @jax.jit
-        def classify(weights: Weights, image: jax.Array, inside: jax.Array) -> jax.Array:
-            logits = network.bind(weights)(image[None], Mode(dtype=hardware.dtype), inside[None])
-            return best_class(logits[0], labels.ignore_index)
+        @functools.partial(jax.jit, static_argnums=3)
+        def look(weights: Weights, image: jax.Array, inside: jax.Array, decide: bool) -> Any:
+            logits = network.bind(weights)(image[None], Mode(dtype=hardware.dtype), inside[None])[0]
+            probabilities = jax.nn.softmax(answerable(logits, labels.ignore_index))
+            if decide:  # On the device, which spares copying every class's probability.
+                return best_class(logits, labels.ignore_index), jnp.round(255 * probabilities.max(-1)).astype(jnp.uint8)
+            return probabilities
 
-        self._classify = classify
+        self._look = look
+
+    @property
+    def inference(self) -> Inference:
+        return Inference(**self.config.inference)
 
     def predict(self, image: np.ndarray) -> np.ndarray:
         """(height, width, 3) uint8 RGB -> (height, width) class ids, just as `evaluate` scores them."""
+        return self.predict_with_confidence(image)[0]
+
+    def predict_with_confidence(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The same, and the probability of each pixel's class as uint8, where 255 is 1."""
+        height, width, classes = *image.shape[:2], len(self.labels.names)
+        if self.inference.is_one_pass(height, width, classes):
+            return self._run(image, padded_shape(height, width), decide=True)
+        return self.inference.classify(self._run, image, classes)
+
+    def _run(self, image: np.ndarray, shape: tuple[int, int], decide: bool = False) -> Any:
         height, width = image.shape[:2]
-        padded = self._padding.image(padded_shape(height, width)).copy()
-        inside = np.zeros(padded.shape[:2], bool)
+        padded, inside = self._padding.image(shape).copy(), np.zeros(shape, bool)
         padded[:height, :width], inside[:height, :width] = image, True
-        return np.asarray(self._classify(self._weights, padded, inside))[:height, :width]
+        return jax.tree.map(lambda x: np.asarray(x)[:height, :width], self._look(self.weights, padded, inside, decide))
 
     def evaluate(
         self, dataset_path: str, split: str, data_root: str = "", label_map: str = "auto"
@@ -73,15 +95,40 @@ class Segmenter:
         return len(images), scores
 
     def _score(self, data: Split, submission: Submission | None = None) -> tuple[Evaluation, Findings]:
+        """The metrics include those of `metrics.breakdown`, and `each_image`'s wrong share of its labelled pixels."""
+        each_image = []
+
         def keep(sample: Sample, output: Row) -> None:
             if submission:
                 submission.write(sample.image, output["classes"][: sample.height, : sample.width])
 
         data.findings.raise_refusal()
-        log.info("\n".join([f"Model: {self.name}", *data.notes]))
-        batches = EvaluationBatches(data.samples, data.read, self._padding, len(self._hardware.devices))
-        evaluator = Evaluator(self._network, scorer_for(self.labels, data.samples), self._hardware, keep)
-        with Progress("batch", len(batches)) as progress:
-            result = evaluator(self._weights, batches, progress.advance)
+        log.info("\n".join([f"Model: {self.name}", f"Inference: {self.inference}", *data.notes]))
+        scorer, classes = scorer_for(self.labels, data.samples), len(self.labels.names)
+        scorer.observe = lambda sample, sums: each_image.append({"file": sample.file, "error": scorer.badness(sums)})
+        if all(self.inference.is_one_pass(sample.height, sample.width, classes) for sample in data.samples):
+            batches = EvaluationBatches(data.samples, data.read, self._padding, len(self._hardware.devices))
+            with Progress("batch", len(batches)) as progress:
+                result = Evaluator(self.network, scorer, self._hardware, keep)(self.weights, batches, progress.advance)
+        else:
+            result = self._score_in_turn(data, scorer, keep)
+        result.metrics.update(breakdown(result.totals["confusion"], self.labels.names), each_image=each_image)
         data.findings.problems += [Finding(fault.file, fault.kind, fault.reason) for fault in result.broken]
         return result, data.findings
+
+    def _score_in_turn(self, data: Split, scorer: SceneScorer, keep: Callable[[Sample, Row], None]) -> Detailed:
+        """One image at a time, through `predict`. That gives no loss."""
+        totals: Sums = collections.defaultdict(int)
+        broken = []
+        with Progress("image", len(data.samples)) as progress:
+            for sample in data.samples:
+                try:
+                    image, mask = data.read(sample)
+                except BadFile as fault:
+                    broken.append(fault)
+                    continue
+                keep(sample, output := {"classes": self.predict(image), "loss": np.array(np.nan)})
+                for name, value in scorer.score(sample, {"mask": mask}, output)[0].items():
+                    totals[name] += value
+                progress.advance()
+        return Detailed(scorer.metrics(totals), [], broken).having(totals)

@@ -1,8 +1,10 @@
 """The short flags and the limits of the segmentation config's fields."""
 
 from absl import flags
+from ml_collections import ConfigDict
 
-from common.config import BELOW_ONE, NOT_NEGATIVE, POSITIVE, Rule
+from common.config import BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHARE, Rule, require, set_field
+from common.errors import Refusal
 from common.settings import Flags, Old, Short, unused
 
 RECIPE = "configs/deeplab.py"
@@ -29,7 +31,22 @@ PADDLE_FLAGS: Flags = {
 RULES: dict[str, Rule] = {
     "data.num_classes": (lambda classes: classes == 0 or classes > 1, "2 or more, counting the background"),
     "data.ignore_index": (lambda label: abs(label) < 2**31, "a 32-bit integer"),
-    "augment.crop_size": NOT_NEGATIVE,
+    **dict.fromkeys(["augment.crop_size", "augment.crop_width", "model.auxiliary", "model.detail"], NOT_NEGATIVE),
+    **dict.fromkeys(["augment.dominant", "augment.rare", "loss.ohem", "loss.ohem_keep"], SHARE),
+    **dict.fromkeys(["loss.dice", "loss.lovasz"], NOT_NEGATIVE),
+    **dict.fromkeys(["loss.label_smoothing", "inference.overlap"], BELOW_ONE),
+    **{f"model.vit.{name}": POSITIVE for name in ("width", "layers", "heads", "hidden", "patch", "grid", "epsilon")},
+    "model.zoom": (lambda zoom: 0.1 <= zoom <= 8, "from 0.1 to 8"),
+    "loss.class_weights": (
+        lambda w: not w or (0 <= min(w) <= max(w) < 1e6 and any(w)),
+        "numbers, 0 or more and not all 0",
+    ),
+    "loss.balance": (lambda name: name in ("", "enet", "median"), "enet, median or nothing"),
+    "inference.window": (
+        lambda sides: len(sides) < 3 and all(type(side) is int and side >= 16 for side in sides),
+        "a side, or height,width, of 16 pixels or more",
+    ),
+    "inference.scales": (lambda scales: 0.1 <= min(scales) <= max(scales) <= 4, "one or more from 0.1 to 4"),
     "augment.scales": (
         lambda scales: len(scales) >= 2 and scales[0] > 0 and list(scales) == sorted(scales),
         "(least, most), above 0, or more in rising order",
@@ -46,3 +63,25 @@ RULES: dict[str, Rule] = {
     ),
     "model.pixel_std": (lambda rgb: len(rgb) == 3 and min(rgb) > 0, "three numbers above 0"),
 }
+
+_INFERENCE = {
+    "window": (flags.DEFINE_string, "Slide a window of this side, or height,width. 0 runs each image whole."),
+    "overlap": (flags.DEFINE_string, "The share of a window that the next one covers too."),
+    "scales": (flags.DEFINE_string, "Average over the image at these scales, as 0.75,1,1.25."),
+    "flip": (flags.DEFINE_bool, "Average with the mirrored image too."),
+}
+
+
+def define_inference_flags(values: flags.FlagValues) -> None:
+    for name, (define, about) in _INFERENCE.items():
+        define(name, None, f"{about} By default as in the model's config.inference.", flag_values=values)
+
+
+def set_inference(config: ConfigDict, values: flags.FlagValues) -> None:
+    for name in _INFERENCE:
+        if (value := values[name].value) is not None:
+            try:
+                set_field(config, field := f"inference.{name}", "" if (name, value) == ("window", "0") else value)
+                require(config, {field: RULES[field]} if field in RULES else {})
+            except Refusal as refusal:
+                raise Refusal(f"--{name}={value} can't be used: {refusal}") from refusal

@@ -28,7 +28,8 @@ CONFIG = define_training_flags(
     settings.RECIPE,
     {
         **settings.DATASET_FLAGS,
-        "train_crop_size": Short("augment.crop_size", "The side of a training crop."),
+        "train_crop_size": Short("augment.crop_size", "The side of a square training crop."),
+        "backbone_rate": Short("slow.rate", "The backbone's learning rate, as a share of the head's."),
         **settings.PADDLE_FLAGS,
     },
     settings.RULES,
@@ -50,6 +51,16 @@ def configure() -> ConfigDict:
         config.data.path = str(make_demo())
         if not CONFIG.gives_length():
             config.total_step = DEMO_STEPS
+    from segmentation import pretrained
+    from segmentation.datasets.layouts import is_camvid
+
+    given = CONFIG.given()
+    if "augment.crop_size" in given and "augment.crop_width" not in given:
+        config.augment.crop_width = 0
+    if config.data.label_map == "camvid" and "data.label_map" not in given and not is_camvid(config.data):
+        log.info("These images are not named as CamVid's are, so the recipe's label map is not used.")
+        config.data.label_map = "auto"
+    pretrained.inherit(config, given)
     return config
 
 

@@ -7,6 +7,7 @@ import os
 import sys
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import MagicMock
 
 import pytest
 from hypothesis import settings
@@ -93,6 +94,16 @@ def transformers():
         for model in "Wav2Vec2ForCTC", "Dinov2Model":
             getattr(module, model)
     return module
+
+
+@pytest.fixture
+def timm(monkeypatch):
+    # It imports torchvision, whose CUDA build fails to load beside a CPU-only PyTorch. Its models need none of it.
+    for part in "", ".datasets", ".models.feature_extraction", ".ops.misc", ".transforms", ".transforms.functional":
+        stand_in = MagicMock(FrozenBatchNorm2d=object, RandomResizedCrop=object, ToTensor=object, PILToTensor=object)
+        monkeypatch.setitem(sys.modules, f"torchvision{part}", stand_in)
+    pytest.importorskip("torch")
+    return pytest.importorskip("timm")
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Folders with no list: the LibriSpeech layout, and audio with a `.txt` or `.lab` beside each file."""
 
-import os
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -8,29 +7,12 @@ from pathlib import Path
 
 from asr.corpus.utterance import Utterance, is_audio_name
 from common.errors import Refusal
+from common.files import walk as walk
 from common.lists import read_lines
 
 _SIDECARS = (".lab", ".txt")
 _PROSE = re.compile("readme|licen[cs]e|copying|notes?$", re.IGNORECASE)
 _SAMPLE_TIMES = re.compile(r"\s*\d+\s+\d{3,}\s+")  # TIMIT and HTK start each line with two.
-
-
-def walk(folder: Path) -> list[str]:
-    """Every visible file under `folder`, in a fixed order, through links but each folder once."""
-
-    def refuse(error: OSError) -> None:
-        raise Refusal(f"can't read the folder {error.filename}: {error.strerror}.")
-
-    files: list[str] = []
-    visited = set()
-    for parent, folders, names in os.walk(folder.absolute(), onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        files += [f"{parent}/{name}" for name in sorted(names) if not name.startswith(".")]
-    return files
 
 
 def read_librispeech(folder: Path, files: list[str]) -> Iterator[Utterance]:

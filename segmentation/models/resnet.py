@@ -29,16 +29,35 @@ class BasicBlock(nnx.Module):
         return jax.nn.relu(y + (x if self.downsample is None else self.downsample(x, mode)))
 
 
+class Bottleneck(nnx.Module):
+    """It strides in its 3x3 convolution, as timm's and torchvision's do."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int, dilations: tuple[int, int], *, rngs: nnx.Rngs) -> None:
+        inner = outputs // 4
+        self.conv1, self.bn1 = Conv(inputs, inner, rngs=rngs), BatchNorm(inner)
+        self.conv2, self.bn2 = Conv(inner, inner, 3, stride, dilations[0], rngs=rngs), BatchNorm(inner)
+        self.conv3, self.bn3 = Conv(inner, outputs, rngs=rngs), BatchNorm(outputs, scale=0.0)
+        self.downsample = Shortcut(inputs, outputs, stride, rngs=rngs) if inputs != outputs else None
+
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
+        y = jax.nn.relu(self.bn1(self.conv1(x), mode))
+        y = jax.nn.relu(self.bn2(self.conv2(y), mode))
+        y = self.bn3(self.conv3(y), mode)
+        return jax.nn.relu(y + (x if self.downsample is None else self.downsample(x, mode)))
+
+
 class ResNet18(nnx.Module):
-    channels = (64, 128, 256, 512)
+    block: type[BasicBlock | Bottleneck] = BasicBlock
+    depths, channels = (2, 2, 2, 2), (64, 128, 256, 512)
 
     def __init__(self, output_stride: int, *, rngs: nnx.Rngs) -> None:
         self.stem = Stem(rngs=rngs)
-        self.stages = nnx.List[nnx.List[BasicBlock]]()
-        inputs = 64
-        for outputs, (stride, before, dilation) in zip(self.channels, stage_strides(output_stride), strict=True):
-            first = BasicBlock(inputs, outputs, stride, (before, dilation), rngs=rngs)
-            self.stages.append(nnx.List([first, BasicBlock(outputs, outputs, 1, (dilation, dilation), rngs=rngs)]))
+        self.stages = nnx.List[nnx.List[nnx.Module]]()
+        inputs, stages = 64, zip(self.depths, self.channels, stage_strides(output_stride), strict=True)
+        for depth, outputs, (stride, before, dilation) in stages:
+            first = self.block(inputs, outputs, stride, (before, dilation), rngs=rngs)
+            rest = [self.block(outputs, outputs, 1, (dilation, dilation), rngs=rngs) for _ in range(depth - 1)]
+            self.stages.append(nnx.List([first, *rest]))
             inputs = outputs
 
     def __call__(self, x: jax.Array, mode: Mode) -> list[jax.Array]:
@@ -50,3 +69,18 @@ class ResNet18(nnx.Module):
                 x = mode.run(block, x)
             features.append(x)
         return features
+
+
+class ResNet34(ResNet18):
+    depths = 3, 4, 6, 3
+
+
+class ResNet50(ResNet34):
+    block, channels = Bottleneck, (256, 512, 1024, 2048)
+
+
+class ResNet101(ResNet50):
+    depths = 3, 4, 23, 3
+
+
+RESNETS = {"resnet18": ResNet18, "resnet34": ResNet34, "resnet50": ResNet50, "resnet101": ResNet101}

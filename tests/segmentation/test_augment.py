@@ -55,3 +55,20 @@ def test_padding_is_ignored_and_has_the_mean_colour():
     rows = assemble(batches, 0, jax.devices()[:1]).batch.rows
     assert dict(zip(*np.unique(rows["mask"], return_counts=True), strict=True)) == {1: 720, 11: 1600 - 720}
     assert (rows["image"][rows["mask"] == 11] == (51, 102, 153)).all() and not rows["image"][rows["mask"] == 1].any()
+
+
+def lonely(rng, **options):
+    """Crops of a scene that is all class 0, but for a patch of class 1 beside an ignored band."""
+    mask = np.zeros((60, 60), np.int32)
+    mask[:, :5], mask[20:45, 30:55], mask[57, 8] = 255, 1, 2
+    image = np.zeros((60, 60, 3), np.uint8)
+    return [augment(image, mask, (20, 20), rng, scales=(1, 1.5), flip=True, colour=0, **options)[1] for _ in range(200)]
+
+
+def test_crops_avoid_a_dominant_class_and_take_in_a_sought_one():
+    def dominated(crops):
+        return np.mean([np.bincount(crop[crop != 255]).max() > 0.75 * (crop != 255).sum() for crop in crops])
+
+    rng = np.random.default_rng(0)
+    assert dominated(lonely(rng, dominant=0.75)) < 0.1 < 0.5 < dominated(plain := lonely(rng))
+    assert all(2 in crop for crop in lonely(rng, focus=2)) and np.mean([2 in crop for crop in plain]) < 0.1

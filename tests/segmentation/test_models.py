@@ -1,6 +1,3 @@
-import sys
-from unittest.mock import MagicMock
-
 import jax
 import numpy as np
 import pytest
@@ -109,12 +106,9 @@ def test_paddles_network_has_its_parameters(norm):
     assert network.size == 41_054_899 and bool(network.shapes.stats) == (norm == "bn")
 
 
-def test_xception_equals_timms_own_model_with_random_weights(tmp_path, monkeypatch):
-    # timm imports torchvision, whose CUDA build fails to load beside a CPU-only PyTorch. The model needs none of it.
-    for part in "", ".datasets", ".models.feature_extraction", ".ops.misc", ".transforms", ".transforms.functional":
-        stand_in = MagicMock(FrozenBatchNorm2d=object, RandomResizedCrop=object, ToTensor=object, PILToTensor=object)
-        monkeypatch.setitem(sys.modules, f"torchvision{part}", stand_in)
-    torch, timm = pytest.importorskip("torch"), pytest.importorskip("timm")
+def test_xception_equals_timms_own_model_with_random_weights(tmp_path, timm):
+    import torch
+
     torch.manual_seed(0)
     theirs, images = timm.create_model("xception65", output_stride=16), torch.randn(2, 3, 65, 80)
     with torch.no_grad():

@@ -1,12 +1,13 @@
 """The real train and evaluation steps, and the commands, on a few small scenes."""
 
 import re
+import shutil
 
 import jax
 import numpy as np
 import pytest
 from PIL import Image
-from sklearn.metrics import accuracy_score, jaccard_score
+from sklearn.metrics import accuracy_score, confusion_matrix, jaccard_score, precision_score, recall_score
 
 from common.config import load_recipe, set_field
 from common.devices import Hardware
@@ -15,6 +16,10 @@ from common.examples import ExampleIndex
 from common.network import Network
 from common.stored import open_model
 from segmentation import check, evaluate, predict, train
+from segmentation.batches import Padding, Sought, TrainingBatches
+from segmentation.datasets import Sample
+from segmentation.labels import Labels
+from segmentation.predictions import overlay
 from segmentation.task import SegmentationTask
 from tests import toy
 from tests.segmentation import tiny
@@ -115,6 +120,9 @@ def test_evaluate_equals_scikit_learn_on_the_predicted_files(keel, scenes, run, 
     iou = jaccard_score(truth, predicted, average=None)
     assert list(scores["iou"].values()) == pytest.approx(iou) and scores["miou"] == pytest.approx(iou.mean())
     assert scores["pixel_accuracy"] == pytest.approx(accuracy_score(truth, predicted))
+    for name, score in ("precision", precision_score), ("recall", recall_score):
+        assert list(scores[name].values()) == pytest.approx(score(truth, predicted, average=None))
+    assert scores["confusions"][0]["pixels"] == (confusion_matrix(truth, predicted) * (1 - np.eye(3))).max()
     assert scores["images"] == 5 and scores["miou"] == toy.metrics_lines(run, "eval")[-1]["miou"] > 0.6
 
 
@@ -182,3 +190,82 @@ def test_taps_that_reach_past_the_crop_stay_at_zero(run):
     arrays = open_model(str(run), "segmentation").arrays
     near, far = (arrays[f"head.aspp.branches.{n}.depthwise.kernel"].any((2, 3)) for n in (1, 2))
     assert near.all() and np.argwhere(far).tolist() == [[1, 1]]
+
+
+def test_evaluate_scores_what_predict_writes_under_windows_scales_and_mirroring(keel, scenes, run, tmp_path):
+    (tmp_path / "in/deep").mkdir(parents=True)
+    for n in range(5):
+        shutil.copy(scenes / f"val{n}.png", tmp_path / "in/deep")
+    flags, out = (f"--model={run}", "--window=48,64", "--scales=1,1.25", "--flip"), tmp_path / "in/out"
+    for _ in range(2):  # The second must not take the first's results for images.
+        keel(predict, *flags, f"--output_dir={out}", "--confidence", tmp_path / "in")
+    errors = {}
+    for n in range(5):
+        mask, classes, sure = (
+            np.asarray(Image.open(path))
+            for path in (scenes / f"val{n}_mask.png", out / f"val{n}.png", out / f"confidence/val{n}.png")
+        )
+        errors[str(scenes / f"val{n}.png")] = (wrong := (mask != classes)[mask != 255]).mean()
+        assert sure[mask != 255][wrong].mean() < sure[mask != 255][~wrong].mean()
+    scores = keel(evaluate, *flags, f"--dataset_path={scenes}", "--json").json
+    assert {one["file"]: one["error"] for one in scores["worst"]} == pytest.approx(errors)
+    text = keel(evaluate, flags[0], f"--dataset_path={scenes}").out
+    assert "precision" in text and "taken for" in text and "Worst images" in text
+    assert (
+        "--window=3 can't be used" in keel(evaluate, flags[0], f"--dataset_path={scenes}", "--window=3", status=2).err
+    )
+
+
+def test_an_overlay_has_a_legend_of_the_classes_in_it():
+    labels = Labels(("sky", "road", "unseen"), palette=(0xFF0000, 0x00FF00, 0x0000FF))
+    picture = np.asarray(
+        overlay(np.zeros((90, 120, 3), np.uint8), np.arange(120) // 100 + np.zeros((90, 1), int), labels)
+    )
+    colours = set(map(tuple, picture[-14:].reshape(-1, 3).tolist()))
+    assert {(255, 0, 0), (0, 255, 0), (255, 255, 255)} <= colours and (0, 0, 255) not in colours
+    assert picture[0, 0].tolist() == [127, 0, 0]
+
+
+def test_every_option_of_training_gives_the_same_step_on_one_and_four_devices(config, monkeypatch):
+    monkeypatch.setattr(jax.nn, "relu", jax.nn.softplus)
+    config.model.update(name="unet", backbone="dinov2", detail=4, auxiliary=0.4, output_stride=8)
+    config.model.vit.update(width=8, layers=2, heads=2, hidden=8, grid=3)
+    config.loss.update(balance="enet", label_smoothing=0.1, ohem=0.7, dice=0.5, lovasz=0.5)
+    config.augment.update(rare=0.5, dominant=0.75, crop_width=32)
+    task = SegmentationTask(config, ExampleIndex())
+    one, four = (jax.device_get(toy.one_step(task, config, devices, 1)) for devices in (1, 4))
+    assert one[0].terms.keys() == {"cross_entropy", "dice", "lovasz", "auxiliary"}
+    assert all(np.abs(gradient).max() > 0 for gradient in one[1].values())
+    toy.assert_close(four, one, 2e-3)
+
+
+def test_rare_classes_are_sought_more_often():
+    samples, pixels = [Sample(f"{n}.png", "", 8, 8) for n in range(11)], np.array([[900, 0, 0]] * 10 + [[1000, 100, 0]])
+    options = dict(batch_size=6, augment={"crop_size": 8, "rare": 0.5}, seed=0, class_pixels=pixels)
+    batches = TrainingBatches(samples, None, Padding((0, 0, 0), 255), **options)
+    items = [item for n in range(200) for item in batches.plan(n).items]
+    sought = [item for item in items if isinstance(item, Sought)]
+    assert len(sought) / len(items) == pytest.approx(0.5, abs=0.05)
+    assert np.mean([item.focus == 1 for item in sought]) == pytest.approx(10 / 11, abs=0.04)
+    assert all(item.sample is samples[-1] for item in sought if item.focus == 1)
+
+
+def test_the_backbone_can_learn_slowly_and_keep_its_statistics(keel, scenes, run, tmp_path):
+    flags = *FLAGS, f"--dataset_path={scenes}", f"--init_from_pretrained_model={run}", f"--workdir={tmp_path}"
+    flags += "--total_step=1", "--config.optimizer.weight_decay=0", "--config.freeze_statistics=backbone"
+    keel(train, *flags, "--backbone_rate=0.1", "--learning_rate=0.01", "--config.model.name=mlp")
+    before, after = (open_model(str(path), "segmentation").arrays for path in (run, tmp_path))
+    moved = {name: abs(after[name] - before[name]).max() for name in before if name.startswith("backbone.stem")}
+    # Adam's first step is as long as the rate.
+    assert list(moved.values()) == pytest.approx(
+        [0 if name.endswith(("mean", "variance")) else 1e-3 for name in moved], rel=0.01
+    )
+    assert abs(after["head.classifier.bias"]) == pytest.approx(0.01, rel=0.01) and after["head.norm.mean"].any()
+
+
+@pytest.mark.parametrize("recipe", ["deeplab_camvid", "dinov2_camvid", "deeplab_r50_cityscapes", "deeplab_cityscapes"])
+def test_any_recipe_takes_a_users_own_classes(scenes, recipe):
+    flags = f"--config=configs/{recipe}.py", f"--dataset_path={scenes}", "--num_classes=11"
+    train.FLAGS.unparse_flags()
+    train.FLAGS(["train", *flags, "--init_from_pretrained_model="])
+    assert SegmentationTask(train.configure(), ExampleIndex()).labels.names == tuple(map(str, range(11)))

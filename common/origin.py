@@ -1,0 +1,40 @@
+"""Makes a run's config follow the model that it starts from, even once that model has gone."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from common import cluster, stored
+from common.config import fields, from_json
+from common.console import log
+from common.errors import Refusal
+from common.settings import Given
+from common.stored import StoredModel
+
+
+def find_origin(config: ConfigDict, describe: Callable[[str], StoredModel]) -> StoredModel | None:
+    """What a run starts from, less its arrays: its own workdir if it resumes, and else the pretrained model."""
+
+    def find() -> Any:
+        model = None
+        with contextlib.suppress(Refusal):  # The workdir will say what is wrong with it.
+            model = (
+                stored.describe_model(config.workdir, config.task) if stored.has_checkpoint(config.workdir) else None
+            )
+        source = config.init_from_pretrained_model
+        if source and not (model and model.config.init_from_pretrained_model == source):
+            model = describe(source)
+        return model and [model.name, model.config.to_dict(), model.assets]
+
+    found = cluster.from_leader(find)
+    return found and StoredModel(found[0], from_json(found[1]), found[2], {})
+
+
+def follow(config: ConfigDict, source: str, values: Mapping[str, Any], given: Mapping[str, Given]) -> None:
+    """Sets the fields in `values`, bar those that flags have `given`, and says which changed."""
+    ours = dict(fields(config))
+    if changes := {name: value for name, value in values.items() if name not in given and ours[name] != value}:
+        config.update_from_flattened_dict(changes)
+        log.info(f"Following {source}: {', '.join(f'{name}={value}' for name, value in changes.items())}")

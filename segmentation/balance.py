@@ -1,0 +1,17 @@
+"""Class weights, from each class's share of the labelled pixels. A class with none gets 0."""
+
+import numpy as np
+
+
+def enet(shares: np.ndarray) -> np.ndarray:
+    """ENet's, which stay bounded however rare a class is, scaled so that the mean pixel weighs 1."""
+    weights = (shares > 0) / np.log(1.02 + shares)
+    return weights / (weights @ shares or 1)
+
+
+def median(shares: np.ndarray) -> np.ndarray:
+    """The median class's share, over each one's own."""
+    return np.divide(np.median(shares[shares > 0]), shares, out=np.zeros_like(shares), where=shares > 0)
+
+
+BALANCES = {"enet": enet, "median": median}

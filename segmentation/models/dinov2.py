@@ -1,0 +1,103 @@
+"""DINOv2 (Oquab et al., 2023): a vision transformer, for images of any size."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from common.layers import Dense, LayerNorm, random_kernel
+from common.mode import Mode
+from common.transformer import TransformerLayer
+
+_TAPS = 4  # Layers whose features the head gets.
+
+
+class Layer(TransformerLayer):
+    """Each branch's channels have a learned gain."""
+
+    def __init__(self, width: int, heads: int, hidden: int, epsilon: float, *, rngs: nnx.Rngs) -> None:
+        super().__init__(width, heads, hidden, norm_first=True, epsilon=epsilon, dropout=0.0, rngs=rngs)
+        self.scale = nnx.Param(jnp.ones((2, width)))
+
+    def scaled(self, branch: str, y: jax.Array) -> jax.Array:
+        return y * self.scale[int(branch == "mlp")].astype(y.dtype)
+
+
+class Embedding(nnx.Module):
+    def __init__(self, width: int, patch: int, grid: int, *, rngs: nnx.Rngs) -> None:
+        self.patch, self.grid = patch, grid
+        self.project = Dense(patch * patch * 3, width, rngs=rngs)
+        self.summary = random_kernel(rngs, (width,), 4e-4)  # The class token.
+        self.positions = random_kernel(rngs, (1 + grid * grid, width), 4e-4)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """(rows, 1 + patches, width), from sides that are whole patches."""
+        rows, down, across = len(x), x.shape[1] // self.patch, x.shape[2] // self.patch
+        patches = x.reshape(rows, down, self.patch, across, -1).swapaxes(2, 3).reshape(rows, down * across, -1)
+        learned = self.positions[1:].reshape(self.grid, self.grid, -1)
+        matrices = _bicubic(self.grid, down), _bicubic(self.grid, across)
+        positions = jnp.einsum("yi,xj,ijc->yxc", *matrices, learned, precision="highest").reshape(down * across, -1)
+        summary = jnp.broadcast_to(self.summary[...] + self.positions[0], (rows, 1, positions.shape[-1]))
+        return jnp.concatenate([summary, self.project(patches) + positions], 1).astype(x.dtype)
+
+
+class Dinov2(nnx.Module):
+    global_view = True  # Every position sees every other, so it has to be told of padding.
+
+    def __init__(
+        self,
+        output_stride: int,
+        *,
+        zoom: float = 1.0,
+        width: int = 384,
+        layers: int = 12,
+        heads: int = 6,
+        hidden: int = 1536,
+        patch: int = 14,
+        grid: int = 37,
+        epsilon: float = 1e-6,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.output_stride, self.zoom = output_stride, zoom
+        self.embedding, self.norm = Embedding(width, patch, grid, rngs=rngs), LayerNorm(width, epsilon)
+        self.layers = nnx.List([Layer(width, heads, hidden, epsilon, rngs=rngs) for _ in range(layers)])
+        self.taps = tuple(sorted({-(-layers * tap // _TAPS) for tap in range(1, _TAPS + 1)}))
+        self.channels = (width,) * len(self.taps)
+
+    def __call__(self, x: jax.Array, mode: Mode, inside: jax.Array | None = None) -> list[jax.Array]:
+        """`features`, of the image resized to the nearest whole patches, and resized in turn to the output stride."""
+        stride, patch = self.output_stride, self.embedding.patch
+        margins = [(0, 0), *((0, -side % stride) for side in x.shape[1:3])]
+        x = jnp.pad(x, [*margins, (0, 0)])
+        grid = [max(round(side * self.zoom / patch), 1) for side in x.shape[1:3]]
+        mask = None
+        if inside is not None:
+            corners = [np.arange(n) * side // n for n, side in zip(grid, x.shape[1:3], strict=True)]
+            mask = jnp.pad(inside, margins)[:, corners[0]][:, :, corners[1]]
+        features = self.features(_resized(x, [n * patch for n in grid]), mode, mask)
+        return [_resized(one, [side // stride for side in x.shape[1:3]]) for one in features]
+
+    def features(self, x: jax.Array, mode: Mode, mask: jax.Array | None = None) -> list[jax.Array]:
+        """(rows, patches down, patches across, width) from each tap, normalised. `mask` marks the real patches."""
+        patch = self.embedding.patch
+        down, across = x.shape[1] // patch, x.shape[2] // patch
+        tokens, features = self.embedding(x[:, : down * patch, : across * patch]), []
+        mask = None if mask is None else jnp.pad(mask.reshape(len(x), -1), [(0, 0), (1, 0)], constant_values=True)
+        for number, layer in enumerate(self.layers, 1):
+            tokens = mode.run(layer, tokens, mask)
+            if number in self.taps:
+                features.append(self.norm(tokens[:, 1:]).reshape(len(x), down, across, -1))
+        return features
+
+
+def _resized(x: jax.Array, size: list[int]) -> jax.Array:
+    return jax.image.resize(x, (len(x), *size, x.shape[-1]), "bilinear")
+
+
+def _bicubic(before: int, after: int) -> np.ndarray:
+    """(after, before): PyTorch's interpolation, whose cubic is sharper than JAX's, and repeats the edges."""
+    centres = (np.arange(after) + 0.5) * before / after - 0.5
+    taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
+    t, a = abs(taps - centres[:, None]), -0.75
+    weights = np.where(t <= 1, ((a + 2) * t - (a + 3)) * t**2 + 1, a * (((t - 5) * t + 8) * t - 4))
+    return (weights[..., None] * np.eye(before)[taps.clip(0, before - 1)]).sum(1).astype(np.float32)

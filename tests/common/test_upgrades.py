@@ -1,0 +1,28 @@
+"""Workdirs that the first release wrote. `released/` has the config.json of each task's default recipe then."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from common.config import differences, fields, load_recipe
+from common.upgrades import upgraded
+from tests.toy import last_weights
+
+
+@pytest.mark.parametrize("recipe", ["ds2", "deeplab"])
+def test_a_released_config_gets_every_field_and_is_still_its_recipes_run(recipe):
+    stored = upgraded(json.loads((Path(__file__).parent / f"released/{recipe}.json").read_text()))
+    today = load_recipe(f"configs/{recipe}.py")
+    assert dict(fields(stored)).keys() == dict(fields(today)).keys() and not differences(stored, today)
+
+
+def test_such_a_run_resumes_and_opens_but_not_under_a_new_setting(toy_train, tmp_path):
+    toy_train("--total_step=3", "--max_minutes=1e-9", status=75)
+    released = json.loads((Path(__file__).parent / "released/ds2.json").read_text())
+    stored = json.loads((path := tmp_path / "run/config.json").read_text())
+    old = {name: value for name, value in stored.items() if name in released}
+    path.write_text(json.dumps(old))
+    assert "average" not in old and last_weights(tmp_path / "run")
+    assert "average.ema: 0.0 -> 0.9" in toy_train("--total_step=3", "--config.average.ema=0.9", status=2).err
+    assert "Resuming from step 1" in toy_train("--total_step=3").err
