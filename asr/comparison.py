@@ -51,9 +51,9 @@ def worst(hypotheses: Sequence[dict[str, Any]], most: int) -> list[dict[str, Any
 
 def word_pairs(reference: str, hypothesis: str) -> list[tuple[str, str]]:
     """Each (said, heard), of which one is empty for a deletion or an insertion."""
-    said, heard, pairs = reference.split(), hypothesis.split(), []
-    for _, start, stop, heard_start, heard_stop in Levenshtein.opcodes(said, heard):
-        ours, theirs = said[start:stop], heard[heard_start:heard_stop]
+    said, heard, pairs = reference.split(), hypothesis.split(), list[tuple[str, str]]()
+    for run in Levenshtein.opcodes(said, heard):
+        ours, theirs = said[run.src_start : run.src_end], heard[run.dest_start : run.dest_end]
         pairs += zip(ours or [""] * len(theirs), theirs or [""] * len(ours), strict=True)
     return pairs
 

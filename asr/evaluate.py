@@ -38,7 +38,7 @@ def main(_: list[str]) -> command.Outcome:
     evaluation, findings = recognizer.evaluate(manifest)
     for problem in findings.problems:
         log.warning(f"{problem} Its words count as errors.")
-    data = evaluation.metrics | {"model": recognizer.name, "decoder": str(recognizer.decoder)}
+    data: dict[str, Any] = evaluation.metrics | {"model": recognizer.name, "decoder": str(recognizer.decoder)}
     hypotheses = data.pop("hypotheses")
     if output:
         with writing_in(output.parent, "--hypotheses"):

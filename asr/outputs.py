@@ -1,7 +1,7 @@
 """What `transcribe` and `align` share: their output flags, and going through the files."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ class Outputs:
         hear: Callable[[int], Transcript],
         show: Callable[[str, Transcript], str],
         as_text: Callable[[Transcript], str] = FORMATS["text"][1],
-        **facts: Any,
+        facts: Mapping[str, Any] = {},
     ) -> command.Outcome:
         """`hear(n)` is file n's transcript, and `show(file, transcript)` what is printed of it."""
         suffix, render = FORMATS[self._format]

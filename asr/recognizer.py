@@ -120,8 +120,12 @@ class Recognizer:
 
     def score(self, utterances: list[Utterance], scorer: SpeechScorer) -> Evaluation:
         """Runs checked utterances whole, in batches, on every device."""
-        devices = len(self._hardware.devices)
-        batches = EvaluationBatches(utterances, self.frontend, self.vocabulary, self.config.data.buckets, devices)
+        devices = self._hardware.devices
+        # One clip is work enough for a CPU under a model of the waveform, and more would only spill its cache.
+        share = 0 if self.frontend.hop == 1 and devices[0].platform == "cpu" else 1
+        batches = EvaluationBatches(
+            utterances, self.frontend, self.vocabulary, self.config.data.buckets, len(devices), share
+        )
         with Progress("batch", len(batches)) as progress, self._precision():
             return Evaluator(self.network, scorer, self._hardware)(self.weights, batches, progress.advance)
 

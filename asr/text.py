@@ -77,9 +77,9 @@ def split_words(text: str) -> list[str]:
     if text.isascii():
         return text.split()
     words = []
-    for first, *rest in text.split():
-        words.append(first)
-        for character in rest:
+    for run in text.split():
+        words.append(run[0])
+        for character in run[1:]:
             if (is_unspaced(character) or is_unspaced(words[-1][0])) and unicodedata.category(character)[0] != "M":
                 words.append("")
             words[-1] += character

@@ -54,7 +54,7 @@ def main(arguments: list[str]) -> command.Outcome:
         return recognizer.read(parts, FLAGS.nbest)
 
     symbols = {"symbols": recognizer.vocabulary.symbols, "blank": recognizer.vocabulary.blank} if folder else {}
-    return outputs.Outputs(FLAGS, files).each(hear, _show, **symbols)
+    return outputs.Outputs(FLAGS, files).each(hear, _show, facts=symbols)
 
 
 def _show(file: str, transcript: Transcript) -> str:

@@ -41,7 +41,7 @@ def main(_: list[str]) -> command.Outcome:
     from asr.recognizer import Recognizer
     from common import storage
 
-    grid = {name: parse_as(FLAGS[f"{name}_grid"].value, (0.0,), f"--{name}_grid") for name in options.WEIGHTS}
+    grid = {name: parse_as(getattr(FLAGS, f"{name}_grid"), (0.0,), f"--{name}_grid") for name in options.WEIGHTS}
     recognizer = Recognizer(FLAGS.model, start_hardware(FLAGS), FLAGS.decoder, **changes)
     if not (isinstance(decoder := recognizer.decoder, BeamDecoder) and decoder.options.lm):
         raise Refusal("there is no language model to tune. Name one with --lm, or build one with `python -m asr.lm`.")

@@ -66,7 +66,7 @@ class Evaluator:
     def __call__(self, weights: Weights, batches: Batches, after_batch: Callable[[], None] = lambda: None) -> Detailed:
         weights = sharding.replicate(weights, self._devices)
         totals: Sums = collections.defaultdict(int)
-        lines, broken, worst = [], [], []
+        lines, broken, worst = [], [], list[Case]()
         with stream(batches, range(len(batches)), self._devices) as loader:
             for loaded, outputs in self._outputs(weights, loader):
                 broken += loaded.broken

@@ -31,7 +31,7 @@ def augment(
     pixel of that class.
     """
     scale = _draw_scale(scales, rng)
-    wanted = np.flatnonzero(mask == focus) if focus is not None else []
+    wanted = np.flatnonzero(mask == focus) if focus is not None else np.zeros(0, int)
     for _ in range(_TRIES):
         spot = np.unravel_index(rng.choice(wanted), mask.shape) if len(wanted) else (None, None)
         windows = [_window(side, scale, most, rng, at) for side, most, at in zip(mask.shape, crop, spot, strict=True)]

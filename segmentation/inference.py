@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import cv2
 import numpy as np
@@ -37,7 +38,11 @@ class Inference:
         """(height, width) int32 classes, and uint8 confidence in 0..255."""
         shape = image.shape[:2]
         best, confidence = np.zeros(shape, np.int32), np.zeros(shape, np.uint8)
-        side = max(_BLOCK, *(2 * _CONTEXT + n for n in self.window or [0])) if is_vast(*shape, classes) else max(shape)
+        side = (
+            max(_BLOCK, *(2 * _CONTEXT + n for n in self.window or [0]))
+            if is_vast(shape[0], shape[1], classes)
+            else max(shape)
+        )
         for rows, columns in itertools.product(*(_blocks(length, side) for length in shape)):
             block, kept, inner = zip(rows, columns, strict=True)
             probabilities = self.probabilities(run, image[block])[inner]
@@ -48,7 +53,8 @@ class Inference:
     def probabilities(self, run: Run, image: np.ndarray) -> np.ndarray:
         """The mean over the scales and mirrorings."""
         height, width = image.shape[:2]
-        ways, total = (1, -1) if self.flip else (1,), np.float32(0)
+        ways = (1, -1) if self.flip else (1,)
+        total: Any = 0
         for scale, way in itertools.product(self.scales, ways):
             view = _resized(image[:, ::way], max(round(height * scale), 1), max(round(width * scale), 1))
             seen = self._slide(run, view) if self.window else run(view, padded_shape(*view.shape[:2]))
@@ -57,7 +63,8 @@ class Inference:
 
     def _slide(self, run: Run, image: np.ndarray) -> np.ndarray:
         """Every window has one shape, even over an image that is smaller, so one compilation serves all."""
-        window, total, visits = (self.window[0], self.window[-1]), None, np.zeros((*image.shape[:2], 1), np.float32)
+        total: Any = None
+        window, visits = (self.window[0], self.window[-1]), np.zeros((*image.shape[:2], 1), np.float32)
         spans = [
             [slice(start, start + side) for start in _starts(length, side, max(round(side * (1 - self.overlap)), 1))]
             for length, side in zip(image.shape, window, strict=False)

@@ -1,5 +1,7 @@
 """The short flags and the limits of the segmentation config's fields."""
 
+from typing import Any
+
 from absl import flags
 from ml_collections import ConfigDict
 
@@ -64,7 +66,7 @@ RULES: dict[str, Rule] = {
     "model.pixel_std": (lambda rgb: len(rgb) == 3 and min(rgb) > 0, "three numbers above 0"),
 }
 
-_INFERENCE = {
+_INFERENCE: dict[str, tuple[Any, str]] = {
     "window": (flags.DEFINE_string, "Slide a window of this side, or height,width. 0 runs each image whole."),
     "overlap": (flags.DEFINE_string, "The share of a window that the next one covers too."),
     "scales": (flags.DEFINE_string, "Average over the image at these scales, as 0.75,1,1.25."),

@@ -63,7 +63,8 @@ def search(
     emissions: np.ndarray, spellings: Spellings, grams: Grams, dictionary: Dictionary, rules: Rules
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each prefix that is left: its tokens, padded in front with -1; its score; and its unusable last letters."""
-    beam, pool = np.zeros(1, _PREFIX), np.zeros(4 * rules.beam, _PREFIX)
+    beam: Any = np.zeros(1, _PREFIX)
+    pool = np.zeros(4 * rules.beam, _PREFIX)
     beam[0].label, beam[0].token, beam[0].trail, beam[0].state = -np.inf, -1, -1, grams.marks[0]
     history = [(np.int32(0), np.int32(0))][:0]  # Each prefix's (parent, token).
     for frame in emissions:
@@ -152,7 +153,7 @@ def _advance(
 
 
 @_compiled
-def _choices(prefix: Any, token: int, spellings: Spellings) -> int:
+def _choices(prefix: Any, token: Any, spellings: Spellings) -> int:
     """The ways in which words may end inside `token`, each of which is a set of bits."""
     start, stop = spellings.first[token], spellings.first[token + 1]
     loose = prefix.unspaced

@@ -45,7 +45,8 @@ def read_search(folder: storage.AnyPath) -> Search | None:
         for name in _FILES:
             if fields[name] not in ("", LM_WORDS):
                 fields[name] = str(_on_disk(folder / fields[name]))
-        return Search(**fields | {"hotwords": tuple(fields["hotwords"])})
+        fields["hotwords"] = tuple(fields["hotwords"])
+        return Search(**fields)
     except (OSError, KeyError, TypeError, ValueError) as error:
         raise _damaged(folder, error) from error
 

@@ -30,8 +30,14 @@ class Strided(nnx.Module):
         self.conv, self.norm = Dense(size * inputs, outputs, bias=bias, rngs=rngs), LayerNorm(outputs) if norm else None
 
     def windows(self, x: jax.Array) -> jax.Array:
-        end = x.shape[1] - self.size + 1
-        return jnp.concatenate([x[:, tap : tap + end : self.stride] for tap in range(self.size)], -1)
+        """(rows, frames, size * channels). Whole strides are joined, which compiles faster than joining taps."""
+        (rows, length, channels), spans = x.shape, -(-self.size // self.stride)
+        frames = (length - self.size) // self.stride + 1
+        x = jax.lax.pad(
+            x, jnp.zeros((), x.dtype), [(0, 0, 0), (0, (frames + spans - 1) * self.stride - length, 0), (0, 0, 0)]
+        )
+        strides = x.reshape(rows, -1, self.stride * channels)
+        return jnp.concatenate([strides[:, n : n + frames] for n in range(spans)], -1)[..., : self.size * channels]
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = self.conv(self.windows(x))

@@ -44,13 +44,12 @@ class UNet(nnx.Module):
         self.classifier = Dense(below, classes, rngs=rngs)
 
     def __call__(self, features: Sequence[jax.Array], inside: jax.Array | None, mode: Mode) -> jax.Array:
-        x = None
-        for group, units in zip(self.groups, self.levels, strict=True):
+        x = features[-1]
+        for level, (group, units) in enumerate(zip(self.groups, self.levels, strict=True)):
             skips = [features[n] for n in group]
-            below = [] if x is None else [upsample(x, skips[0].shape[1:3], self.align_corners)]
+            below = [upsample(x, skips[0].shape[1:3], self.align_corners)] if level else []
             x = mode.run(units[1], mode.run(units[0], jnp.concatenate([*below, *skips], -1)))
-            x = x if below else dropout(x, self.dropout, mode, "unet")
-        assert x is not None
+            x = x if level else dropout(x, self.dropout, mode, "unet")
         return self.classifier(x)
 
 
