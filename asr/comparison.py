@@ -9,14 +9,14 @@ from rapidfuzz.distance import Levenshtein
 from rich.cells import cell_len
 
 from asr.corpus import Utterance
-from asr.scoring import edits
+from asr.scoring import edits, error_rates
 
 _KINDS = {"replace": "substitutions", "insert": "insertions", "delete": "deletions"}
 _RESAMPLES = 2000
 
 
 def summarise(utterances: Sequence[Utterance], heard: Sequence[str]) -> dict[str, Any]:
-    """Totals of each kind of word error, 95% intervals, and the `hypotheses` in the utterances' order."""
+    """The rates, totals of each kind of word error, 95% intervals, and the `hypotheses` in the utterances' order."""
     rows = []
     for utterance, hypothesis in zip(utterances, heard, strict=True):
         kinds = collections.Counter(
@@ -27,6 +27,8 @@ def summarise(utterances: Sequence[Utterance], heard: Sequence[str]) -> dict[str
         rows.append(place | {"reference": utterance.text, "hypothesis": hypothesis} | counts)
     columns = {name: np.array([row[name] for row in rows]) for name in [*edits("", ""), *_KINDS.values()]}
     return {
+        **error_rates({name: int(column.sum()) for name, column in columns.items()}),
+        "utterances": len(rows),
         **{name: int(columns[name].sum()) for name in ("words", *_KINDS.values())},
         "wer_interval": interval(columns["word_errors"], columns["words"]),
         "cer_interval": interval(columns["character_errors"], columns["characters"]),

@@ -18,7 +18,7 @@ from asr.text import Normalizer, split_words
 from asr.vocabulary import Vocabulary
 from common import cluster, storage
 from common.command import Outcome
-from common.console import log
+from common.console import count, log
 from common.devices import Hardware
 from common.files import cache_dir
 
@@ -50,11 +50,14 @@ class RecipeDecoder:
         folder = storage.open_path(self._config.workdir) / stored.FOLDER
         if "tuned_on" in (stored.read_notes(folder) or {}):
             return {}, f"The decoder that asr.tune stored stays. For the recipe's, remove {folder} and run this again."
-        decoder = self._decoder
-        heard = tuning.listen(Recognizer(self._config.workdir, hardware, "greedy"), self._dev)
+        decoder, recognizer = self._decoder, Recognizer(self._config.workdir, hardware, "greedy")
+        heard = tuning.listen(recognizer, self._dev)
         if self._config.decoder.tune:
             log.info("Tuning the decoder on the dev set.")
             decoder, _ = tuning.tune(decoder, heard)
-        rates = tuning.rates(decoder, heard)
+        rates, greedy = (tuning.rates(one, heard) for one in (decoder, recognizer.decoder))
         stored.write_search(folder, decoder.options, rates)
-        return {"decoder": rates}, f"With its stored language model: WER {rates['wer']:.2%}, CER {rates['cer']:.2%}"
+        if rates["wer"] > greedy["wer"]:
+            log.warning(f"the language model does harm on the dev set. Remove {folder}, or use --decoder=greedy.")
+        text = f"With its stored language model: WER {rates['wer']:.2%}, against {greedy['wer']:.2%} greedily"
+        return {"decoder": rates}, f"{text}, on {count(len(heard), 'dev utterance')}"

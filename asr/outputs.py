@@ -25,6 +25,11 @@ class Outputs:
         self._folder = Path(values.output_dir).expanduser() if values.output_dir else None
         if self._folder:
             claim_outputs([self._folder], files, FORMATS[self._format][0], "--output_dir")
+            for file in map(Path, files if self._format == "text" else ()):
+                if file.parent.resolve() == self._folder.resolve() and (text := file.with_suffix(".txt")).exists():
+                    raise Refusal(
+                        f"the result would overwrite {text}, which may be its transcript. Choose another --output_dir."
+                    )
         elif self._format in ("srt", "vtt") and len(files) > 1:
             raise Refusal(f"--format={self._format} makes a file for each input. Name a folder with --output_dir.")
 

@@ -1,7 +1,7 @@
 """Opens a trained speech model of any kind, and starts a run from one."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -42,6 +42,12 @@ def model_folder(spec: str) -> storage.AnyPath | None:
 def origin(config: ConfigDict) -> StoredModel | None:
     """What a run starts from, less its arrays: its own workdir if it resumes, and else the pretrained model."""
     return find_origin(config, lambda source: open_model(source, config, weights=False))
+
+
+def family(config: ConfigDict, workdirs: Sequence[str]) -> str:
+    """The kind of model that the run starts from. Any of `workdirs` that started from it too can tell."""
+    source = find_origin(config, lambda source: open_model(source, config, weights=False), workdirs)
+    return source.config.model.name if source else config.model.name
 
 
 def inherit(config: ConfigDict, given: Mapping[str, Given]) -> None:

@@ -1,5 +1,6 @@
 """A trained speech model, ready to transcribe, to align or to be scored."""
 
+import collections
 import contextlib
 import heapq
 import itertools
@@ -106,13 +107,19 @@ class Recognizer:
         return Transcript(text, list(self._timed(words, round(clip.offset / self.frame_seconds))))
 
     def evaluate(self, manifest: str) -> tuple[Evaluation, Findings]:
-        """The metrics include those of `comparison.summarise`."""
+        """The metrics include those of `comparison.summarise`. A long clip is heard in windows, and has no loss."""
         utterances, findings = load_references(manifest, self.config)
         findings.raise_refusal()
         heard: dict[int, str] = {}
         decode = None if isinstance(self.decoder, Greedy) else self.decode
         scorer = SpeechScorer(self.vocabulary, self.normalize, decode, lambda one, text: heard.update({id(one): text}))
-        result = self.score(utterances, scorer)
+        longest = 2 * self.config.decoder.window_seconds
+        result = self.score([one for one in utterances if one.duration <= longest], scorer)
+        for utterance in (one for one in utterances if one.duration > longest):
+            try:
+                heard[id(utterance)] = self.read(self.listen(utterance.clip)).text
+            except BadFile as fault:
+                result.broken.append(fault)
         known = {problem.file for problem in findings.problems}
         findings.problems += [Finding(b.file, b.kind, b.reason) for b in result.broken if b.file not in known]
         result.metrics.update(comparison.summarise(utterances, [heard.get(id(one), "") for one in utterances]))
@@ -120,6 +127,8 @@ class Recognizer:
 
     def score(self, utterances: list[Utterance], scorer: SpeechScorer) -> Evaluation:
         """Runs checked utterances whole, in batches, on every device."""
+        if not utterances:
+            return Evaluation(scorer.metrics(collections.defaultdict(int)), [], [])
         devices = self._hardware.devices
         # One clip is work enough for a CPU under a model of the waveform, and more would only spill its cache.
         share = 0 if self.frontend.hop == 1 and devices[0].platform == "cpu" else 1

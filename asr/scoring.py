@@ -84,9 +84,6 @@ class SpeechScorer:
         }
         return sums, line
 
-    def badness(self, sums: Sums) -> float:
-        return sums["word_errors"]
-
     def metrics(self, totals: Sums) -> dict[str, Any]:
         return {
             **error_rates(totals),

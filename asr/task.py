@@ -18,9 +18,7 @@ from asr.statistics import measure_statistics, read_statistics
 from asr.text import Normalizer
 from asr.vocabulary import Vocabulary
 from common import cluster
-from common.command import Outcome
 from common.console import clock, count, log
-from common.devices import Hardware
 from common.errors import Refusal
 from common.examples import ExampleIndex
 from common.mode import Mode
@@ -93,12 +91,11 @@ class SpeechTask:
             two_views=config.loss.consistency > 0,
         )
         self.summary = _summary(data, config.data.train_weights)
-        self._decoder = None
         if config.decoder.lm:
             from asr.finishing import RecipeDecoder  # Numba takes a second to import.
 
             texts = (utterance.text for utterance in itertools.chain(*data.train.values()))
-            self._decoder = RecipeDecoder(config, texts, next(iter(data.dev.values())), data.vocabulary)
+            self.finish = RecipeDecoder(config, texts, next(iter(data.dev.values())), data.vocabulary).store
 
     def build_model(self, rngs: nnx.Rngs) -> nnx.Module:
         bins, symbols = self._frontend.bins, len(self.vocabulary)
@@ -111,9 +108,6 @@ class SpeechTask:
     def dev_sets(self, devices: int, share: float = 1.0) -> Mapping[str, Batches]:
         shapes = self._frontend, self.vocabulary, self._config.data.buckets, devices, share
         return {name: EvaluationBatches(utterances, *shapes) for name, utterances in self._data.dev.items()}
-
-    def finish(self, hardware: Hardware) -> Outcome:
-        return self._decoder.store(hardware) if self._decoder else Outcome({}, "")
 
     def warm_start(self, weights: Weights, source: str) -> Weights:
         stored = pretrained.open_model(source, self._config)

@@ -56,7 +56,7 @@ class Normalizer:
 
     def sparing(self, symbols: Iterable[str]) -> "Normalizer":
         """The same, but for capitals and punctuation that a model with these symbols can write."""
-        letters = "".join(symbol for symbol in symbols if not re.fullmatch(r"<\S+>", symbol))
+        letters = "".join(symbol for symbol in symbols if not is_special(symbol))
         marks = sorted({mark for mark in letters if _GAP in mark.translate(_punctuation(self.keep))} - {_GAP})
         lowercase, uppercase = self.lowercase and letters == letters.lower(), self.uppercase or letters.isupper()
         return dataclasses.replace(self, lowercase=lowercase, uppercase=uppercase, keep=self.keep + "".join(marks))
@@ -65,6 +65,11 @@ class Normalizer:
         text, at = found.string, found.start()
         inside = at > 0 and unicodedata.category(text[at - 1])[0] in "LMN" and text[at + 1 : at + 2].isalpha()
         return found[0] if inside or found[0] in self.keep else _GAP
+
+
+def is_special(symbol: str) -> bool:
+    """Whether it is a marker, such as <unk> or [PAD], and no spelling."""
+    return bool(re.fullmatch(r"<\S+>|\[\S+]", symbol))
 
 
 def is_unspaced(character: str) -> bool:

@@ -4,6 +4,7 @@ python -m asr.train --train_manifest=train.jsonl --dev_manifest=dev.jsonl --work
 """
 
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from absl import flags
@@ -48,8 +49,11 @@ def configure() -> ConfigDict:
     config = CONFIG.read()
     from asr import effects, pretrained
 
-    if config.init_from_pretrained_model and (source := pretrained.origin(config)):
-        config = CONFIG.read(settings.RECIPES.get(source.config.model.name, ""))
+    if config.init_from_pretrained_model and not FLAGS["config"].present:
+        # The default workdir follows the recipe, so a run that resumes may be in any recipe's.
+        others = [] if "workdir" in CONFIG.given() else [f"runs/{Path(one).stem}" for one in settings.RECIPES.values()]
+        recipe = settings.RECIPES.get(pretrained.family(config, others), settings.RECIPE)
+        config = config if recipe == settings.RECIPE else CONFIG.read(recipe)
     if not config.data.train_manifest:
         log.info("No --train_manifest, so this is the demo: synthetic speech from text-to-speech voices.")
         config.data.train_manifest = (str(demo.TRAIN),)
@@ -67,7 +71,7 @@ def epilogue(config: ConfigDict, hardware: "Hardware") -> str:
 
 
 def main(_: list[str]) -> command.Outcome:
-    return launch.train(FLAGS, configure, make_task, epilogue, lambda task, hardware: task.finish(hardware))
+    return launch.train(FLAGS, configure, make_task, epilogue)
 
 
 if __name__ == "__main__":

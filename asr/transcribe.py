@@ -35,13 +35,13 @@ def main(arguments: list[str]) -> command.Outcome:
 
     from asr.audio import Clip
     from asr.corpus.utterance import is_audio_name
+    from asr.decoding.beam import BeamDecoder
     from asr.recognizer import Recognizer
 
     files = expand_folders(arguments, lambda folder: filter(is_audio_name, walk(folder)), "audio files")
-    changes = options.given(FLAGS) | (
-        {"beam": max(FLAGS.nbest, FLAGS.beam or options.Search.beam)} if FLAGS.nbest > 1 else {}
-    )
-    recognizer = Recognizer(FLAGS.model, settings.start_hardware(FLAGS), FLAGS.decoder, **changes)
+    recognizer = Recognizer(FLAGS.model, settings.start_hardware(FLAGS), FLAGS.decoder, **options.given(FLAGS))
+    if FLAGS.nbest > 1 and not isinstance(recognizer.decoder, BeamDecoder):
+        recognizer.decoder = BeamDecoder(recognizer.vocabulary, recognizer.normalize, options.Search())
     if folder := FLAGS.emissions_dir and Path(FLAGS.emissions_dir).expanduser():
         claim_outputs([folder], files, ".npy", "--emissions_dir")
 

@@ -53,6 +53,8 @@ def main(_: list[str]) -> command.Outcome:
     folder = storage.open_path(FLAGS.output_dir) if FLAGS.output_dir else home and home / stored.FOLDER
     if folder:
         stored.claim(folder)
+    else:
+        log.warning("a model on the hub has no folder to store a decoder in. To keep the result, add --output_dir.")
 
     recognizer.config.data.update(root=FLAGS.data_root, allow_commands=FLAGS.allow_commands)
     utterances, findings = load_references(manifest, recognizer.config)
@@ -74,8 +76,6 @@ def main(_: list[str]) -> command.Outcome:
             f"Stored in {folder}. "
             + (f"Use it with --decoder={folder}" if FLAGS.output_dir else "It is now the model's decoder.")
         )
-    else:
-        lines.append("A model on the hub has no folder to store it in. Run this again with --output_dir.")
     data = {**dataclasses.asdict(decoder.options), **best, "greedy": greedy, "trials": trials}
     return command.Outcome(data | {"stored": folder and str(folder)}, "\n".join(lines))
 

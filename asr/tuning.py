@@ -1,12 +1,9 @@
 """Searches a beam decoder's weights, on emissions that are computed once."""
 
-import contextlib
 import hashlib
-import io
 import itertools
 import json
 import os
-import zipfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -19,10 +16,9 @@ from asr.decoding.beam import BeamDecoder
 from asr.decoding.options import GRID, WEIGHTS
 from asr.recognizer import Recognizer
 from asr.scoring import edits, error_rates
-from common import storage
+from common.cache import cached_arrays
 from common.console import Progress, log
-from common.errors import BadFile, Refusal
-from common.files import cache_dir
+from common.errors import BadFile
 
 
 class Heard(NamedTuple):
@@ -32,29 +28,26 @@ class Heard(NamedTuple):
 
 def listen(recognizer: Recognizer, utterances: Sequence[Utterance]) -> list[Heard]:
     """From the cache, if these weights have heard these samples before."""
-    facts = [recognizer.config.to_dict()[name] for name in ("model", "features", "decoder")]
+    facts = [recognizer.config.to_dict()[name] for name in ("model", "features")]
+    facts.append(recognizer.config.decoder.window_seconds)
     digest = hashlib.sha256(json.dumps([*facts, [one.digest for one in utterances]], sort_keys=True).encode())
     for _, array in sorted(recognizer.weights.named().items()):
         digest.update(np.asarray(array).tobytes())
-    cached = cache_dir("emissions-1") / f"{digest.hexdigest()[:32]}.npz"
-    with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(cached) as arrays:
-        parts = np.split(arrays["emissions"], arrays["ends"][:-1])
-        log.info("The emissions come from the cache.")
-        return [Heard(utterance.text, part) for utterance, part in zip(utterances, parts, strict=True)]
-    parts, whole = [], True
-    with Progress("utterance", len(utterances)) as progress:
-        for utterance in utterances:
-            parts.append(np.zeros((0, len(recognizer.vocabulary)), np.float32))
-            try:
-                parts[-1] = parts[-1] if utterance.fault else np.concatenate(list(recognizer.listen(utterance.clip)))
-            except BadFile as fault:
-                log.warning(f"{fault} Its words count as errors.")
-                whole = False
-            progress.advance()
-    if whole:
-        np.savez(packed := io.BytesIO(), emissions=np.concatenate(parts), ends=np.cumsum([len(part) for part in parts]))
-        with contextlib.suppress(Refusal):  # A full cache only costs time.
-            storage.write_file(cached, packed.getvalue())
+
+    def compute() -> dict[str, np.ndarray]:
+        parts, nothing = [], [np.zeros((0, len(recognizer.vocabulary)), np.float32)]
+        with Progress("utterance", len(utterances)) as progress:
+            for utterance in utterances:
+                try:
+                    parts.append(np.concatenate(nothing if utterance.fault else [*recognizer.listen(utterance.clip)]))
+                except BadFile as fault:  # It has broken since it was checked.
+                    log.warning(f"{fault} Its words count as errors.")
+                    parts += nothing
+                progress.advance()
+        return {"emissions": np.concatenate(parts), "ends": np.cumsum([len(part) for part in parts])}
+
+    arrays = cached_arrays("emissions-1", digest.hexdigest(), compute)
+    parts = np.split(arrays["emissions"], arrays["ends"][:-1])
     return [Heard(utterance.text, part) for utterance, part in zip(utterances, parts, strict=True)]
 
 

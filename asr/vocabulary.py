@@ -113,7 +113,7 @@ class Vocabulary:
         return [self._ids[token] for token in self.split(text) if token in self._ids]
 
     def unknown(self, text: str) -> set[str]:
-        return set(self.split(text)).difference(self._ids)
+        return {character for token in set(self.split(text)).difference(self._ids) for character in token}
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without blanks. Merging repeated frames is the decoder's job."""

@@ -47,7 +47,8 @@ def main(_: list[str]) -> command.Outcome:
     recognizer = Recognizer(FLAGS.model, devices.start("cpu"), "beam", lm=FLAGS.lm, beam=FLAGS.beam)
     heard = tuning.listen(recognizer, load_references(FLAGS.manifest, recognizer.config)[0])
     tuned_on, scored = heard[::2], heard[1::2]
-    assert isinstance(decoder := recognizer.decoder, BeamDecoder)
+    decoder = recognizer.decoder
+    assert isinstance(decoder, BeamDecoder)
 
     def wer(part: list[tuning.Heard], texts: list[str]) -> float:
         return jiwer.wer([one.reference for one in part], texts)

@@ -17,6 +17,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from common.errors import Refusal, suggest
+from common.upgrades import upgraded
 
 PACKAGED = Path(__file__).parent.parent / "configs"
 
@@ -55,6 +56,7 @@ def load_recipe(spec: str) -> ConfigDict:
         raise Refusal(f"{where}: {type(error).__name__}: {_one_line(error)}") from error
     if not isinstance(config, ConfigDict) or "task" not in config:
         raise Refusal(f"{path}: get_config() must return a ConfigDict derived from a recipe in configs/.")
+    _add_missing(config, upgraded(config.to_dict()))
     config.workdir = config.workdir or str(Path("runs", "-".join(filter(None, [path.stem, variant]))))
     return config.lock()
 
@@ -114,6 +116,16 @@ def from_json(value: Any) -> Any:
     if isinstance(value, dict):
         return ConfigDict({name: from_json(item) for name, item in value.items()})
     return tuple(map(from_json, value)) if isinstance(value, list) else value
+
+
+def _add_missing(config: ConfigDict, whole: dict[str, Any]) -> None:
+    """For a recipe that was copied from one of Keel's before that had all its fields."""
+    with config.unlocked():
+        for name, value in whole.items():
+            if name not in config:
+                config[name] = from_json(value)
+            elif isinstance(config[name], ConfigDict):
+                _add_missing(config[name], value)
 
 
 def _one_line(error: Exception) -> str:

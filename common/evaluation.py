@@ -1,9 +1,8 @@
 """Scores a set, counting each example exactly once."""
 
 import collections
-import heapq
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,33 +15,13 @@ from common.mode import Mode
 from common.network import Network, Weights
 from common.task import Batches, Row, Rows, Scorer, Sums
 
-_SAMPLES, _WORST = 3, 4
-
-
-class Case(NamedTuple):
-    """One example, with all that is needed to show it."""
-
-    item: Any
-    row: Row
-    output: Row
-    sums: Sums
+_SAMPLES = 3
 
 
 class Evaluation(NamedTuple):
     metrics: dict[str, Any]
     samples: list[str]  # A few examples from across the set, with their predictions.
     broken: list[BadFile]
-
-
-class Detailed(Evaluation):
-    """It still unpacks as those three."""
-
-    totals: Sums
-    worst: Sequence[Case]  # Of this process's examples, by the scorer's `badness` if it has one.
-
-    def having(self, totals: Sums, worst: Sequence[Case] = ()) -> Self:
-        self.totals, self.worst = totals, worst
-        return self
 
 
 class Evaluator:
@@ -63,27 +42,24 @@ class Evaluator:
     def compile(self, weights: Weights, batch: Batch) -> Any:
         return self._infer.lower(weights, batch).compile()  # type: ignore[attr-defined]
 
-    def __call__(self, weights: Weights, batches: Batches, after_batch: Callable[[], None] = lambda: None) -> Detailed:
+    def __call__(
+        self, weights: Weights, batches: Batches, after_batch: Callable[[], None] = lambda: None
+    ) -> Evaluation:
         weights = sharding.replicate(weights, self._devices)
         totals: Sums = collections.defaultdict(int)
-        lines, broken, worst = [], [], list[Case]()
+        lines, broken = [], []
         with stream(batches, range(len(batches)), self._devices) as loader:
             for loaded, outputs in self._outputs(weights, loader):
                 broken += loaded.broken
-                for case, line in self._scores(loaded, outputs):
+                for sums, line in self._scores(loaded, outputs):
                     lines.append(line)
-                    worst = self._worst_of([*worst, case]) if case.output else worst
-                    for name, value in case.sums.items():
+                    for name, value in sums.items():
                         totals[name] += value
                 after_batch()
         totals, broken = _pooled(totals, broken)
         lines = [line for line in lines if line]
         picks = sorted({(2 * n + 1) * len(lines) // (2 * _SAMPLES) for n in range(_SAMPLES)}) if lines else []
-        return Detailed(self._scorer.metrics(totals), [lines[pick] for pick in picks], broken).having(totals, worst)
-
-    def _worst_of(self, cases: list[Case]) -> list[Case]:
-        badness = getattr(self._scorer, "badness", lambda _: 0)
-        return heapq.nlargest(_WORST, (case for case in cases if badness(case.sums)), lambda case: badness(case.sums))
+        return Evaluation(self._scorer.metrics(totals), [lines[pick] for pick in picks], broken)
 
     def _outputs(self, weights: Weights, loader: Iterable[Loaded]) -> Iterator[tuple[Loaded, Rows]]:
         """Runs one batch ahead, so that the devices work while the host scores."""
@@ -94,18 +70,16 @@ class Evaluator:
                 yield running.popleft()
         yield from running
 
-    def _scores(self, loaded: Loaded, outputs: Rows) -> Iterator[tuple[Case, str]]:
+    def _scores(self, loaded: Loaded, outputs: Rows) -> Iterator[tuple[Sums, str]]:
         on_host = jax.device_get(outputs)
         for (device, _, position), number in np.ndenumerate(loaded.batch.row_numbers):
             if number < len(loaded.plan.items):
                 row = {name: array[device, 0, position] for name, array in loaded.batch.rows.items()}
                 output = {name: array[device, position] for name, array in on_host.items()}
                 read = loaded.batch.real[device, 0, position]
-                item = loaded.plan.items[number]
                 if read and self._keep:
-                    self._keep(item, output)
-                sums, line = self._scorer.score(item, row, output if read else None)
-                yield Case(item, row, output if read else {}, sums), line
+                    self._keep(loaded.plan.items[number], output)
+                yield self._scorer.score(loaded.plan.items[number], row, output if read else None)
 
 
 def _pooled(totals: Sums, broken: list[BadFile]) -> tuple[Sums, list[BadFile]]:

@@ -20,6 +20,12 @@ def is_hub_name(source: str) -> bool:
     return bool(shaped) and not Path(source).exists()
 
 
+def has_cached_weights(source: str) -> bool:
+    import huggingface_hub
+
+    return is_hub_name(source) and isinstance(huggingface_hub.try_to_load_from_cache(source, _FILE), str)
+
+
 def read_safetensors(source: str) -> dict[str, np.ndarray]:
     """`source` is a safetensors file, a folder with a model.safetensors, or a hub name."""
     path = Path(source).expanduser()

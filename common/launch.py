@@ -23,9 +23,8 @@ def train(
     configure: Callable[[], ConfigDict],
     make_task: Callable[[ConfigDict, "ExampleIndex"], "Task"],
     epilogue: Callable[[ConfigDict, "Hardware"], str] | None = None,
-    finish: Callable[[Any, "Hardware"], command.Outcome] | None = None,
 ) -> command.Outcome:
-    """`finish(task, hardware)` completes a trained model, and `epilogue(config, hardware)` adds to what is printed."""
+    """`epilogue(config, hardware)` adds to what a finished run prints."""
     with StopRequest() as stop:
         # The processes meet first, so that whatever one of them refuses, all hear of it.
         if member := _membership(values):
@@ -44,8 +43,10 @@ def train(
                 data = {"dry_run": True, "workdir": config.workdir, "memory": loop.memory.to_json()}
                 return command.Outcome(data, "Every check passed.")
             step, finished, best_step, metrics = loop.run(stop)
-            average = loop.score_average() if finished else {}
-            added = finish(task, hardware) if finish and finished else command.Outcome({}, "")
+            average, added, finish = {}, command.Outcome({}, ""), getattr(task, "finish", None)
+            if finished and (finish or config.average.best > 1):
+                stop.heed_at_once()
+                average, added = loop.score_average(), finish(hardware) if finish else added
         cluster.gather(None)  # Each process keeps heeding signals until the leader has saved.
 
     data = {"workdir": config.workdir, "step": step, "finished": finished, "best_step": best_step, **metrics}

@@ -1,7 +1,7 @@
 """Makes a run's config follow the model that it starts from, even once that model has gone."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -14,18 +14,22 @@ from common.settings import Given
 from common.stored import StoredModel
 
 
-def find_origin(config: ConfigDict, describe: Callable[[str], StoredModel]) -> StoredModel | None:
-    """What a run starts from, less its arrays: its own workdir if it resumes, and else the pretrained model."""
+def find_origin(
+    config: ConfigDict, describe: Callable[[str], StoredModel], workdirs: Sequence[str] = ()
+) -> StoredModel | None:
+    """What a run starts from, less its arrays: its own workdir if it resumes, and else the pretrained model.
+
+    `workdirs` are the places where it may be, if that isn't settled yet.
+    """
+    source = config.init_from_pretrained_model
 
     def find() -> Any:
-        model = None
-        with contextlib.suppress(Refusal):  # The workdir will say what is wrong with it.
-            model = (
-                stored.describe_model(config.workdir, config.task) if stored.has_checkpoint(config.workdir) else None
-            )
-        source = config.init_from_pretrained_model
-        if source and not (model and model.config.init_from_pretrained_model == source):
-            model = describe(source)
+        for workdir in workdirs or [config.workdir]:
+            with contextlib.suppress(Refusal):  # The workdir will say what is wrong with it.
+                own = stored.describe_model(workdir, config.task) if stored.has_checkpoint(workdir) else None
+                if own and source in ("", own.config.init_from_pretrained_model):
+                    return [own.name, own.config.to_dict(), own.assets]
+        model = describe(source) if source else None
         return model and [model.name, model.config.to_dict(), model.assets]
 
     found = cluster.from_leader(find)

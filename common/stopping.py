@@ -6,6 +6,7 @@ import threading
 import time
 from typing import Any, Self
 
+from common import cluster
 from common.errors import Stopped
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
@@ -35,6 +36,12 @@ class StopRequest:
     def defer(self, max_minutes: float) -> None:
         """The minutes count from the job's start, as a scheduler's do. 0 means no limit."""
         self._deferred, self._deadline = True, self._started + (60 * max_minutes or math.inf)
+
+    def heed_at_once(self) -> None:
+        """For work that follows the last save. A signal that has come already ends it too."""
+        self._deferred = False
+        if any(cluster.gather(bool(self._signals))):  # It also waits for the leader to save.
+            raise Stopped("training is done and saved, but the model is not finished. Run the same command again.")
 
     def __bool__(self) -> bool:
         return bool(self._signals) or time.monotonic() > self._deadline

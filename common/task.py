@@ -50,10 +50,7 @@ class Losses(NamedTuple):
 
 
 class Scorer(Protocol):
-    """Evaluation: a stage on the devices, then one on the host that keeps exact totals.
-
-    If it has a method `badness(sums)`, the examples for which that is highest are kept to be shown.
-    """
+    """Evaluation: a stage on the devices, then one on the host that keeps exact totals."""
 
     goal: str  # The metric that picks the best checkpoint.
     higher_is_better: bool
@@ -94,6 +91,8 @@ class Sizing(Protocol):
 
 
 class Task(Protocol):
+    """It may also have a `finish(hardware)`, which completes the trained model and returns an `Outcome` to print."""
+
     findings: Findings
     summary: list[str]  # Lines about the data, for the start of the run.
     assets: dict[str, Any]  # What inference needs besides the config and weights, as JSON.

@@ -10,7 +10,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from common import allocator, averaging, batches, cluster, journal, memory, optim, sharding, storage
-from common.checkpoint import Checkpoints
+from common.checkpoint import Checkpoints, Damaged
 from common.console import Progress, count, log
 from common.devices import Hardware
 from common.errors import BadFile
@@ -96,10 +96,14 @@ class Trainer:
         steps = cluster.from_leader(lambda: Checkpoints(self.workdir.path).scored()[:best])
         if len(steps) < 2:
             return {}
-        weights = sharding.to_host(self.state.weights)
-        if cluster.is_leader():
-            weights = weights.replacing(averaging.mean_of(Checkpoints(self.workdir.path), steps))
-        cluster.gather(None)  # It waits, however long the leader takes.
+        weights, mean = sharding.to_host(self.state.weights), {}
+        try:
+            mean = averaging.mean_of(Checkpoints(self.workdir.path), steps) if cluster.is_leader() else {}
+        except Damaged as fault:
+            log.warning(f"{fault} So the best checkpoints are not averaged.")
+        if not cluster.from_leader(lambda: bool(mean)):  # It also waits, however long the leader takes.
+            return {}
+        weights = weights.replacing(mean)
         metrics = self.evaluator(sharding.from_leader(weights), next(iter(self.dev_sets.values()))).metrics
         if cluster.is_leader():
             averaging.write_record(self.workdir.path, steps, self._scored(metrics))

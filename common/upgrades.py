@@ -1,4 +1,4 @@
-"""Lets a workdir open whose config was stored before some of today's fields existed."""
+"""Lets a workdir or a recipe open that was written before some of today's fields existed."""
 
 import copy
 from typing import Any
@@ -41,5 +41,9 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _filled(stored: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
-    sections = {name: _filled(stored[name], added[name]) for name in added if isinstance(stored.get(name), dict)}
+    sections = {
+        name: _filled(stored[name], added[name])
+        for name in added
+        if isinstance(stored.get(name), dict) and isinstance(added[name], dict)
+    }
     return copy.deepcopy(added) | stored | sections

@@ -4,6 +4,7 @@ Padding is at the bottom and the right: the mean colour in the image, and ignore
 In evaluation, `inside` (height, width) is False there too.
 """
 
+import collections
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from common import sampling
 from common.batches import padded_size
 from common.task import Plan, Row
 from segmentation.augment import augment
+from segmentation.blocks import Block, Blocks
 from segmentation.data import Reader
 from segmentation.datasets import Sample
 
@@ -50,6 +52,18 @@ class Sought(NamedTuple):
         return self.sample.file
 
 
+class Part(NamedTuple):
+    """One block of an image that is too large to score whole."""
+
+    sample: Sample
+    block: Block
+    first: bool
+
+    @property
+    def file(self) -> str:
+        return self.sample.file
+
+
 class TrainingBatches:
     def __init__(
         self,
@@ -61,15 +75,14 @@ class TrainingBatches:
         augment: Mapping[str, Any],
         seed: int,
         least_group: int = 2,
-        class_pixels: np.ndarray | None = None,
     ) -> None:
-        """`class_pixels` is (samples, classes), and is needed for `augment["rare"]`."""
+        """`augment["rare"]` needs the samples' `pixels`."""
         self._samples, self._batch_size, self._seed = samples, batch_size, seed
         height, width = np.median([(sample.height, sample.width) for sample in samples], axis=0)
         changes = {**augment, "ignore_index": padding.ignore_index}
         side, across, self._rare = changes.pop("crop_size"), changes.pop("crop_width", 0), changes.pop("rare", 0)
-        self._pixels = class_pixels
-        self.crop = (side, across or side) if side else (min(int(height), _USUAL_CROP), min(int(width), _USUAL_CROP))
+        self._pixels = np.array([sample.pixels for sample in samples]) if self._rare else np.zeros((0, 0))
+        self.crop = side or min(int(height), _USUAL_CROP), across or side or min(int(width), _USUAL_CROP)
         self.largest = padding.row(self.crop)
         self.shapes = [Plan((), sampling.largest_batch(len(samples), batch_size), self.largest)]
         self._padding, self.global_batch = padding, sampling.describe_batch(len(samples), batch_size)
@@ -82,7 +95,7 @@ class TrainingBatches:
 
     def plan(self, index: int) -> Plan:
         items: list[Sample | Sought] = [self._samples[n] for n in self._epochs[index]]
-        if self._rare and self._pixels is not None:
+        if self._rare:
             rng, totals = np.random.default_rng([self._seed, _RARE, index]), self._pixels.sum(0)
             rarity = np.divide(1, np.sqrt(totals), out=np.zeros(len(totals)), where=totals > 0)
             for row in np.flatnonzero(rng.random(len(items)) < self._rare):
@@ -106,14 +119,25 @@ class TrainingBatches:
 
 
 class EvaluationBatches:
-    """Each image once, whole, with others of its padded shape."""
+    """Each image once, with others of its padded shape: whole, unless it needs `blocks`."""
 
     def __init__(
-        self, samples: Sequence[Sample], read: Reader, padding: Padding, devices: int, share: float = 1.0
+        self,
+        samples: Sequence[Sample],
+        read: Reader,
+        padding: Padding,
+        devices: int,
+        share: float = 1.0,
+        blocks: Blocks | None = None,
     ) -> None:
-        groups: dict[tuple[int, int], list[Sample]] = {}
+        groups, self._ignore_index = collections.defaultdict[tuple[int, int], list](list), padding.ignore_index
         for sample in samples:
-            groups.setdefault(padded_shape(sample.height, sample.width), []).append(sample)
+            if blocks and blocks.are_needed(sample.height, sample.width):
+                for number, block in enumerate(blocks.cut(sample.height, sample.width)):
+                    shape = padded_shape(*(span.stop - span.start for span in block.seen))
+                    groups[shape].append(Part(sample, block, number == 0))
+            else:
+                groups[padded_shape(sample.height, sample.width)].append(sample)
         self._read, self._plans = read, []
         for shape, scenes in groups.items():
             rows = min(devices * max(int(share * _EVAL_PIXELS) // (shape[0] * shape[1]), 1), len(scenes))
@@ -126,8 +150,12 @@ class EvaluationBatches:
     def plan(self, index: int) -> Plan:
         return self._plans[index]
 
-    def load(self, item: Sample, rng: np.random.Generator) -> Row:
-        image, mask = self._read(item)
+    def load(self, item: Sample | Part, rng: np.random.Generator) -> Row:
+        image, mask = self._read(item.sample if isinstance(item, Part) else item)
+        if isinstance(item, Part):
+            image, decided = image[item.block.seen], mask[item.block.decided]
+            mask = np.full(image.shape[:2], self._ignore_index, np.int32)
+            mask[item.block.inner] = decided
         return {"image": image, "mask": mask, "inside": np.broadcast_to(True, mask.shape)}
 
 

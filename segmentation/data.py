@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,12 +34,6 @@ class SceneData:
     findings: Findings
     notes: list[str]  # For the start-up summary: what was found, held out or inferred.
     read: Reader  # `read_pair` with these labels.
-    pairs: Sequence[Pair] = ()  # Those of `train`.
-
-    def class_pixels(self) -> np.ndarray:
-        """(training images, classes). One whose file has broken since the run began has none."""
-        found = {pair.sample.mask: [pair] for pair in self.pairs}
-        return np.array([checks.class_pixels(found.get(sample.mask, ()), self.labels) for sample in self.train])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +87,11 @@ def load_data(config: ConfigDict, *, hold_out: bool = True) -> SceneData:
     findings.facts = _facts(train, dev, labels)
     dev = train if lacks_dev and not dev else dev
     read = functools.partial(read_pair, labels)
-    return SceneData(_samples(train), _samples(dev), labels, findings, notes, read, train)
+    samples = _samples(train)
+    if config.loss.balance or config.augment.rare:
+        counts = (tuple(checks.class_pixels([pair], labels).tolist()) for pair in train)
+        samples = [dataclasses.replace(sample, pixels=own) for sample, own in zip(samples, counts, strict=True)]
+    return SceneData(samples, _samples(dev), labels, findings, notes, read)
 
 
 def load_split(config: ConfigDict, split: str, labels: Labels, label_map: str = "auto") -> Split:

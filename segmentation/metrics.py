@@ -39,7 +39,6 @@ def mean_of(scores: Iterable[float | None]) -> float:
 
 def breakdown(confusion: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
     """Each class's `precision` and `recall`, and the commonest `confusions`, with their share of the true class."""
-    confusion = confusion + np.zeros((len(names),) * 2, np.int64)
     hits, true = np.diag(confusion), confusion.sum(1)
     wrong = confusion - np.diag(hits)
     commonest = zip(*np.unravel_index(np.argsort(-wrong, None, kind="stable")[:_CONFUSIONS], wrong.shape), strict=True)
@@ -70,7 +69,7 @@ class SceneScorer:
 
     def __init__(self, labels: Labels) -> None:
         self._names, self._ignore_index = labels.names, labels.ignore_index
-        self.observe: Callable[[Sample, Sums], None] = lambda *_: None  # It is shown each image's sums.
+        self.observe: Callable[[Sample, np.ndarray], None] = lambda *_: None  # It is shown each confusion matrix.
 
     def infer(self, model: Any, rows: Rows, mode: Mode) -> Rows:
         logits = model(rows["image"], mode, rows["inside"])
@@ -83,13 +82,8 @@ class SceneScorer:
         if output is None:
             return {}, ""
         confusion = confusion_matrix(row["mask"], output["classes"], len(self._names), self._ignore_index)
-        self.observe(item, sums := {"confusion": confusion, "loss": float(output["loss"]), "images": 1})
-        return sums, ""
-
-    def badness(self, sums: Sums) -> float:
-        """The wrong share of an image's labelled pixels."""
-        pixels = int(sums["confusion"].sum())
-        return (pixels - int(np.trace(sums["confusion"]))) / max(pixels, 1)
+        self.observe(item, confusion)
+        return {"confusion": confusion, "loss": float(output["loss"]), "images": int(getattr(item, "first", True))}, ""
 
     def metrics(self, totals: Sums) -> dict[str, Any]:
         confusion = totals["confusion"] + np.zeros((len(self._names),) * 2, np.int64)

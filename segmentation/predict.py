@@ -27,16 +27,13 @@ def main(arguments: list[str]) -> command.Outcome:
     if not arguments:
         raise Refusal("name one or more images or folders to segment.")
     from segmentation.images import SUFFIXES, read_image
-    from segmentation.predictions import prepare_folder, write_prediction
+    from segmentation.predictions import is_result, prepare_folder, write_prediction
     from segmentation.segmenter import Segmenter
 
     folder = Path(FLAGS.output_dir).expanduser()
 
     def images_in(source: Path) -> list[str]:
-        """Less the results of an earlier run, if they lie inside it."""
-        own = folder.resolve() if source.resolve() in folder.resolve().parents else None
-        images = (file for file in walk(source) if file.lower().endswith(SUFFIXES))
-        return [file for file in images if own not in Path(file).resolve().parents]
+        return [file for file in walk(source) if file.lower().endswith(SUFFIXES) and not is_result(folder, Path(file))]
 
     files = expand_folders(arguments, images_in, "images")
     segmenter = Segmenter(FLAGS.model, settings.start_hardware(FLAGS))

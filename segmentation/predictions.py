@@ -17,6 +17,12 @@ def prepare_folder(folder: Path, images: Sequence[str], *, confidence: bool = Fa
     claim_outputs([folder, folder / OVERLAYS, *[folder / CONFIDENCE] * confidence], images, ".png", "--output_dir")
 
 
+def is_result(folder: Path, file: Path) -> bool:
+    """Whether an earlier run wrote `file` in `folder`."""
+    places = {place.resolve() for place in (folder, folder / OVERLAYS, folder / CONFIDENCE)}
+    return file.parent.resolve() in places and (folder / OVERLAYS / file.name).exists()
+
+
 def write_prediction(
     folder: Path,
     source: str,

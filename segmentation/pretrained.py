@@ -67,7 +67,12 @@ def _describe(source: str) -> StoredModel:
     """For others' weights, a config of only the fields that their files give."""
     if stored.is_workdir(source):
         return stored.describe_model(source, "segmentation")
-    theirs = hub.read_settings(source, "config.json")
+    try:
+        theirs = hub.read_settings(source, "config.json")
+    except Refusal:
+        if not hub.has_cached_weights(source):  # With them, a node that is offline can go on.
+            raise
+        theirs = {}
     model: dict[str, Any] = {}
     try:
         if theirs.get("model_type") == "dinov2":

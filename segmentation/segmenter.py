@@ -10,16 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from common import sharding
-from common.console import Progress, log
+from common.console import Progress, count, log
 from common.devices import Hardware
 from common.errors import BadFile
-from common.evaluation import Detailed, Evaluation, Evaluator
+from common.evaluation import Evaluation, Evaluator
 from common.findings import Finding, Findings
 from common.mode import Mode
 from common.network import Network, Weights
 from common.stored import open_model
 from common.task import Row, Sums
 from segmentation.batches import EvaluationBatches, Padding, padded_shape
+from segmentation.blocks import Blocks
 from segmentation.cityscapes import scorer_for
 from segmentation.data import Split, list_images, load_split
 from segmentation.datasets import Sample
@@ -54,7 +55,7 @@ class Segmenter:
 
     @property
     def inference(self) -> Inference:
-        return Inference(**self.config.inference)
+        return Inference(**self.config.inference, model=Blocks.of(self.config.model, len(self.labels.names)))
 
     def predict(self, image: np.ndarray) -> np.ndarray:
         """(height, width, 3) uint8 RGB -> (height, width) class ids, just as `evaluate` scores them."""
@@ -62,10 +63,10 @@ class Segmenter:
 
     def predict_with_confidence(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The same, and the probability of each pixel's class as uint8, where 255 is 1."""
-        height, width, classes = *image.shape[:2], len(self.labels.names)
-        if self.inference.is_one_pass(height, width, classes):
-            return self._run(image, padded_shape(height, width), decide=True)
-        return self.inference.classify(self._run, image, classes)
+        inference, shape = self.inference, image.shape[:2]
+        if inference.is_plain and not inference.blocks.are_needed(*shape):
+            return self._run(image, padded_shape(*shape), decide=True)
+        return inference.classify(self._run, image)
 
     def _run(self, image: np.ndarray, shape: tuple[int, int], decide: bool = False) -> Any:
         height, width = image.shape[:2]
@@ -96,27 +97,33 @@ class Segmenter:
 
     def _score(self, data: Split, submission: Submission | None = None) -> tuple[Evaluation, Findings]:
         """The metrics include those of `metrics.breakdown`, and `each_image`'s wrong share of its labelled pixels."""
-        each_image = []
+        each_image, confusion = [], np.zeros((len(self.labels.names),) * 2, np.int64)
 
         def keep(sample: Sample, output: Row) -> None:
             if submission:
                 submission.write(sample.image, output["classes"][: sample.height, : sample.width])
 
+        def observe(sample: Sample, own: np.ndarray) -> None:
+            confusion[:] += own
+            each_image.append({"file": sample.file, "error": float((own.sum() - own.trace()) / max(own.sum(), 1))})
+
         data.findings.raise_refusal()
-        log.info("\n".join([f"Model: {self.name}", f"Inference: {self.inference}", *data.notes]))
-        scorer, classes = scorer_for(self.labels, data.samples), len(self.labels.names)
-        scorer.observe = lambda sample, sums: each_image.append({"file": sample.file, "error": scorer.badness(sums)})
-        if all(self.inference.is_one_pass(sample.height, sample.width, classes) for sample in data.samples):
+        inference, scorer = self.inference, scorer_for(self.labels, data.samples)
+        vast = sum(inference.blocks.are_needed(sample.height, sample.width) for sample in data.samples)
+        how = f"Inference: {inference}" + f". For its size, {count(vast, 'image')} will go in blocks." * bool(vast)
+        log.info("\n".join([f"Model: {self.name}", how, *data.notes]))
+        scorer.observe = observe
+        if inference.is_plain and not vast:
             batches = EvaluationBatches(data.samples, data.read, self._padding, len(self._hardware.devices))
             with Progress("batch", len(batches)) as progress:
                 result = Evaluator(self.network, scorer, self._hardware, keep)(self.weights, batches, progress.advance)
         else:
             result = self._score_in_turn(data, scorer, keep)
-        result.metrics.update(breakdown(result.totals["confusion"], self.labels.names), each_image=each_image)
+        result.metrics.update(breakdown(confusion, self.labels.names), each_image=each_image, images_in_blocks=vast)
         data.findings.problems += [Finding(fault.file, fault.kind, fault.reason) for fault in result.broken]
         return result, data.findings
 
-    def _score_in_turn(self, data: Split, scorer: SceneScorer, keep: Callable[[Sample, Row], None]) -> Detailed:
+    def _score_in_turn(self, data: Split, scorer: SceneScorer, keep: Callable[[Sample, Row], None]) -> Evaluation:
         """One image at a time, through `predict`. That gives no loss."""
         totals: Sums = collections.defaultdict(int)
         broken = []
@@ -131,4 +138,4 @@ class Segmenter:
                 for name, value in scorer.score(sample, {"mask": mask}, output)[0].items():
                     totals[name] += value
                 progress.advance()
-        return Detailed(scorer.metrics(totals), [], broken).having(totals)
+        return Evaluation(scorer.metrics(totals), [], broken)

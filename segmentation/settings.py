@@ -67,7 +67,7 @@ RULES: dict[str, Rule] = {
 }
 
 _INFERENCE: dict[str, tuple[Any, str]] = {
-    "window": (flags.DEFINE_string, "Slide a window of this side, or height,width. 0 runs each image whole."),
+    "window": (flags.DEFINE_string, "Slide a window of this side, or height,width. 0 slides none."),
     "overlap": (flags.DEFINE_string, "The share of a window that the next one covers too."),
     "scales": (flags.DEFINE_string, "Average over the image at these scales, as 0.75,1,1.25."),
     "flip": (flags.DEFINE_bool, "Average with the mirrored image too."),

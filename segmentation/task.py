@@ -15,6 +15,7 @@ from common.network import Weights
 from common.task import Batches, Losses, Rows
 from segmentation import pretrained
 from segmentation.batches import EvaluationBatches, Padding, TrainingBatches
+from segmentation.blocks import Blocks
 from segmentation.data import load_data
 from segmentation.metrics import SceneScorer
 from segmentation.models import SegmentationModel
@@ -32,9 +33,8 @@ class SegmentationTask:
         self.labels, self.findings = data.labels, data.findings
         self.assets = {"labels": data.labels.to_json()}
         self.scorer = SceneScorer(data.labels)
-        needs_pixels = config.loss.balance or config.augment.rare
-        pixels = data.class_pixels() if needs_pixels else np.zeros((1, len(data.labels.names)))
-        self._objective = make_objective(config.loss, pixels.sum(0))
+        pixels = sum((np.array(sample.pixels or 0) for sample in data.train), np.zeros(len(data.labels.names)))
+        self._objective = make_objective(config.loss, pixels)
         self.batches = self.sizing = TrainingBatches(
             data.train,
             data.read,
@@ -44,7 +44,6 @@ class SegmentationTask:
             seed=config.seed,
             # The image-pooling branch gives BatchNorm one value an image, so a group needs two.
             least_group=2 if config.model.norm == "bn" else 1,
-            class_pixels=pixels,
         )
         height, width = self.batches.crop
         self.summary = [
@@ -64,7 +63,8 @@ class SegmentationTask:
         return scene_loss(model, rows, mode, self.labels.ignore_index, self._objective)
 
     def dev_sets(self, devices: int, share: float = 1.0) -> Mapping[str, Batches]:
-        return {"val": EvaluationBatches(self._data.dev, self._data.read, self._padding, devices, share)}
+        blocks = Blocks.of(self._config.model, len(self.labels.names))
+        return {"val": EvaluationBatches(self._data.dev, self._data.read, self._padding, devices, share, blocks)}
 
     def warm_start(self, weights: Weights, source: str) -> Weights:
         return pretrained.warm_start(self._config, self.labels, weights, source)

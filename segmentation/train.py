@@ -52,14 +52,10 @@ def configure() -> ConfigDict:
         if not CONFIG.gives_length():
             config.total_step = DEMO_STEPS
     from segmentation import pretrained
-    from segmentation.datasets.layouts import is_camvid
 
     given = CONFIG.given()
     if "augment.crop_size" in given and "augment.crop_width" not in given:
         config.augment.crop_width = 0
-    if config.data.label_map == "camvid" and "data.label_map" not in given and not is_camvid(config.data):
-        log.info("These images are not named as CamVid's are, so the recipe's label map is not used.")
-        config.data.label_map = "auto"
     pretrained.inherit(config, given)
     return config
 

@@ -11,7 +11,7 @@ import numpy as np
 from asr.decoding import trie
 from asr.decoding.ngrams import LanguageModel
 from asr.decoding.options import LM_WORDS, Search
-from asr.text import Normalizer
+from asr.text import Normalizer, is_special
 from common.console import count, log
 from common.errors import Refusal
 from common.lists import read_lines
@@ -29,18 +29,23 @@ def build_dictionary(model: LanguageModel, search: Search, normalize: Normalizer
     """Words are spelt as `normalize` has them, so that a language model in capitals suits any recogniser."""
     unigrams, unknown = model.grams.probabilities[1 : len(model.words) + 1], int(model.grams.marks[2])
     # The likeliest comes last, and so stands for any others that are spelt like it.
-    ordinary = (n for n in np.argsort(unigrams).tolist() if not re.fullmatch(r"<\S+>|\[\S+]", model.words[n]))
+    ordinary = (n for n in np.argsort(unigrams).tolist() if not is_special(model.words[n]))
     known = {normalize(model.words[number]): number for number in ordinary}
     words = _spellable(known, alphabet, search.lm) if search.lm else []
     if search.lexicon not in ("", LM_WORDS):
         # A pronouncing dictionary has the word first, with a number in brackets for each further pronunciation.
         listed = (re.sub(r"\(\d+\)$", "", line.split()[0]) for _, line in read_lines(Path(search.lexicon).expanduser()))
         words = _spellable((part for word in listed for part in normalize(word).split()), alphabet, search.lexicon)
+        if search.lm and 2 * (lacking := sum(word not in known for word in words)) > len(words):
+            log.warning(
+                f"{search.lm} lacks {lacking:,} of the lexicon's {count(len(words), 'word')}, so it can't rank them. "
+                "In an unspaced script, build it with `asr.lm --segmented`."
+            )
     hot = set(normalize(" ".join(search.hotwords)).split())
     for word in sorted(hot):
-        if lacking := set(word) - alphabet:
+        if foreign := set(word) - alphabet:
             raise Refusal(
-                f"the model can't write the hot word {word!r}: it has no {min(lacking)!r}. Spell it as it sounds."
+                f"the model can't write the hot word {word!r}: it has no {min(foreign)!r}. Spell it as it sounds."
             )
 
     by_length = collections.defaultdict(list)

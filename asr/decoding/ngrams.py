@@ -1,10 +1,7 @@
 """An n-gram model in the form that the search walks, and the cache that spares reading its text again."""
 
-import contextlib
 import hashlib
-import io
 import math
-import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,10 +9,9 @@ import numpy as np
 
 from asr.decoding import trie
 from asr.decoding.arpa import END, START, UNKNOWN, Arpa, Order, read_arpa
-from common import storage
+from common.cache import cached_arrays
 from common.console import log
 from common.errors import Refusal
-from common.files import cache_dir
 
 _SLOW_BYTES = 20e6
 
@@ -41,20 +37,18 @@ def load(path: Path) -> LanguageModel:
         with path.open("rb") as file:
             if file.peek(7).startswith(b"mmap lm"):
                 raise Refusal(f"{path} is in KenLM's binary format. Name the ARPA file that it was made from.")
-            cached = cache_dir("ngrams-1") / f"{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}.npz"
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise Refusal(f"can't read {path}: {error.strerror}. Check the path of the language model.") from error
-    with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(cached) as arrays:
-        return LanguageModel(
-            arrays["words"].tobytes().decode().split("\n"), Grams(*map(arrays.__getitem__, Grams._fields))
-        )
-    if path.stat().st_size > _SLOW_BYTES:
-        log.info(f"Reading {path}. Next time it will come from the cache.")
-    model, packed = compiled(read_arpa(path)), io.BytesIO()
-    np.savez(packed, words=np.frombuffer("\n".join(model.words).encode(), np.uint8), **model.grams._asdict())
-    with contextlib.suppress(Refusal):  # A full cache only costs time.
-        storage.write_file(cached, packed.getvalue())
-    return model
+
+    def read() -> dict[str, np.ndarray]:
+        if path.stat().st_size > _SLOW_BYTES:
+            log.info(f"Reading {path}. Next time it will come from the cache.")
+        words, grams = compiled(read_arpa(path))
+        return {"words": np.frombuffer("\n".join(words).encode(), np.uint8), **grams._asdict()}
+
+    arrays = cached_arrays("ngrams-1", digest, read)
+    return LanguageModel(arrays.pop("words").tobytes().decode().split("\n"), Grams(**arrays))
 
 
 def compiled(arpa: Arpa) -> LanguageModel:

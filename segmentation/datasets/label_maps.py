@@ -33,6 +33,9 @@ def choose_labels(data: ConfigDict, folder: Path, pairs: list[Pair]) -> tuple[La
     if name in PUBLISHED and given not in (0, len(PUBLISHED[name].names)):
         notes.append(f"The {name} label map has {len(PUBLISHED[name].names)} classes, not {given}, so it is not used.")
         name = "none"
+    if name == "camvid" and given and _published_name(pairs, given) != name and not pixels_by_value(pairs)[given]:
+        notes.append("These masks have neither CamVid's names nor its void label, so its label map is not used.")
+        name = "none"
     if name == "cityscapes" and _hold_train_ids(pairs):
         name = "cityscapes_train_ids"
     labels = _with_ignore_index(_label_map(name, given, data.ignore_index, folder, pairs), data.ignore_index)

@@ -6,8 +6,6 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from ml_collections import ConfigDict
-
 from common.errors import Refusal
 from segmentation.datasets.folders import Folders, entries, find_folders, pair_folders, pair_names, subfolders
 from segmentation.datasets.pair_lists import holds_pairs, read_pair_list
@@ -100,9 +98,3 @@ def _read_split(path: Path, split: str, root: Path, folders: dict[str, Folders],
             f"To follow the rows, give the list itself: --dataset_path={path}"
         )
     return next(iter(listings.values()))
-
-
-def is_camvid(data: ConfigDict) -> bool:
-    """Whether the images of `config.data` are named after CamVid's videos."""
-    listing = next(iter(find_dataset(data.path, data.root).splits.values()))()
-    return any(re.search("0001TP|0006R0|0016E5|Seq05VD", sample.image) for sample in listing.samples)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from common.findings import Finding
@@ -24,6 +25,7 @@ class Sample:
     height: int = 0  # In pixels, after EXIF rotation. 0 until the files have been checked.
     width: int = 0
     where: str = ""  # The list and line that named it, as "train.txt:12".
+    pixels: Sequence[int] = ()  # Of each class, where training needs them. Here they are frozen with the run.
 
     @property
     def file(self) -> str:

@@ -12,7 +12,7 @@ def test_pieces_spell_every_text_and_are_the_same_each_time():
     vocabulary = Vocabulary.from_texts(TEXTS, "sentencepiece", size=24)
     assert len(vocabulary) <= 24 and vocabulary == Vocabulary.from_texts(TEXTS, "sentencepiece", size=24)
     assert [vocabulary.decode(vocabulary.encode(text)).strip() for text in TEXTS] == TEXTS
-    assert len(vocabulary.encode(TEXTS[0])) < len(TEXTS[0]) and vocabulary.unknown("the zed") == {"z", "d"}
+    assert len(vocabulary.encode(TEXTS[0])) < len(TEXTS[0]) and vocabulary.unknown("the 91 zed") == {*"91zd"}
     assert Vocabulary.from_assets(vocabulary.assets()) == vocabulary
 
 

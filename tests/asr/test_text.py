@@ -102,3 +102,7 @@ def test_a_normaliser_spares_what_a_vocabulary_can_write():
     assert Normalizer().sparing(["<UNK>", "a", "'", " "]) == Normalizer()
     assert Normalizer().sparing(["A", "b", "-"])("A-b, C") == "A-b C"
     assert Normalizer().sparing(["A", "<unk>"])("A-b, c") == "A B C"
+
+
+def test_markers_in_a_vocabulary_are_not_taken_for_capitals():
+    assert Normalizer().sparing(["a", "b", "[UNK]", "<S>"]) == Normalizer()

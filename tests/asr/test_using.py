@@ -11,6 +11,7 @@ import soundfile
 from asr import align, evaluate, lm, train, transcribe, tune
 from asr.audio import read_audio
 from asr.comparison import interval, show_pairs, word_pairs
+from asr.recognizer import Recognizer
 from tests.asr.test_commands import CLIPS, manifest
 from tests.toy import metrics_lines
 
@@ -87,6 +88,11 @@ def test_transcribe_takes_a_folder_and_writes_each_format(keel, run, tmp_path):
     assert all(0.3 < word["confidence"] <= 1 for word in words)
     assert files["one.srt"].startswith("1\n00:00:0") and files["one.vtt"].startswith("WEBVTT\n\n00:00:0")
     assert "--output_dir" in keel(transcribe, f"--model={run}", "--format=srt", FIRST, FIRST, status=2).err
+    shutil.copy(FIRST, tmp_path / "in/notes.opus")
+    assert (
+        "overwrite"
+        in keel(transcribe, f"--model={run}", f"--output_dir={tmp_path / 'in'}", tmp_path / "in", status=2).err
+    )
     assert "holds no audio" in keel(transcribe, f"--model={run}", tmp_path / "out", status=2).err
 
 
@@ -115,9 +121,11 @@ def test_long_audio_is_heard_in_windows_with_each_frame_once(keel, run, tmp_path
     result = ran.json["results"][0]
     assert len(np.load(tmp_path / "long.npy")) == 2500 and result["words"][-1]["end"] > 95
     assert [word["word"] for word in result["words"]] == result["text"].split()
+    long = manifest(tmp_path / "m.jsonl", [{"audio_filepath": "long.wav", "text": result["text"]}])
+    assert keel(evaluate, f"--model={run}", f"--manifest={long}", "--json").json["wer"] == 0
 
 
-def test_tune_stores_the_best_and_training_again_leaves_it(keel, run, flags, tmp_path):
+def test_tune_stores_the_best_and_training_again_leaves_it(keel, run, flags, tmp_path, monkeypatch):
     run = shutil.copytree(run, tmp_path / "run")
     dev = f"--manifest={manifest(tmp_path / 'dev.jsonl', CLIPS[6:])}"
     keel(lm, dev, f"--output={tmp_path / 'lm.arpa'}")
@@ -126,8 +134,9 @@ def test_tune_stores_the_best_and_training_again_leaves_it(keel, run, flags, tmp
     (tmp_path / "lm.arpa").unlink()
     assert "that asr.tune stored stays" in keel(train, *flags[1:], f"--workdir={run}").out
     assert keel(evaluate, f"--model={run}", dev, "--json").json["wer"] == data["wer"]
-    ran = keel(tune, f"--model={run}", dev, "--lm_weight_grid=0.3", "--word_bonus=0", f"--output_dir={tmp_path / 'd'}")
-    assert "come from the cache" in ran.err and len(list((run / "decoder").iterdir())) == 2
+    monkeypatch.setattr(Recognizer, "listen", None)  # The emissions have to come from the cache.
+    keel(tune, f"--model={run}", dev, "--lm_weight_grid=0.3", "--word_bonus=0", f"--output_dir={tmp_path / 'd'}")
+    assert len(list((run / "decoder").iterdir())) == 2
     assert "word_bonus 0," in keel(evaluate, f"--model={run}", dev, f"--decoder={tmp_path / 'd'}").err
 
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -48,3 +49,10 @@ def test_one_best_checkpoint_has_no_mean(toy_train, tmp_path):
     toy_train("--total_step=2")
     with pytest.raises(Refusal, match=r"average\.best"):
         open_model(f"{tmp_path / 'run'}:average", "toy")
+
+
+def test_a_damaged_checkpoint_costs_only_the_mean(toy_train, tmp_path):
+    flags = "--total_step=3", "--config.eval_every=1", "--config.average.best=3"
+    toy_train(*flags)
+    shutil.rmtree(tmp_path / "run/checkpoints/1/weights")
+    assert "are not averaged" in toy_train(*flags).err

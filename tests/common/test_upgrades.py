@@ -1,5 +1,6 @@
 """Workdirs that the first release wrote. `released/` has the config.json of each task's default recipe then."""
 
+import importlib
 import json
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from tests.toy import last_weights
 @pytest.mark.parametrize("recipe", ["ds2", "deeplab"])
 def test_a_released_config_gets_every_field_and_is_still_its_recipes_run(recipe):
     stored = upgraded(json.loads((Path(__file__).parent / f"released/{recipe}.json").read_text()))
-    today = load_recipe(f"configs/{recipe}.py")
+    today = importlib.import_module(f"configs.{recipe}").get_config()
+    today.workdir = stored["workdir"]
     assert dict(fields(stored)).keys() == dict(fields(today)).keys() and not differences(stored, today)
 
 
@@ -26,3 +28,16 @@ def test_such_a_run_resumes_and_opens_but_not_under_a_new_setting(toy_train, tmp
     assert "average" not in old and last_weights(tmp_path / "run")
     assert "average.ema: 0.0 -> 0.9" in toy_train("--total_step=3", "--config.average.ema=0.9", status=2).err
     assert "Resuming from step 1" in toy_train("--total_step=3").err
+
+
+def test_a_recipe_that_lacks_newer_fields_gets_them(tmp_path):
+    (path := tmp_path / "mine.py").write_text(
+        "from configs import deeplab\n"
+        "def get_config():\n"
+        "    config = deeplab.get_config().unlock()\n"
+        "    del config.loss, config.model.vit\n"
+        "    return config\n"
+    )
+    assert dict(fields(load_recipe(str(path)))) == dict(fields(load_recipe("configs/deeplab.py"))) | {
+        "workdir": "runs/mine"
+    }

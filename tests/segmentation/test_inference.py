@@ -3,7 +3,8 @@ import pytest
 from scipy.ndimage import uniform_filter
 from scipy.special import softmax
 
-from segmentation import inference
+from configs import dinov2_camvid
+from segmentation.blocks import Blocks
 from segmentation.inference import Inference
 
 RNG = np.random.default_rng(0)
@@ -27,7 +28,7 @@ def test_every_size_of_image_takes_one_shape_of_window():
     shapes = set()
     for size in (1, 1), (5, 90), (32, 32), (33, 17), (100, 61):
         run = lambda image, shape: shapes.add(shape) or by_place(image, shape)  # noqa: E731
-        best, sure = Inference((32,), scales=(0.5, 1.3), flip=True).classify(run, np.zeros((*size, 3), np.uint8), 3)
+        best, sure = Inference((32,), scales=(0.5, 1.3), flip=True).classify(run, np.zeros((*size, 3), np.uint8))
         assert best.shape == sure.shape == size and sure.min() >= 85
     assert shapes == {(32, 32)}
 
@@ -48,16 +49,21 @@ def test_scales_and_mirroring_equal_pytorchs_resizing():
 
 
 @pytest.mark.parametrize("size", [(131, 200), (64, 90), (10, 999)])
-def test_a_vast_image_goes_in_blocks_of_one_shape_with_no_seam(monkeypatch, size):
-    for name, value in ("_MOST_PIXELS", 5000), ("_BLOCK", 64), ("_CONTEXT", 4):
-        monkeypatch.setattr(inference, name, value)
+def test_a_vast_image_goes_in_blocks_of_one_shape_with_no_seam(size):
     image, shapes = RNG.integers(0, 256, (*size, 3), np.uint8), set()
 
     def nearby(image, shape):
         shapes.add(shape)
         return softmax(uniform_filter(image / 9, (9, 9, 1)), -1)
 
-    best, sure = Inference().classify(nearby, image, 3)
+    best, sure = Inference(model=Blocks(5000, 64, 4)).classify(nearby, image)
     assert shapes == {(64, 64)}
     expected = nearby(image, None)
     assert (best == expected.argmax(-1)).mean() > 0.999 and abs(sure - 255 * expected.max(-1)).max() < 0.51
+
+
+def test_a_transformer_is_never_given_more_than_a_block_at_any_scale():
+    shapes, model = set(), Blocks.of(dinov2_camvid.get_config().model, 2)
+    run = lambda image, shape: shapes.add(shape) or np.ones((*image.shape[:2], 1), np.float32)  # noqa: E731
+    Inference(scales=(1, 2), model=model).classify(run, np.zeros((700, 900, 3), np.uint8))
+    assert shapes == {(512, 512), (1024, 1024)}

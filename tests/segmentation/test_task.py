@@ -17,6 +17,7 @@ from common.network import Network
 from common.stored import open_model
 from segmentation import check, evaluate, predict, train
 from segmentation.batches import Padding, Sought, TrainingBatches
+from segmentation.blocks import Blocks
 from segmentation.datasets import Sample
 from segmentation.labels import Labels
 from segmentation.predictions import overlay
@@ -240,9 +241,10 @@ def test_every_option_of_training_gives_the_same_step_on_one_and_four_devices(co
 
 
 def test_rare_classes_are_sought_more_often():
-    samples, pixels = [Sample(f"{n}.png", "", 8, 8) for n in range(11)], np.array([[900, 0, 0]] * 10 + [[1000, 100, 0]])
-    options = dict(batch_size=6, augment={"crop_size": 8, "rare": 0.5}, seed=0, class_pixels=pixels)
-    batches = TrainingBatches(samples, None, Padding((0, 0, 0), 255), **options)
+    samples = [Sample(f"{n}.png", "", 8, 8, pixels=own) for n, own in enumerate([(900, 0, 0)] * 10 + [(1000, 100, 0)])]
+    batches = TrainingBatches(
+        samples, None, Padding((0, 0, 0), 255), batch_size=6, augment={"crop_size": 8, "rare": 0.5}, seed=0
+    )
     items = [item for n in range(200) for item in batches.plan(n).items]
     sought = [item for item in items if isinstance(item, Sought)]
     assert len(sought) / len(items) == pytest.approx(0.5, abs=0.05)
@@ -269,3 +271,21 @@ def test_any_recipe_takes_a_users_own_classes(scenes, recipe):
     train.FLAGS.unparse_flags()
     train.FLAGS(["train", *flags, "--init_from_pretrained_model="])
     assert SegmentationTask(train.configure(), ExampleIndex()).labels.names == tuple(map(str, range(11)))
+
+
+def test_training_scores_a_vast_image_in_blocks_as_evaluate_does(keel, config, scenes, run, monkeypatch):
+    monkeypatch.setattr(Blocks, "of", lambda *_: Blocks(2000, 40, 8))
+    task = SegmentationTask(config, ExampleIndex())
+    network = Network(task.build_model)
+    weights = open_model(str(run), "segmentation").weights(network)
+    ours = Evaluator(network, task.scorer, Hardware(jax.devices()))(weights, task.dev_sets(4)["val"]).metrics
+    ran = keel(evaluate, f"--model={run}", f"--dataset_path={scenes}", "--json")
+    assert ours["images"] == ran.json["images_in_blocks"] == 5 and "5 images will go in blocks" in ran.err
+    assert ours["iou"] == pytest.approx(ran.json["iou"], abs=1e-3)
+
+
+def test_predict_does_not_take_a_folder_of_photographs_for_its_own_results(keel, scenes, run, tmp_path):
+    for day in "one", "two":
+        (tmp_path / day).mkdir()
+        shutil.copy(scenes / "val0.png", tmp_path / day)
+    assert "val0.png" in keel(predict, f"--model={run}", f"--output_dir={tmp_path / 'one'}", tmp_path, status=2).err

@@ -1,0 +1,24 @@
+"""Arrays that are slow to compute, kept under `$KEEL_CACHE`. A damaged or a full cache only costs time."""
+
+import contextlib
+import io
+import zipfile
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from common import storage
+from common.errors import Refusal
+from common.files import cache_dir
+
+
+def cached_arrays(kind: str, digest: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    path = cache_dir(kind) / f"{digest[:32]}.npz"
+    with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(path) as stored:
+        return dict(stored)
+    arrays, packed = compute(), io.BytesIO()
+    np.savez(packed, **arrays)
+    with contextlib.suppress(Refusal):
+        storage.write_file(path, packed.getvalue())
+    return arrays

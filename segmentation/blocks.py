@@ -1,0 +1,54 @@
+"""Cuts an image that is too large to run whole into overlapping blocks of one shape."""
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+Area = tuple[slice, slice]
+
+_MOST_PIXELS, _MOST_VALUES = 2**23, 2**28  # Of an image, and of its logits.
+
+
+class Block(NamedTuple):
+    seen: Area  # Of the image.
+    decided: Area  # The part of the image that it answers for.
+    inner: Area  # The same part, within the block.
+
+
+class Blocks(NamedTuple):
+    most_pixels: float = _MOST_PIXELS  # Of an image that is run whole.
+    side: int = 1024
+    context: int = 96  # What is dropped from a block's inner edges.
+
+    @classmethod
+    def of(cls, model: Any, classes: int) -> "Blocks":
+        """For `config.model`. A transformer's memory grows with the square of the pixels."""
+        if model.backbone == "dinov2":
+            return cls(cls().side ** 2).scaled(model.zoom)
+        return cls(max(min(_MOST_PIXELS, _MOST_VALUES / classes), cls().side ** 2))
+
+    def scaled(self, scale: float) -> "Blocks":
+        """For an image that is enlarged by `scale` before it is run. Its results still have its own size."""
+        side, context = (math.ceil(n / max(scale, 0.5)) for n in (self.side, self.context))
+        return Blocks(max(self.most_pixels / max(scale, 1) ** 2, side**2), side, context)
+
+    def are_needed(self, height: int, width: int) -> bool:
+        return height * width > self.most_pixels
+
+    def cut(self, height: int, width: int) -> list[Block]:
+        side = self.side if self.are_needed(height, width) else max(height, width)
+        spans = itertools.product(self._along(height, side), self._along(width, side))
+        return [Block(*zip(rows, columns, strict=True)) for rows, columns in spans]
+
+    def _along(self, length: int, side: int) -> list[tuple[slice, slice, slice]]:
+        firsts = starts(length, side, max(side - 2 * self.context, 1))
+        cuts = [0, *((one + side + other) // 2 for one, other in itertools.pairwise(firsts)), length]
+        return [
+            (slice(first, min(first + side, length)), slice(low, high), slice(low - first, high - first))
+            for first, (low, high) in zip(firsts, itertools.pairwise(cuts), strict=True)
+        ]
+
+
+def starts(length: int, side: int, step: int) -> list[int]:
+    """Of the windows along one axis. The last ends at the edge."""
+    return [*range(0, length - side, step), max(length - side, 0)]
