@@ -115,7 +115,7 @@ def test_align_gives_the_times_that_transcribe_gives(keel, run, tmp_path):
 
 
 def test_long_audio_is_heard_in_windows_with_each_frame_once(keel, run, tmp_path):
-    samples = np.concatenate([read_audio(clip["audio_filepath"], 16000) for clip in CLIPS[:6]] * 9)[: 100 * 16000 - 1]
+    samples = np.concatenate([read_audio(clip["audio_filepath"], 16000) for clip in CLIPS[:6]] * 11)[: 100 * 16000 - 1]
     soundfile.write(tmp_path / "long.wav", samples, 16000)
     ran = keel(transcribe, f"--model={run}", f"--emissions_dir={tmp_path}", "--json", tmp_path / "long.wav")
     result = ran.json["results"][0]

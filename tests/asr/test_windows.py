@@ -24,7 +24,7 @@ def test_no_token_is_lost_or_doubled_though_each_window_times_it_differently(wor
 
     def emit(samples):
         heard.append(len(samples))
-        shifted = np.roll(samples[::2].astype(int), rng.integers(-2, 3))  # Which also garbles the window's ends.
+        shifted = np.roll(np.pad(samples[::2].astype(int), 2), rng.integers(-2, 3))[2:-2]
         return np.log(np.eye(10)[shifted] + 1e-6)
 
     blocks = np.array_split(np.repeat(frames, 2), 7)
