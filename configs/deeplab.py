@@ -46,14 +46,14 @@ def get_config(variant: str = "") -> ConfigDict:
     )
     config.loss = dict(
         class_weights=(),  # One for each class, in the cross-entropy.
-        balance="",  # Or compute them from the training masks: enet or median.
+        balance="",  # Or compute them from the training masks: enet, median or mild.
         label_smoothing=0.0,
         ohem=0.0,  # If set, as 0.7, count only the pixels whose true class is less likely than this,
         ohem_keep=0.1,  # but at least this share of each image's, the hardest.
         dice=0.0,  # The weights of these two, beside the cross-entropy's 1.
         lovasz=0.0,
     )
-    config.inference = dict(  # What evaluate and predict do unless told. Training scores whole images, once each.
+    config.inference = dict(  # What evaluate and predict do unless told. Training heeds only the window.
         window=(),  # A side, or (height, width), to slide. None runs each image whole.
         overlap=0.33,
         scales=(1.0,),

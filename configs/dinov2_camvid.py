@@ -13,11 +13,13 @@ def get_config() -> ConfigDict:
     config = deeplab_camvid.get_config()
     config.init_from_pretrained_model = "facebook/dinov2-small"
     config.freeze = ("backbone.embedding", *(f"backbone.layers.{number}" for number in range(6)))
-    config.update(batch_size=4, total_step=1200, learning_rate=2e-3, eval_every=400, checkpoint_every=400)
-    config.slow.rate = 0.03
-    config.schedule.warmup = 0.05
+    config.update(batch_size=4, total_step=1800, learning_rate=5e-3, eval_every=0, checkpoint_every=300)
+    config.slow.rate = 0.01
+    config.schedule.warmup = 0.04
     config.average.ema = 0.99
-    config.augment.update(crop_size=224, scales=(0.8, 1.4), dominant=0.75, rare=0.4)
-    config.loss.dice = 1.0
-    config.model.update(name="unet", backbone="dinov2", output_stride=8, detail=16)
+    config.augment.update(crop_size=160, scales=(0.85, 1.3), dominant=0.75, rare=0.5)
+    config.loss.update(balance="mild", dice=1.0)
+    # Thin things need small patches, so the image is enlarged. Windows then keep it to about a crop's tokens.
+    config.model.update(name="unet", backbone="dinov2", output_stride=8, zoom=1.5, width=160, detail=24)
+    config.inference.update(window=(192,), overlap=0.125)
     return config

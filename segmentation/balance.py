@@ -14,4 +14,10 @@ def median(shares: np.ndarray) -> np.ndarray:
     return np.divide(np.median(shares[shares > 0]), shares, out=np.zeros_like(shares), where=shares > 0)
 
 
-BALANCES = {"enet": enet, "median": median}
+def mild(shares: np.ndarray) -> np.ndarray:
+    """The inverse of the cube root, scaled as ENet's are."""
+    weights = np.divide(1, np.cbrt(shares), out=np.zeros_like(shares), where=shares > 0)
+    return weights / (weights @ shares or 1)
+
+
+BALANCES = {"enet": enet, "median": median, "mild": mild}

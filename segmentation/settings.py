@@ -43,7 +43,7 @@ RULES: dict[str, Rule] = {
         lambda w: not w or (0 <= min(w) <= max(w) < 1e6 and any(w)),
         "numbers, 0 or more and not all 0",
     ),
-    "loss.balance": (lambda name: name in ("", "enet", "median"), "enet, median or nothing"),
+    "loss.balance": (lambda name: name in ("", "enet", "median", "mild"), "enet, median, mild or nothing"),
     "inference.window": (
         lambda sides: len(sides) < 3 and all(type(side) is int and side >= 16 for side in sides),
         "a side, or height,width, of 16 pixels or more",

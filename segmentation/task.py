@@ -64,6 +64,9 @@ class SegmentationTask:
 
     def dev_sets(self, devices: int, share: float = 1.0) -> Mapping[str, Batches]:
         blocks = Blocks.of(self._config.model, len(self.labels.names))
+        if window := self._config.inference.window:
+            side = min(window)
+            blocks = Blocks(side**2, side, round(side * self._config.inference.overlap / 2))
         return {"val": EvaluationBatches(self._data.dev, self._data.read, self._padding, devices, share, blocks)}
 
     def warm_start(self, weights: Weights, source: str) -> Weights:

@@ -85,6 +85,8 @@ def test_weights_are_computed_from_the_pixels_or_refused_if_they_do_not_fit():
     loss = deeplab.get_config().loss
     loss.balance = "median"
     assert make_objective(loss, np.array([60, 30, 10, 0])).class_weights == pytest.approx((0.5, 1, 3, 0))
+    loss.balance = "mild"
+    assert make_objective(loss, np.array([8, 1, 0])).class_weights == pytest.approx((0.9, 1.8, 0))
     loss.update(balance="", class_weights=(1, 2))
     with pytest.raises(Refusal, match="2 weights for 3 classes"):
         make_objective(loss, np.ones(3))
