@@ -76,7 +76,9 @@ class Extractor(nnx.Module):
                 row, start = place // pieces, place % pieces * step
                 inputs = jax.lax.dynamic_slice(padded, (row, start, 0), (1, span, 1)), *(m[row][None] for m in moments)
                 blank = jnp.zeros((1, _PIECE, self.layers[-1].conv.kernel.shape[1]), mode.dtype)
-                return jax.lax.cond(start < jnp.asarray(lengths)[row], jax.checkpoint(extract), lambda *_: blank, *inputs)
+                return jax.lax.cond(
+                    start < jnp.asarray(lengths)[row], jax.checkpoint(extract), lambda *_: blank, *inputs
+                )
 
             x = jax.lax.map(one, jnp.arange(len(samples) * pieces))
             return x.reshape(len(samples), pieces * _PIECE, -1)[:, :frames]
