@@ -17,10 +17,7 @@ from common.console import log
 
 ROOT = Path(__file__).resolve().parent.parent
 
-ON_GPU = os.environ.get("KEEL_TEST_PLATFORM") == "gpu"
-os.environ["JAX_PLATFORMS"] = "cuda,cpu" if ON_GPU else "cpu"
-if ON_GPU:  # The test processes share it, and compare in full float32.
-    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_DEFAULT_MATMUL_PRECISION="highest")
+os.environ["JAX_PLATFORMS"] = "cpu"
 # The tests may themselves be run by a scheduler, whose job they are no part of.
 for name in [name for name in os.environ if name.startswith(("SLURM_", "OMPI_", "KUBERNETES_", "TPU_WORKER"))]:
     del os.environ[name]

@@ -14,6 +14,8 @@ from asr.decoding.search import Rules, Spellings, search
 from asr.text import Normalizer, is_unspaced
 from asr.vocabulary import Vocabulary
 
+_NEGLIGIBLE = 5  # Nats behind the last text that is wanted, past which a prefix is not even spelt out.
+
 
 class BeamDecoder:
     def __init__(self, vocabulary: Vocabulary, normalize: Normalizer, options: Search) -> None:
@@ -28,14 +30,16 @@ class BeamDecoder:
         self._grams, self._dictionary = model.grams, build_dictionary(model, options, normalize, set(letters) - {" "})
 
     def __call__(self, emissions: np.ndarray, nbest: int = 1) -> list[Hypothesis]:
-        """A text's score sums over every way of writing it in tokens that is still in the beam."""
+        """A text's score sums over every way of writing it in tokens that is still in the beam, and near the best."""
         emissions = np.maximum(np.nan_to_num(np.array(emissions, np.float32, order="C"), nan=-1e4), -1e4)
         rows, scores, unusable = search(emissions, self._spellings, self._grams, self._dictionary, self._rules(nbest))
         # Where every prefix stops in the middle of a word that the lexicon lacks, that word is dropped.
         usable = np.flatnonzero(unusable == 0) if 0 in unusable else np.arange(len(rows))
         texts: dict[str, Hypothesis] = {}
-        seen = set()
+        seen, least = set(), np.inf
         for n in usable[np.argsort(-scores[usable], kind="stable")]:
+            if len(texts) >= nbest and scores[n] < least - _NEGLIGIBLE:
+                break
             if (row := rows[n].tobytes()) in seen:  # The same tokens, with other ends to their words.
                 continue
             seen.add(row)
@@ -43,6 +47,7 @@ class BeamDecoder:
             while spare > 0:
                 spare -= len(self._vocabulary.spellings[tokens.pop()])
             text = self._normalize(self._vocabulary.decode(tokens))
+            least = scores[n] if len(texts) < nbest else least
             best = texts.get(text) or Hypothesis(text, tokens, -np.inf)
             texts[text] = best._replace(score=float(np.logaddexp(best.score, scores[n])))
         return sorted(texts.values(), key=lambda hypothesis: -hypothesis.score)[:nbest]
@@ -59,5 +64,14 @@ class BeamDecoder:
     def _rules(self, nbest: int) -> Rules:
         options = self.options
         weights = (options.lm_weight, options.word_bonus, options.unknown_penalty) if options.lm else (0, 0, 0)
-        limits = self._vocabulary.blank, max(int(options.beam), nbest), float(options.margin), bool(options.lexicon)
+        margin, reach = options.margin, options.margin / 2 + options.hotword_bonus * bool(options.hotwords)
+        if options.lexicon:  # It may forbid every likely token, and lead the best prefix into a dead end.
+            margin, reach = 1.5 * options.margin, 3 * options.margin
+        limits = (
+            self._vocabulary.blank,
+            max(int(options.beam), nbest),
+            float(margin),
+            float(reach),
+            bool(options.lexicon),
+        )
         return Rules(*limits, *map(float, (*weights, options.hotword_bonus)))

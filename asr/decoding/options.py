@@ -27,7 +27,7 @@ class Search:
     lexicon: str = ""
     hotwords: tuple[str, ...] = ()
     beam: int = 64
-    margin: float = 15.0
+    margin: float = 10.0
     lm_weight: float = 0.5
     word_bonus: float = 1.0
     unknown_penalty: float = 1.0

@@ -51,6 +51,7 @@ class Rules(NamedTuple):
     blank: int
     beam: int
     margin: float
+    reach: float  # How far under a frame's likeliest token another is still tried, in nats.
     closed: bool  # Whether only the dictionary's words are allowed.
     lm_weight: float
     word_bonus: float
@@ -67,11 +68,15 @@ def search(
     pool = np.zeros(4 * rules.beam, _PREFIX)
     beam[0].label, beam[0].token, beam[0].trail, beam[0].state = -np.inf, -1, -1, grams.marks[0]
     history = [(np.int32(0), np.int32(0))][:0]  # Each prefix's (parent, token).
+    tried = np.zeros(emissions.shape[1], np.int64)
     for frame in emissions:
-        pool, size, floor = _advance(beam, pool, frame, spellings, grams, dictionary, rules)
-        behind = np.array([-_rank(pool[n]) for n in range(size)])
-        best = np.argsort(behind)[: rules.beam]
-        beam = pool[best[(behind[best] <= -floor) & (behind[best] < np.inf)]]
+        count = _likely_tokens(frame, rules, tried)
+        if not count:
+            for prefix in beam:  # Most frames add no token to any prefix.
+                _stay(prefix, frame, rules.blank)
+            continue
+        pool, size, floor = _advance(beam, pool, frame, tried[:count], spellings, grams, dictionary, rules)
+        beam = _survivors(pool, size, floor, rules.beam)
         for prefix in beam:
             if prefix.new:
                 history.append((prefix.trail, prefix.token))
@@ -106,24 +111,60 @@ def word_score(grams: Grams, state: int, word: int) -> tuple[float, int]:
 
 
 @_compiled
+def _likely_tokens(frame: np.ndarray, rules: Rules, tried: np.ndarray) -> int:
+    """Puts them in `tried`, the likeliest first and without the blank, and returns how many there are."""
+    top, count = -np.inf, 0
+    for value in frame:
+        top = max(top, value)
+    for token in range(len(frame)):
+        if frame[token] >= top - rules.reach and token != rules.blank:
+            place = count = min(count, _MOST_TOKENS)
+            while place and frame[tried[place - 1]] < frame[token]:
+                tried[place], place = tried[place - 1], place - 1
+            tried[place], count = token, count + 1
+    return min(count, _MOST_TOKENS)
+
+
+@_compiled
+def _stay(prefix: Any, frame: np.ndarray, blank: int) -> None:
+    prefix.blank = _add(prefix.blank, prefix.label) + frame[blank]
+    prefix.label += frame[prefix.token]
+
+
+@_compiled
+def _survivors(pool: Any, size: int, floor: float, most: int) -> Any:
+    kept = 0
+    for n in range(size):
+        if _rank(pool[n]) >= floor:
+            pool[kept], kept = pool[n], kept + 1
+    if kept <= most:
+        return pool[:kept].copy()
+    return pool[np.argsort(np.array([-_rank(pool[n]) for n in range(kept)]))[:most]]
+
+
+@_compiled
 def _advance(
-    beam: Any, pool: Any, frame: np.ndarray, spellings: Spellings, grams: Grams, dictionary: Dictionary, rules: Rules
+    beam: Any,
+    pool: Any,
+    frame: np.ndarray,
+    tokens: np.ndarray,
+    spellings: Spellings,
+    grams: Grams,
+    dictionary: Dictionary,
+    rules: Rules,
 ) -> tuple[Any, int, float]:
     """Fills `pool` with what the beam becomes in one frame. Returns it, its size, and the least rank worth keeping."""
     size, best, worst = len(beam), -np.inf, np.inf
     for n, prefix in enumerate(beam):
         pool[n] = prefix
-        pool[n].blank = _add(prefix.blank, prefix.label) + frame[rules.blank]
-        pool[n].label += frame[prefix.token]
+        _stay(pool[n], frame, rules.blank)
         rank = _rank(pool[n])
         best, worst = max(best, rank), min(worst, rank)
     worst = worst if size == rules.beam else -np.inf
     # A prefix has one parent, so a longer one can only meet one that is in the beam already.
-    keys = np.array([prefix.key for prefix in beam])
-    by_key = np.argsort(keys)
-    keys = keys[by_key]
-    tokens = np.flatnonzero(frame >= frame.max() - 2 * rules.margin)
-    tokens = tokens[np.argsort(-frame[tokens])[:_MOST_TOKENS]]
+    places = np.full(4 * size, -1, np.int32)  # A hash table of them.
+    for n in range(size):
+        places[_slot(places, beam, beam[n].key)] = n
 
     for prefix in beam:
         total = _add(prefix.blank, prefix.label)
@@ -131,14 +172,14 @@ def _advance(
             if total + frame[token] + prefix.earned + prefix.hoped < best - rules.margin:
                 break
             paths = (prefix.blank if token == prefix.token else total) + frame[token]
-            if token == rules.blank or paths == -np.inf:
+            if paths == -np.inf:
                 continue
             for ends in range(_choices(prefix, token, spellings)):
                 key = (prefix.key + np.uint64(1 + (token << _MOST_CHOICES | ends))) * np.uint64(0x9E3779B97F4A7C15)
                 key ^= key >> np.uint64(29)
-                place = np.searchsorted(keys, key)
-                if place < len(keys) and keys[place] == key:
-                    pool[by_key[place]].label = _add(pool[by_key[place]].label, paths)
+                place = places[_slot(places, beam, key)]
+                if place >= 0:
+                    pool[place].label = _add(pool[place].label, paths)
                     continue
                 if size == len(pool):
                     pool = np.concatenate((pool, pool))
@@ -150,6 +191,15 @@ def _advance(
                     if rank >= max(best - rules.margin, worst):
                         size, best = size + 1, max(best, rank)
     return pool, size, best - rules.margin
+
+
+@_compiled
+def _slot(places: np.ndarray, beam: Any, key: Any) -> int:
+    """The one that holds `key`, or else the empty one where it would go."""
+    slot: Any = np.int64(key >> np.uint64(33)) % len(places)
+    while places[slot] >= 0 and beam[places[slot]].key != key:
+        slot = (slot + 1) % len(places)
+    return slot
 
 
 @_compiled
