@@ -63,7 +63,9 @@ def test_a_vast_image_goes_in_blocks_of_one_shape_with_no_seam(size):
 
 
 def test_a_transformer_is_never_given_more_than_a_block_at_any_scale():
-    shapes, model = set(), Blocks.of(dinov2_camvid.get_config().model, 2)
+    config = dinov2_camvid.get_config()
+    config.model.zoom = 2.0
+    shapes, model = set(), Blocks.of(config.model, 2)
     run = lambda image, shape: shapes.add(shape) or np.ones((*image.shape[:2], 1), np.float32)  # noqa: E731
     Inference(scales=(1, 2), model=model).classify(run, np.zeros((700, 900, 3), np.uint8))
-    assert shapes == {(512, 512), (1024, 1024)}
+    assert shapes == {(256, 256), (512, 512)}
