@@ -39,15 +39,9 @@ def model_folder(spec: str) -> storage.AnyPath | None:
     return path.parent if path.is_file() else path if path.is_dir() else None
 
 
-def origin(config: ConfigDict) -> StoredModel | None:
+def origin(config: ConfigDict, workdirs: Sequence[str] = ()) -> StoredModel | None:
     """What a run starts from, less its arrays: its own workdir if it resumes, and else the pretrained model."""
-    return find_origin(config, lambda source: open_model(source, config, weights=False))
-
-
-def family(config: ConfigDict, workdirs: Sequence[str]) -> str:
-    """The kind of model that the run starts from. Any of `workdirs` that started from it too can tell."""
-    source = find_origin(config, lambda source: open_model(source, config, weights=False), workdirs)
-    return source.config.model.name if source else config.model.name
+    return find_origin(config, lambda source: open_model(source, config, weights=False), workdirs)
 
 
 def inherit(config: ConfigDict, given: Mapping[str, Given]) -> None:

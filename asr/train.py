@@ -52,7 +52,8 @@ def configure() -> ConfigDict:
     if config.init_from_pretrained_model and not FLAGS["config"].present:
         # The default workdir follows the recipe, so a run that resumes may be in any recipe's.
         others = [] if "workdir" in CONFIG.given() else [f"runs/{Path(one).stem}" for one in settings.RECIPES.values()]
-        recipe = settings.RECIPES.get(pretrained.family(config, others), settings.RECIPE)
+        source = pretrained.origin(config, others)
+        recipe = settings.RECIPES.get(source.config.model.name if source else "", settings.RECIPE)
         config = config if recipe == settings.RECIPE else CONFIG.read(recipe)
     if not config.data.train_manifest:
         log.info("No --train_manifest, so this is the demo: synthetic speech from text-to-speech voices.")

@@ -129,7 +129,7 @@ class LayerNorm(nnx.Module):
 
 
 def gelu(x: jax.Array) -> jax.Array:
-    """The exact form. `jax.nn.gelu` goes through erfc, which is slower on a CPU."""
+    """The exact form, which pretrained weights expect. `jax.nn.gelu` approximates by default."""
     return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
 
 

@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from common.config import BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHARE, Rule, require, set_field
 from common.errors import Refusal
 from common.settings import Flags, Old, Short, unused
+from segmentation.balance import BALANCES
 
 RECIPE = "configs/deeplab.py"
 
@@ -43,7 +44,7 @@ RULES: dict[str, Rule] = {
         lambda w: not w or (0 <= min(w) <= max(w) < 1e6 and any(w)),
         "numbers, 0 or more and not all 0",
     ),
-    "loss.balance": (lambda name: name in ("", "enet", "median", "mild"), "enet, median, mild or nothing"),
+    "loss.balance": (lambda name: name in ("", *BALANCES), f"{', '.join(BALANCES)} or nothing"),
     "inference.window": (
         lambda sides: len(sides) < 3 and all(type(side) is int and side >= 16 for side in sides),
         "a side, or height,width, of 16 pixels or more",
