@@ -50,13 +50,20 @@ class ClipReader:
     two_views: bool = False
 
     def __call__(self, clip: Clip, rng: np.random.Generator) -> Row:
+        features = self.hear(clip, rng)
+        views = [self.mask(features, clip, rng) for _ in range(1 + self.two_views)]
+        labels = np.array(self.vocabulary.encode(clip.utterance.text), np.int32)
+        return _row(views, len(features), labels, len(labels))
+
+    def hear(self, clip: Clip, rng: np.random.Generator) -> np.ndarray:
         features = self.frontend(self.effects.play(clip.utterance, self.frontend.sample_rate, clip.speed, rng))
         if abs(len(features) - clip.frames) > 2 + 0.01 * clip.frames:
             raise BadFile(clip.file, "changed", "its duration is no longer the one that was checked.")
-        features, seconds = features[: clip.frames], clip.utterance.duration / clip.speed
-        views = [spec_augment(features, seconds, rng, **self.masks) for _ in range(1 + self.two_views) if self.masks]
-        labels = np.array(self.vocabulary.encode(clip.utterance.text), np.int32)
-        return _row(views or [features], len(features), labels, len(labels))
+        return features[: clip.frames]
+
+    def mask(self, features: np.ndarray, clip: Clip, rng: np.random.Generator) -> np.ndarray:
+        seconds = clip.utterance.duration / clip.speed
+        return spec_augment(features, seconds, rng, **self.masks) if self.masks else features
 
 
 class _Bucketed:
@@ -122,7 +129,8 @@ class TrainingBatches(_Bucketed):
         least, most = effects.speed_range
         speeds = np.unique(np.outer(augment["speeds"], np.linspace(least, most, 5))).tolist()
         super().__init__([u for one in sets for u in one], frontend, vocabulary, buckets, speeds)
-        self.load = ClipReader(frontend, vocabulary, {name: augment[name] for name in SPEC_AUGMENT}, effects, two_views)
+        masks = {name: augment[name] for name in SPEC_AUGMENT}
+        self.load = self.reader = ClipReader(frontend, vocabulary, masks, effects, two_views)
         self._own_speeds, self._effects, self._order = np.array(augment["speeds"]), effects, orders.ORDERS.get(shuffle)
         self._sizes, self._weights = [len(one) for one in sets], weights
         self._batch_size, self._sortagrad, self._seed = batch_size, sortagrad, seed

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from asr import archives, audio
 from asr.corpus import Utterance, read_corpus
+from asr.corpus.sounds import read_sounds
 from asr.text import Normalizer
 from asr.vocabulary import Vocabulary, frames_needed
 from common.errors import BadFile
@@ -21,18 +22,20 @@ SILENCE = 1e-4  # A peak under -80 dB of full scale: 3 steps of 16-bit audio.
 _OVERLOAD = 100.0  # A peak that no gain explains: integer samples saved as floats without scaling.
 
 
-def read_checked(manifest: str, config: ConfigDict, warnings: list[Finding], *, training: bool) -> list[Utterance]:
+def read_checked(
+    manifest: str, config: ConfigDict, warnings: list[Finding], *, training: bool, transcribed: bool = True
+) -> list[Utterance]:
     """Every entry of `manifest` with its text normalised and its audio measured, or with a `fault`.
 
     A wrong listed duration suggests the wrong audio, so it is a fault for `training`. A reference is
-    scored all the same, with a warning.
+    scored all the same, with a warning. Unless it is `transcribed`, any text is dropped.
     """
-    utterances = read_corpus(manifest, config.data.root, config.data.allow_commands)
+    utterances = (read_corpus if transcribed else read_sounds)(manifest, config.data.root, config.data.allow_commands)
     results = iter(measure([utterance.clip for utterance in utterances if not utterance.fault]))
     normalize, tolerance = Normalizer(**config.text), config.data.duration_tolerance
 
     def checked(listed: Utterance) -> Utterance:
-        text = normalize(listed.text)
+        text = normalize(listed.text) if transcribed else ""
         if listed.fault:
             return dataclasses.replace(listed, text=text, duration=0.0)
         if isinstance(result := next(results), BadFile):
@@ -52,7 +55,7 @@ def read_checked(manifest: str, config: ConfigDict, warnings: list[Finding], *, 
         elif peak > _OVERLOAD:
             reason = f"its peak is {peak:.3g} times full scale. Float samples should lie between -1 and 1."
             warnings.append(found.finding("unscaled audio", reason))
-        if not text:
+        if transcribed and not text:
             why = f"nothing is left of {listed.text[:40]!r} once normalised" if listed.text.strip() else ""
             warnings.append(found.finding("empty transcript", f"its transcript is empty{why and ': '}{why}."))
         return found

@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 from asr import checks, holdout
 from asr.corpus import Utterance
 from asr.effects import Effects, load_effects
+from asr.unpaired import sources
 from asr.vocabulary import PIECES, SPLITS, Vocabulary
 from common import cluster
 from common.console import count
@@ -35,6 +36,13 @@ class SpeechData:
     findings: Findings  # Its `usable` counts the training manifests before any of them is held out.
     notes: list[str]
     effects: Effects
+    sounds: dict[str, list[Utterance]] = dataclasses.field(default_factory=dict)  # The unpaired sets.
+    sentences: dict[str, list[Utterance]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def texts(self) -> list[str]:
+        """All that the run learns to write."""
+        return [one.text for one in itertools.chain(*self.train.values(), *self.sentences.values())]
 
 
 def load_data(
@@ -71,8 +79,11 @@ def load_data(
         train, dev, note = holdout.split(train, config.data.dev_fraction)
         notes.append(note)
 
-    texts = [utterance.text for utterance in itertools.chain(*train.values())]
-    characters = _count_characters(texts)
+    data = SpeechData(train, dev, vocabulary or Vocabulary(()), findings, notes, effects)
+    _add_unpaired(data, config, frames, speed, vocabulary, withhold=hold_out)
+
+    train, texts = data.train, data.texts
+    characters = _count_characters([utterance.text for utterance in itertools.chain(*train.values())])
     if findings.usable and not characters:
         findings.refusals.append("every training transcript is empty. Check the list's text field.")
     if not vocabulary:
@@ -82,8 +93,38 @@ def load_data(
     for utterance in itertools.chain(*dev.values()):
         if finding := checks.unknown_characters(utterance, vocabulary, "They will count as errors."):
             findings.warnings.append(finding)
-    findings.facts |= _facts(train, dev) | {"characters": characters}
-    return SpeechData(train, dev, vocabulary, findings, notes, effects)
+    sentences = {
+        name: sources.short_enough(name, one, vocabulary.split, config.unpaired.max_labels, findings)
+        for name, one in data.sentences.items()
+    }
+    data = dataclasses.replace(data, train=train, vocabulary=vocabulary, sentences=sentences)
+    findings.facts |= _facts(data) | {"characters": characters}
+    return data
+
+
+def _add_unpaired(
+    data: SpeechData,
+    config: ConfigDict,
+    output_frames: Callable[[float], int],
+    speed: float,
+    vocabulary: Vocabulary | None,
+    *,
+    withhold: bool,
+) -> None:
+    audio, text = _names(config.unpaired.speech, "--unpaired_speech"), _names(config.unpaired.sentences, "--unpaired_text")
+    findings, dev = data.findings, list(itertools.chain(*data.dev.values()))
+    if not (audio or text):
+        if withhold and config.unpaired.paired_share < 1 and findings.usable:
+            data.train, sounds, sentences, note = sources.withhold(data.train, config.unpaired.paired_share)
+            data.sounds, data.sentences = ({"withheld": one} if one else {} for one in (sounds, sentences))
+            data.notes.append(note)
+        return
+    for name, source in audio.items():
+        data.sounds[name] = _training_set(source, config, output_frames, speed, None, findings, data.notes, False)
+    data.sentences = {name: sources.read_sentences(one, config, vocabulary, findings) for name, one in text.items()}
+    sounds = list(itertools.chain(*data.sounds.values()))
+    findings.warnings += [*checks.duplicates(sounds), *checks.overlap(sounds, dev)]
+    findings.warnings += sources.repeated(itertools.chain(*data.sentences.values()), dev)
 
 
 def choose_vocabulary(texts: list[str], config: ConfigDict, inherited: Vocabulary | None) -> Vocabulary:
@@ -122,12 +163,13 @@ def _training_set(
     vocabulary: Vocabulary | None,
     findings: Findings,
     notes: list[str],
+    transcribed: bool = True,
 ) -> list[Utterance]:
     """The usable utterances of `manifest`. The others are added to `findings` and `notes`."""
     shortest, longest = config.data.min_duration, config.data.max_duration
     split = vocabulary.split if vocabulary else SPLITS[config.tokens.kind]
     advice = "Mend the transcript, or the vocabulary if it comes from --vocab_path."
-    utterances = checks.read_checked(manifest, config, findings.warnings, training=True)
+    utterances = checks.read_checked(manifest, config, findings.warnings, training=True, transcribed=transcribed)
     usable, problems, outside = [], [], []
     for utterance in utterances:
         if not utterance.fault and not shortest <= utterance.duration <= longest:
@@ -200,8 +242,9 @@ def _count_characters(texts: list[str]) -> dict[str, int]:
     return dict(counts.most_common())
 
 
-def _facts(train: dict[str, list[Utterance]], dev: dict[str, list[Utterance]]) -> dict[str, Any]:
-    durations = [utterance.duration for utterance in itertools.chain(*train.values())]
+def _facts(data: SpeechData) -> dict[str, Any]:
+    splits = {"train": data.train, "dev": data.dev, "unpaired_speech": data.sounds, "unpaired_text": data.sentences}
+    durations = [utterance.duration for utterance in itertools.chain(*data.train.values())]
     counts, _ = np.histogram(durations, _BIN_EDGES)
     return {
         "hours": math.fsum(durations) / 3600,
@@ -214,7 +257,7 @@ def _facts(train: dict[str, list[Utterance]], dev: dict[str, list[Utterance]]) -
                 "longest_seconds": max((utterance.duration for utterance in utterances), default=0.0),
                 "speakers": len({utterance.speaker for utterance in utterances} - {""}),
             }
-            for split, sets in (("train", train), ("dev", dev))
+            for split, sets in splits.items()
             for name, utterances in sets.items()
         ],
         "duration_histogram": [
@@ -229,6 +272,9 @@ def describe(data: SpeechData) -> list[str]:
     """What a researcher wants to know of the usable data, as lines to print."""
     facts, lines = data.findings.facts, []
     for part in facts["sets"]:
+        if part["split"] == "unpaired_text":
+            lines.append(f"{part['name']}: {count(part['utterances'], 'sentence')}")
+            continue
         size = f"{part['hours']:,.2f} hours" + f" ({part['hours'] * 60:.1f} min)" * (part["hours"] < 1)
         speakers = f", {count(part['speakers'], 'speaker')}" if part["speakers"] else ""
         longest = f"the longest lasts {part['longest_seconds']:.1f} s"

@@ -24,7 +24,7 @@ def split(sets: Sets, fraction: float) -> tuple[Sets, Sets, str]:
         chosen = _choose(everything, lambda utterance: utterance.speaker, target)
     by_speaker = 2 * len(chosen) >= target > 0
     if not by_speaker:
-        chosen = _choose(everything, _identity, target)
+        chosen = _choose(everything, identity, target)
 
     held = {utterance.digest for utterance in chosen}  # By samples, so that copies go along.
     for utterances in sets.values():
@@ -58,5 +58,5 @@ def _choose(utterances: list[Utterance], key: Callable[[Utterance], str], target
     return chosen
 
 
-def _identity(utterance: Utterance) -> str:
+def identity(utterance: Utterance) -> str:
     return f"{utterance.file.rpartition('/')[2]} {utterance.offset} {utterance.text}"

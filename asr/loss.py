@@ -1,4 +1,4 @@
-"""The CTC loss, guarded against the ways in which `optax.ctc_loss` fails silently."""
+"""Each row's loss: CTC, guarded against the ways in which `optax.ctc_loss` fails silently, and cross-entropy."""
 
 import jax
 import jax.numpy as jnp
@@ -36,3 +36,15 @@ def ctc_loss(
             logits, 1.0 - has_frame, jnp.where(has_label, labels, blank), 1.0 - has_label, blank_id=blank
         )
     return jnp.where(usable, losses, 0)
+
+
+def attention_loss(
+    logits: jax.Array, labels: jax.Array, label_count: jax.Array, end: int = 0, smoothing: float = 0.0
+) -> jax.Array:
+    """(rows,) cross-entropies in nats, summed over each row's labels and the `end` that follows them.
+
+    logits is (rows, labels + 1, symbols). `smoothing` is the share of each target that is spread over all symbols.
+    """
+    targets = jnp.where(within(label_count, logits.shape[1]), jnp.pad(labels, [(0, 0), (0, 1)]), end)
+    wanted = optax.smooth_labels(jax.nn.one_hot(targets, logits.shape[-1]), smoothing)
+    return optax.softmax_cross_entropy(logits, wanted).sum(1, where=within(label_count + 1, logits.shape[1]))

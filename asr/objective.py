@@ -1,4 +1,4 @@
-"""What a speech model is trained to lower: CTC, and the terms that regularise it."""
+"""What a speech model is trained to lower: CTC, a hybrid's cross-entropy, and the terms that regularise them."""
 
 import dataclasses
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from asr.loss import alignable, ctc_loss, within
+from asr.loss import alignable, attention_loss, ctc_loss, within
 from asr.models import emitted
 from common.mode import Mode
 from common.task import Losses, Rows, Term
@@ -22,8 +22,13 @@ def speech_loss(
     *,
     inter_ctc: float = 0.0,
     consistency: float = 0.0,
+    attention: float = 0.0,
+    label_smoothing: float = 0.0,
 ) -> Losses:
-    """CTC in nats, `per` as in `config.loss_per`, and the terms of `config.loss`. An empty transcript is one label."""
+    """CTC in nats, `per` as in `config.loss_per`, and the terms of `config.loss` and `config.hybrid`.
+
+    An empty transcript is one label.
+    """
     real = mode.real_rows(len(rows["frames"]))
     fits = alignable(emitted(model, rows["frames"]), rows["labels"], rows["label_count"])
     counts = {"unalignable": (real & ~fits).sum()}
@@ -42,15 +47,37 @@ def speech_loss(
         return Term(losses.sum(where=used), size, weight)
 
     terms = {}
-    if inter_ctc:
+    if inter_ctc or attention:
         middle, mask = model.lower(rows["features"], rows["frames"], mode)
-        terms["inter_ctc"] = ctc(model.readout(middle, mask, mode), inter_ctc)
-        logits = model.readout(model.upper(middle, mask, mode), mask, mode)
+        if inter_ctc:
+            terms["inter_ctc"] = ctc(model.readout(middle, mask, mode), (1 - attention) * inter_ctc)
+        logits = model.readout(encoded := model.upper(middle, mask, mode), mask, mode)
+        if attention:
+            term = spelling(model, encoded, mask, rows["labels"], label_count, mode, blank, per, label_smoothing)
+            terms["attention"] = term._replace(weight=attention)
     else:
         logits = model(rows["features"], rows["frames"], mode)
     if consistency:
         terms["consistency"] = Term(disagreement(logits, frames).sum(where=used), size, consistency)
-    return Losses({"ctc": ctc(logits, 1 - inter_ctc), **terms}, counts)
+    return Losses({"ctc": ctc(logits, (1 - attention) * (1 - inter_ctc)), **terms}, counts)
+
+
+def spelling(
+    model: Any,
+    encoded: jax.Array,
+    mask: jax.Array,
+    labels: jax.Array,
+    label_count: jax.Array,
+    mode: Mode,
+    blank: int,
+    per: str,
+    label_smoothing: float,
+) -> Term:
+    """The speller's cross-entropy, when it is shown the true label before each. The end of a text is a label too."""
+    labels = jnp.where(within(label_count, labels.shape[1]), labels, blank)
+    logits = model.speller(encoded, mask, jnp.pad(labels, [(0, 0), (1, 0)], constant_values=blank), mode)
+    losses, used = attention_loss(logits, labels, label_count, blank, label_smoothing), mode.real_rows(len(labels))
+    return Term(losses.sum(where=used), (label_count + 1).sum(where=used) if per == "label" else used.sum())
 
 
 def disagreement(logits: jax.Array, frames: jax.Array) -> jax.Array:

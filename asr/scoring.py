@@ -11,6 +11,8 @@ from rapidfuzz.distance import Levenshtein
 from asr.batches import Clip
 from asr.corpus import Utterance
 from asr.decoding import greedy
+from asr.decoding.joint import joint_search
+from asr.decoding.options import Joint
 from asr.loss import alignable, ctc_loss
 from asr.models import emitted
 from asr.text import Normalizer
@@ -48,15 +50,26 @@ class SpeechScorer:
         normalize: Normalizer,
         decode: Callable[[np.ndarray], str] | None = None,
         keep: Callable[[Utterance, str], None] | None = None,
+        joint: Joint | None = None,
     ) -> None:
-        """`decode(emissions)` takes the place of greedy decoding, and `keep` is shown what was heard in each."""
+        """`decode(emissions)` or a `joint` search takes the place of greedy decoding. `keep` is shown what was heard."""
+        self._joint = joint
         self._vocabulary, self._normalize, self._decode, self._keep = vocabulary, normalize, decode, keep
 
     def infer(self, model: Any, rows: Rows, mode: Mode) -> Rows:
-        logits = model(rows["features"], rows["frames"], mode)
+        found: Rows = {}
+        if self._joint:
+            middle, mask = model.lower(rows["features"], rows["frames"], mode)
+            logits = model.readout(encoded := model.upper(middle, mask, mode), mask, mode)
+            emissions = jax.nn.log_softmax(logits.astype(jnp.float32))
+            texts = joint_search(model.speller, encoded, emissions, mask, self._vocabulary.blank, self._joint)
+            found = {"tokens": texts.tokens[:, 0]}
+        else:
+            logits = model(rows["features"], rows["frames"], mode)
         targets = emitted(model, rows["frames"]), rows["labels"], rows["label_count"]
         return {
             **({"emissions": jax.nn.log_softmax(logits.astype(jnp.float32))} if self._decode else {}),
+            **found,
             "best": logits.argmax(-1),
             "frames": targets[0],
             "loss": ctc_loss(logits, *targets, self._vocabulary.blank),
@@ -71,7 +84,8 @@ class SpeechScorer:
         if self._decode:
             hypothesis = self._decode(output["emissions"][: len(best)])
         else:
-            hypothesis = self._normalize(self._vocabulary.decode(greedy(best, blank)))
+            tokens = output["tokens"] if self._joint else greedy(best, blank)
+            hypothesis = self._normalize(self._vocabulary.decode(tokens))
         if self._keep:
             self._keep(item.utterance, hypothesis)
         sums = edits(reference, hypothesis)

@@ -18,6 +18,10 @@ CORPUS_FLAGS = {
     "dev_manifest": Short(
         "data.dev_manifest", "A corpus to score on. Repeat it to score several.", flags.DEFINE_multi_string
     ),
+    "unpaired_speech": Short(
+        "unpaired.speech", "Audio with no transcripts: a folder, list or manifest.", flags.DEFINE_multi_string
+    ),
+    "unpaired_text": Short("unpaired.sentences", "Text with no audio: one sentence a line.", flags.DEFINE_multi_string),
     "min_duration": Short("data.min_duration", "Leave out training clips under this many seconds."),
     "max_duration": Short("data.max_duration", "Leave out training clips over this many seconds."),
     "allow_commands": Short("data.allow_commands", "Run the commands in a Kaldi wav.scp.", flags.DEFINE_bool),
@@ -88,7 +92,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["data.max_duration", "features.sample_rate"], POSITIVE),
     **dict.fromkeys(["model.conv_channels", "model.rnn_layers", "model.rnn_width"], POSITIVE),
     **dict.fromkeys(["augment.frequency_masks", "augment.time_masks", "augment.time_width"], NOT_NEGATIVE),
-    **dict.fromkeys(["data.train_manifest", "data.dev_manifest"], _PATHS),
+    **dict.fromkeys(["data.train_manifest", "data.dev_manifest", "unpaired.speech", "unpaired.sentences"], _PATHS),
     **dict.fromkeys(["data.min_duration", "data.batch_seconds", "data.buckets"], NOT_NEGATIVE),
     "data.train_weights": (lambda weights: all(0 < w < 1e12 for w in weights), "numbers above 0"),
     "augment.frequency_width": SHARE,
@@ -116,4 +120,12 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["loss.consistency", "decoder.lm_weight"], NOT_NEGATIVE),
     **dict.fromkeys(["decoder.order", "decoder.beam"], POSITIVE),
     "decoder.window_seconds": (lambda seconds: seconds >= 2, "2 or more"),
+    **dict.fromkeys(["hybrid.attention", "hybrid.label_smoothing", "hybrid.dropout"], BELOW_ONE),
+    **dict.fromkeys(["hybrid.width", "hybrid.attention_width", "hybrid.location_channels"], POSITIVE),
+    **dict.fromkeys(["hybrid.location_reach", "unpaired.text", "unpaired.domain", "unpaired.pseudo"], NOT_NEGATIVE),
+    **dict.fromkeys(["unpaired.start", "unpaired.text_masks"], BELOW_ONE),
+    **dict.fromkeys(["unpaired.max_labels", "decoder.joint.beam"], POSITIVE),
+    **dict.fromkeys(["unpaired.confidence", "decoder.joint.ctc_weight"], SHARE),
+    **dict.fromkeys(["unpaired.paired_share", "decoder.joint.max_length"], (lambda x: 0 < x <= 1, "above 0, up to 1")),
+    "unpaired.distance": (lambda name: name in ("mmd", "gaussian_kl"), "mmd or gaussian_kl"),
 }

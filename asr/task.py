@@ -1,6 +1,7 @@
 """Speech recognition as the engine sees it."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -11,11 +12,16 @@ from ml_collections import ConfigDict
 from asr import models, pretrained
 from asr.batches import EvaluationBatches, TrainingBatches
 from asr.data import SpeechData, choose_vocabulary, load_data
+from asr.decoding.options import recipe_search
 from asr.features import Statistics, build_frontend
 from asr.objective import speech_loss
 from asr.scoring import SpeechScorer
 from asr.statistics import measure_statistics, read_statistics
 from asr.text import Normalizer
+from asr.unpaired.batches import StreamBatches
+from asr.unpaired.objective import UnpairedLoss
+from asr.unpaired.sources import uses_sounds, uses_text
+from asr.unpaired.teacher import pseudo_labels
 from asr.vocabulary import Vocabulary
 from common import cluster
 from common.console import clock, count, log
@@ -23,6 +29,7 @@ from common.errors import Refusal
 from common.examples import ExampleIndex
 from common.mode import Mode
 from common.network import Weights
+from common.optim import run_length
 from common.stored import StoredModel
 from common.task import Batches, Losses, Rows
 
@@ -54,6 +61,11 @@ def _refuse_conflicts(config: ConfigDict) -> None:
         )
     if config.data.batch_seconds and config.data.shuffle != "buckets":
         raise Refusal("config.data.batch_seconds fills batches bucket by bucket. Add --shuffle_method=buckets.")
+    if config.unpaired.sentences and not (config.hybrid.attention or config.decoder.lm == "transcripts"):
+        raise Refusal(
+            "--unpaired_text trains an attention decoder, and this model has none. Use --config=configs/semi_an4.py, "
+            "add --config.hybrid.attention=0.5, or make a language model of it with --config.decoder.lm=transcripts."
+        )
     if config.data.mean_std_path and config.features.convention != "paddle":
         raise Refusal(
             "--mean_std_path is for Paddle's features, and this run's are standardised clip by clip. "
@@ -74,8 +86,8 @@ class SpeechTask:
         if config.features.convention == "paddle":
             self.assets["statistics"] = _statistics(config, data, origin)
         self._frontend = build_frontend(**config.features, statistics=self.assets.get("statistics"))
-        self.scorer = SpeechScorer(data.vocabulary, Normalizer(**config.text))
-        self.batches = self.sizing = TrainingBatches(
+        self.scorer = SpeechScorer(data.vocabulary, Normalizer(**config.text), joint=recipe_search(config))
+        paired = TrainingBatches(
             list(data.train.values()),
             self._frontend,
             data.vocabulary,
@@ -91,19 +103,23 @@ class SpeechTask:
             two_views=config.loss.consistency > 0,
         )
         self.summary = _summary(data, config.data.train_weights)
+        self.batches = self.sizing = self._with_unpaired(paired)
+        self._loss = _objective(config, data.vocabulary.blank, paired.shapes[-1].rows)
         if config.decoder.lm:
             from asr.finishing import RecipeDecoder  # Numba takes a second to import.
 
-            texts = (utterance.text for utterance in itertools.chain(*data.train.values()))
-            self.finish = RecipeDecoder(config, texts, next(iter(data.dev.values())), data.vocabulary).store
+            self.finish = RecipeDecoder(config, data.texts, next(iter(data.dev.values())), data.vocabulary).store
 
     def build_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        bins, symbols = self._frontend.bins, len(self.vocabulary)
-        return models.build_model(**self._config.model, bins=bins, symbols=symbols, rngs=rngs)
+        config, bins, symbols = self._config, self._frontend.bins, len(self.vocabulary)
+        return models.build_model(**config.model, hybrid=config.hybrid, bins=bins, symbols=symbols, rngs=rngs)
 
     def loss(self, model: Any, rows: Rows, mode: Mode) -> Losses:
-        config, batch = self._config, self.batches.shapes[-1].rows
-        return speech_loss(model, rows, mode, self.vocabulary.blank, config.loss_per, batch, **config.loss)
+        return self._loss(model, rows, mode)
+
+    def teach(self, teacher: Any, rows: Rows, mode: Mode) -> Rows:
+        confidence = self._config.unpaired.confidence
+        return pseudo_labels(teacher, rows, mode, blank=self.vocabulary.blank, confidence=confidence)
 
     def dev_sets(self, devices: int, share: float = 1.0) -> Mapping[str, Batches]:
         shapes = self._frontend, self.vocabulary, self._config.data.buckets, devices, share
@@ -115,17 +131,41 @@ class SpeechTask:
             log.warning(f"{stored.name} was trained with other feature statistics than --mean_std_path has.")
         return pretrained.transfer(stored, weights, self.vocabulary)
 
+    def _with_unpaired(self, paired: TrainingBatches) -> TrainingBatches | StreamBatches:
+        config, data = self._config, self._data
+        sounds = [*itertools.chain(*data.sounds.values())] * uses_sounds(config, bool(data.sentences))
+        sentences = [one.text for one in itertools.chain(*data.sentences.values())] * uses_text(config, bool(sounds))
+        for kind, found, used in ("speech", data.sounds, sounds), ("text", data.sentences, sentences):
+            if found and not used:
+                self.summary.append(f"The unpaired {kind} is not used: no term that needs it has a weight.")
+        if config.unpaired.domain and bool(sounds) != bool(sentences):
+            self.summary.append("There is no inter-domain loss, which needs both unpaired speech and unpaired text.")
+        if not (sounds or sentences):
+            return paired
+        self.findings.facts["unpaired"] = len(sounds) + len(sentences)
+        start = int(config.unpaired.start * run_length(config, len(paired)))
+        options = dict(speeds=config.augment.speeds, for_teacher=config.unpaired.pseudo > 0, seed=config.seed)
+        return StreamBatches(paired, sounds, sentences, start=start, **options)
+
+
+def _objective(config: ConfigDict, blank: int, batch: int) -> UnpairedLoss:
+    shared = dict(blank=blank, per=config.loss_per, label_smoothing=config.hybrid.label_smoothing)
+    supervised = functools.partial(speech_loss, batch=batch, attention=config.hybrid.attention, **shared, **config.loss)
+    weights = {name: config.unpaired[name] for name in ("text", "text_masks", "domain", "distance", "pseudo")}
+    return UnpairedLoss(supervised, **shared, **weights)
+
 
 def _frozen(data: SpeechData, index: ExampleIndex, config: ConfigDict, inherited: Vocabulary | None) -> SpeechData:
     """The examples that the run started with, and their symbols."""
-    found = {f"{part}/{name}": examples for part in ("train", "dev") for name, examples in getattr(data, part).items()}
-    sets = index.settle(found, lambda utterance: utterance.read(config.features.sample_rate))
+    parts = "train", "dev", "sounds", "sentences"
+    found = {f"{part}/{name}": examples for part in parts for name, examples in getattr(data, part).items()}
+    sets = index.settle(found, lambda one: one.duration and one.read(config.features.sample_rate))
     if sets is found:
         return data
-    train, dev = ({name: sets[f"{part}/{name}"] for name in getattr(data, part)} for part in ("train", "dev"))
-    texts = [utterance.text for utterances in train.values() for utterance in utterances]
-    vocabulary = data.vocabulary if config.data.vocab_path else choose_vocabulary(texts, config, inherited)
-    return dataclasses.replace(data, train=train, dev=dev, vocabulary=vocabulary)
+    frozen: dict[str, Any] = {part: {name: sets[f"{part}/{name}"] for name in getattr(data, part)} for part in parts}
+    data = dataclasses.replace(data, **frozen)
+    vocabulary = data.vocabulary if config.data.vocab_path else choose_vocabulary(data.texts, config, inherited)
+    return dataclasses.replace(data, vocabulary=vocabulary)
 
 
 def _statistics(config: ConfigDict, data: SpeechData, origin: StoredModel | None) -> Statistics:
@@ -142,8 +182,10 @@ def _summary(data: SpeechData, weights: tuple[float, ...]) -> list[str]:
     shares = [f", {weight / sum(weights):.0%} of each epoch" for weight in weights] or [""] * len(data.train)
     sets = [("Train", *one, share) for one, share in zip(data.train.items(), shares, strict=True)]
     sets += [("Dev", *one, "") for one in data.dev.items()]
+    sets += [("Unpaired speech", *one, "") for one in data.sounds.items()]
     lines = [
         f"{role}: {name}, {count(len(utterances), 'utterance')}, {clock(sum(u.duration for u in utterances))}{share}"
         for role, name, utterances, share in sets
     ]
+    lines += [f"Unpaired text: {name}, {count(len(one), 'sentence')}" for name, one in data.sentences.items()]
     return [*lines, *data.notes, f"Symbols: {len(data.vocabulary)}, with the blank"]

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from common.examples import ExampleIndex
     from common.task import Task
 
+_TEACHER_DECAY = 0.99
+
 FLAGS = command.new_flags()
 CONFIG = define_training_flags(
     FLAGS,
@@ -61,6 +63,10 @@ def configure() -> ConfigDict:
         config.data.dev_manifest = config.data.dev_manifest or (str(demo.DEV),)
     config.augment.effects = config.augment.effects and effects.inline_effects(config.augment.effects)
     pretrained.inherit(config, given := CONFIG.given())
+    has_sounds = config.unpaired.speech or config.unpaired.paired_share < 1
+    if has_sounds and config.unpaired.pseudo and not config.average.ema and "average.ema" not in given:
+        log.info(f"Note: the teacher of pseudo-labels is a moving average, so config.average.ema is {_TEACHER_DECAY}.")
+        config.average.ema = _TEACHER_DECAY
     for field, (idle, why) in settings.IDLE.items():
         if field in given and idle(config):
             log.info(f"Note: {given[field].flag} changes nothing. {why}")

@@ -28,9 +28,10 @@ class Health:
     def limit_broken(self, faults: list[BadFile]) -> None:
         """Stops the run once too many training examples can't be read."""
         self._unreadable.update(map(str, faults))
-        if len(self._unreadable) > self._max_unusable * self._findings.usable:
+        examples = self._findings.usable + self._findings.facts.get("unpaired", 0)
+        if len(self._unreadable) > self._max_unusable * examples:
             raise Refusal(
-                f"{len(self._unreadable):,} of {self._findings.usable:,} examples broke during training.\n"
+                f"{len(self._unreadable):,} of {examples:,} examples broke during training.\n"
                 f"  latest: {faults[-1]}\n"
                 "  Check the disk or mount, then run the same command to go on from the last checkpoint. "
                 "config.data.max_unusable sets this limit."

@@ -18,6 +18,7 @@ from common.task import Losses, Rows
 AVERAGE = "average"
 
 LossFunction = Callable[[Any, Rows, Mode], Losses]
+Teaching = Callable[[Any, Rows, Mode], Rows]
 
 
 class State(NamedTuple):
@@ -55,11 +56,19 @@ def make_train_step(
     dtype: jax.typing.DTypeLike,
     remat: bool = False,
     ema: float = 0.0,
+    teach: Teaching | None = None,
 ) -> Callable[[State, Batch], tuple[State, Report]]:
-    """The step for `sharding.parallel_step`. It sees a batch's (micro-batches, rows) on one device."""
+    """The step for `sharding.parallel_step`. It sees a batch's (micro-batches, rows) on one device.
+
+    `teach(teacher, rows, mode)` runs first, with the averaged weights and no gradient, and adds its arrays to the rows.
+    """
 
     def train_step(state: State, batch: Batch) -> tuple[State, Report]:
         key = jax.random.fold_in(jax.random.key(seed), state.step)
+        if teach:
+            teacher = network.bind(state.averaged)
+            taught = jax.lax.map(lambda part: teach(teacher, part.rows, Mode(dtype=dtype, real=part.real)), batch)
+            batch = batch._replace(rows=batch.rows | taught)
 
         def forward(weights: Weights, part: Batch) -> tuple[Losses, Arrays]:
             model = network.bind(weights)

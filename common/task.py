@@ -91,7 +91,11 @@ class Sizing(Protocol):
 
 
 class Task(Protocol):
-    """It may also have a `finish(hardware)`, which completes the trained model and returns an `Outcome` to print."""
+    """It may also have these:
+
+    - `teach(teacher, rows, mode)` gives more arrays for the rows of a step, from the model with averaged weights.
+    - `finish(hardware)` completes the trained model, and returns an `Outcome` to print.
+    """
 
     findings: Findings
     summary: list[str]  # Lines about the data, for the start of the run.

@@ -55,9 +55,8 @@ class Trainer:
 
         @functools.cache
         def train_step(remat: bool) -> Any:
-            step = make_train_step(
-                self.network, task.loss, self.optimizer, config.seed, hardware.dtype, remat, config.average.ema
-            )
+            options = config.seed, hardware.dtype, remat, config.average.ema, getattr(task, "teach", None)
+            step = make_train_step(self.network, task.loss, self.optimizer, *options)
             return sharding.parallel_step(step, self.devices)
 
         shapes = jax.eval_shape(

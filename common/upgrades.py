@@ -21,6 +21,28 @@ _ADDED: dict[str, dict[str, Any]] = {
     "asr": {
         "loss": dict(inter_ctc=0.0, consistency=0.0),
         "tokens": dict(size=256),
+        "hybrid": dict(
+            attention=0.0,
+            label_smoothing=0.1,
+            width=128,
+            attention_width=64,
+            location_channels=8,
+            location_reach=12,
+            dropout=0.1,
+        ),
+        "unpaired": dict(
+            speech=[],
+            sentences=[],
+            paired_share=1.0,
+            max_labels=400,
+            start=0.4,
+            text=0.5,
+            text_masks=0.3,
+            domain=0.0,
+            distance="mmd",
+            pseudo=1.0,
+            confidence=0.8,
+        ),
         "decoder": dict(
             lm="",
             order=3,
@@ -30,6 +52,7 @@ _ADDED: dict[str, dict[str, Any]] = {
             word_bonus=1.0,
             tune=True,
             window_seconds=30.0,
+            joint=dict(beam=8, ctc_weight=0.5, max_length=1.0),
         ),
     },
 }

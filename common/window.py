@@ -42,8 +42,9 @@ class Window:
     def take_line(self) -> dict[str, Any]:
         """Means over the steps that were applied, and totals of the counts. Call it while paused."""
         sums, last, self.sums = self.sums, self._last, collections.defaultdict(int)
+        applied = {name: sums["applied"] - sums[f"before {name}"] for name in _averaged(last)}
         return {
-            **{name: sums[name] / sums["applied"] if sums["applied"] else math.nan for name in _averaged(last)},
+            **{name: sums[name] / steps if steps else math.nan for name, steps in applied.items()},
             "learning_rate": float(last.learning_rate),
             "step_seconds": sums["seconds"] / sums["steps"],
             "data_wait_seconds": sums["waited"] / sums["steps"],
@@ -55,6 +56,9 @@ class Window:
         while len(self._running) > leave:
             step, report, plan = self._running.popleft()
             self._last = report = jax.device_get(report)
+            for name in _averaged(report):  # A term may join the loss midway.
+                if name not in self.sums:
+                    self.sums[f"before {name}"] = self.sums["applied"]
             values = {"steps": 1, **{name: int(number) for name, number in report.counts.items()}}
             for name, value in (values | ({"applied": 1, **_averaged(report)} if report.applied else {})).items():
                 self.sums[name] += value

@@ -25,6 +25,28 @@ def get_config(variant: str = "") -> ConfigDict:
         inter_ctc=0.0,  # The share of the loss that is CTC on the layer halfway up, as 0.3.
         consistency=0.0,  # The weight of CR-CTC, as 0.2. Each clip is then run twice, under different masks.
     )
+    config.hybrid = dict(
+        attention=0.0,  # The share of the loss that is an attention decoder's, as 0.5. At 0 there is none.
+        label_smoothing=0.1,
+        width=128,  # Of its LSTM.
+        attention_width=64,
+        location_channels=8,  # Filters over the weights that it last attended with,
+        location_reach=12,  # which see this many frames to either side.
+        dropout=0.1,
+    )
+    config.unpaired = dict(
+        speech=(),  # Audio with no transcripts: folders, lists or manifests.
+        sentences=(),  # Files of one sentence a line.
+        paired_share=1.0,  # With neither named: only this share of the speakers stays paired, and the rest make both.
+        max_labels=400,  # Longer sentences are left out.
+        start=0.4,  # The share of the run that is supervised only.
+        text=0.5,  # The weight of spelling out a sentence from its own encoding,
+        text_masks=0.3,  # with this share of its labels hidden.
+        domain=0.0,  # The weight of the distance between encoded speech and encoded text,
+        distance="mmd",  # which is mmd or gaussian_kl.
+        pseudo=1.0,  # The weight of the loss on the labels that the averaged weights give to the audio,
+        confidence=0.8,  # where their frames that aren't blank have this mean probability.
+    )
 
     config.data.update(
         train_manifest=(),  # Corpora, in any form that Keel reads. None means the demo.
@@ -89,6 +111,8 @@ def get_config(variant: str = "") -> ConfigDict:
         word_bonus=1.0,
         tune=True,  # Search the weights on the first dev set, starting from those.
         window_seconds=30.0,  # Audio over twice as long is heard in windows of this length.
+        # A hybrid's search, where there is no language model. A text has at most max_length labels a frame.
+        joint=dict(beam=8, ctc_weight=0.5, max_length=1.0),
     )
     config.model = dict(
         name="deepspeech2",

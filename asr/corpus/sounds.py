@@ -11,7 +11,7 @@ from common.errors import Refusal
 from common.lists import read_lines
 
 
-def read_sounds(source: str, data_root: str = "") -> list[Utterance]:
+def read_sounds(source: str, data_root: str = "", allow_commands: bool = False) -> list[Utterance]:
     """From one audio file, a folder of them, a list of one path a line, or any manifest."""
     path = Path(source).expanduser().absolute()
     if path.is_dir():
@@ -26,5 +26,5 @@ def read_sounds(source: str, data_root: str = "") -> list[Utterance]:
         return [Utterance(locate(line.strip()), where=f"{path}:{number}") for number, line in read_lines(path)]
     return [
         dataclasses.replace(sound, fault=None) if sound.fault and sound.fault.kind == "no transcript" else sound
-        for sound in read_corpus(source, data_root)
+        for sound in read_corpus(source, data_root, allow_commands)
     ]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from absl import flags
+from ml_collections import ConfigDict
 
 from common.errors import Refusal
 
@@ -48,6 +49,30 @@ class Search:
         parts = [f"beam {self.beam}"]
         parts += [Path(self.lm).name, *(f"{name} {getattr(self, name):g}" for name in WEIGHTS)] if self.lm else []
         return ", ".join(parts + ["a lexicon"] * bool(self.lexicon) + ["hot words"] * bool(self.hotwords))
+
+
+@dataclasses.dataclass(frozen=True)
+class Joint:
+    """Of a hybrid model's search, in `asr.decoding.joint`."""
+
+    beam: int = 8
+    ctc_weight: float = 0.5
+    max_length: float = 1.0  # Labels for each frame of the encoder.
+
+    def __post_init__(self) -> None:
+        if not (1 <= self.beam <= 1000 and 0 <= self.ctc_weight <= 1):
+            raise Refusal(
+                f"a joint search takes --beam from 1 to 1,000 and --ctc_weight from 0 to 1, "
+                f"not {self.beam} and {self.ctc_weight}."
+            )
+
+    def __str__(self) -> str:
+        return f"joint CTC/attention, beam {self.beam}, ctc_weight {self.ctc_weight:g}"
+
+
+def recipe_search(config: ConfigDict) -> Joint | None:
+    """None for a model that has no attention decoder."""
+    return Joint(**config.decoder.joint) if config.hybrid.attention else None
 
 
 _FLAGS: Mapping[str, tuple[Any, str]] = {

@@ -102,7 +102,7 @@ class Conformer(Encoder):
         def block() -> Block:
             return Block(width, heads, hidden, kernel_size, attention, dropout, rngs=rngs)
 
-        self.subsampling = subsampling
+        self.subsampling, self.width = subsampling, width
         self.subsampler = Subsampler(bins, conv_channels, subsampling.bit_length() - 1, width, rngs=rngs)
         self.first, self.second = Repeated(block, layers // 2), Repeated(block, layers - layers // 2)
         self.output = Dense(width, symbols, rngs=rngs)

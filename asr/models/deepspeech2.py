@@ -70,6 +70,7 @@ class DeepSpeech2(Encoder):
         for _ in range(rnn_layers):
             self.rnns.append(Bidirectional(width, rnn_width, unit, shared=share_inputs and unit.gates == 1, rngs=rngs))
             width = 2 * rnn_width
+        self.width = width
         self.hidden = DenseBlock(width, dense_width, rngs=rngs) if dense_width else None
         self.output = Dense(dense_width or width, symbols, rngs=rngs)
 

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
+from asr.models.speller import Speller
 from common.layers import Dense
 from common.mode import Mode
 
@@ -16,7 +17,9 @@ class Encoder(nnx.Module):
 
     subsampling: int  # It emits one frame for each so many that it is given, rounding up,
     margin: int = 0  # after it has left out this many.
+    width: int  # Of the hidden frames.
     output: Dense  # The last layer.
+    speller: Speller | None = None  # A hybrid's attention decoder, which `build_model` adds.
 
     def __call__(self, features: jax.Array, frames: jax.Array, mode: Mode) -> jax.Array:
         """(rows, frames, bins) with each row's true length -> (rows, frames / subsampling, symbols) logits."""

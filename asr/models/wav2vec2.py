@@ -146,7 +146,7 @@ class Wav2Vec2(Encoder):
         if bins != 1:
             raise Refusal("wav2vec 2.0 takes the samples themselves. Add --config.features.kind=waveform.")
         self.extractor = Extractor(convolutions, conv_bias, conv_norm == "group", rngs=rngs)
-        self.subsampling, self.margin = self.extractor.hop, self.extractor.reach - 1
+        self.subsampling, self.margin, self.width = self.extractor.hop, self.extractor.reach - 1, width
         channels = convolutions[-1][0]
         self.projection = nnx.Sequential(LayerNorm(channels, epsilon), Dense(channels, width, rngs=rngs))
         self.positions = Positions(width, position_size, position_groups, rngs=rngs)

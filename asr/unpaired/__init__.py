@@ -1,0 +1,1 @@
+"""Learning from audio that has no transcript, and from text that has no audio."""

@@ -1,0 +1,111 @@
+"""Reads and checks the unpaired sets, or makes them from a paired corpus for an experiment.
+
+A sound is an `Utterance` with no text, and a sentence is one with no duration, whose `file` is its list.
+"""
+
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from asr import checks
+from asr.corpus import Utterance
+from asr.corpus.utterance import is_audio_name
+from asr.holdout import Sets, identity
+from asr.text import Normalizer
+from asr.vocabulary import Vocabulary
+from common.console import count
+from common.errors import Refusal
+from common.findings import Finding, Findings
+from common.lists import read_lines
+
+_TELLING_WORDS = 4  # A shorter sentence may well be in the text and the dev set by chance.
+
+
+def uses_sounds(config: ConfigDict, has_text: bool) -> bool:
+    return bool(config.unpaired.pseudo or (config.unpaired.domain and has_text))
+
+
+def uses_text(config: ConfigDict, has_sounds: bool) -> bool:
+    return bool(config.hybrid.attention and (config.unpaired.text or (config.unpaired.domain and has_sounds)))
+
+
+def read_sentences(source: str, config: ConfigDict, vocabulary: Vocabulary | None, findings: Findings) -> list[Utterance]:
+    """The usable lines of `source`, normalised. The others are added to `findings`."""
+    path, normalize = Path(source).expanduser().absolute(), Normalizer(**config.text)
+    if path.is_dir() or is_audio_name(path.name):
+        raise Refusal(f"--unpaired_text takes a text file of one sentence a line, and {source} is not one.")
+    advice = "Mend the sentence, or the vocabulary if it comes from --vocab_path."
+    usable, problems = list[Utterance](), list[Finding]()
+    for number, line in read_lines(path):
+        if number == 1 and (line.startswith('{"') or any(map(is_audio_name, line.replace(",", " ").split()))):
+            raise Refusal(f"{source} looks like a manifest. --unpaired_text takes one plain sentence a line.")
+        sentence = Utterance(str(path), normalize(line), where=f"{path}:{number}")
+        if not sentence.text:
+            problems.append(sentence.finding("empty sentence", f"nothing is left of {line[:40]!r} once normalised."))
+        elif vocabulary and (problem := checks.unknown_characters(sentence, vocabulary, advice)):
+            problems.append(problem)
+        else:
+            usable.append(sentence)
+    if not usable and not problems:
+        findings.refusals.append(f"{source} is empty. --unpaired_text takes one sentence a line.")
+    findings.problems += problems
+    findings.limit_unusable(source, problems, len(usable) + len(problems), config.data.max_unusable)
+    return usable
+
+
+def short_enough(
+    name: str, sentences: list[Utterance], split: Callable[[str], Iterable[str]], most: int, findings: Findings
+) -> list[Utterance]:
+    """Those of at most so many labels. The attention over a sentence takes memory by the square of its length."""
+    kept, problems = [], []
+    for sentence in sentences:
+        if (labels := len(list(split(sentence.text)))) <= most:
+            kept.append(sentence)
+        else:
+            reason = f"it has {labels:,} labels. Put one sentence on a line, or raise --config.unpaired.max_labels={most}."
+            problems.append(sentence.finding("long sentence", reason))
+    findings.problems += problems
+    if problems and not kept:
+        findings.refusals.append(f"every sentence in {name} is too long; first: {problems[0]}")
+    return kept
+
+
+def repeated(sentences: Iterable[Utterance], dev: Iterable[Utterance]) -> Iterator[Finding]:
+    """Sentences that are there twice, and those that are a dev transcript."""
+    transcripts, seen = {utterance.text: utterance for utterance in dev}, dict[str, Utterance]()
+    for sentence in sentences:
+        if len(sentence.text.split()) < _TELLING_WORDS:
+            continue
+        if (first := seen.setdefault(sentence.text, sentence)) is not sentence:
+            yield sentence.finding("duplicate", f"it is a duplicate of {first.where}.")
+        elif other := transcripts.get(sentence.text):
+            reason = f"this is the transcript of the dev clip {other.file}, so that clip's score will flatter."
+            yield sentence.finding("train/dev overlap", reason)
+
+
+def withhold(sets: Sets, share: float) -> tuple[Sets, list[Utterance], list[Utterance], str]:
+    """(paired sets, sounds, sentences, a note): `share` of the speakers stay paired, and the rest are dealt in turn.
+
+    As with a held-out dev set, the choice doesn't depend on the seed. Without speakers, it is of utterances.
+    """
+    everything = list(itertools.chain(*sets.values()))
+    by_speaker = all(one.speaker for one in everything) and len({one.speaker for one in everything}) >= 3
+    key: Callable[[Utterance], str] = (lambda one: one.speaker) if by_speaker else identity
+    groups = sorted(set(map(key, everything)), key=lambda name: hashlib.sha256(name.encode(errors="replace")).digest())
+    kept = max(round(share * len(groups)), 1)
+    paired, heard, read = set(groups[:kept]), set(groups[kept::2]), set(groups[kept + 1 :: 2])
+    sounds = [dataclasses.replace(one, text="") for one in everything if key(one) in heard]
+    sentences = [Utterance(one.file, one.text, where=one.where) for one in everything if key(one) in read and one.text]
+    sets = {name: [one for one in utterances if key(one) in paired] for name, utterances in sets.items()}
+    if lost := [name for name, utterances in sets.items() if not utterances]:
+        raise Refusal(f"config.unpaired.paired_share={share:g} leaves nothing of {lost[0]} paired. Raise it.")
+    note = (
+        f"No unpaired data is named, so of {count(len(groups), 'speaker' if by_speaker else 'utterance')}, {kept:,} "
+        f"stay paired, {len(heard):,} give only audio and {len(read):,} only text. "
+        "--config.unpaired.paired_share=1 keeps all paired."
+    )
+    return sets, sounds, sentences, note

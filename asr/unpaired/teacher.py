@@ -1,0 +1,32 @@
+"""Pseudo-labels: what the averaged weights hear in untranscribed audio, where they are sure of it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from asr.loss import within
+from asr.models import emitted
+from common.mode import Mode
+from common.task import Rows
+
+
+def pseudo_labels(teacher: Any, rows: Rows, mode: Mode, *, blank: int, confidence: float) -> Rows:
+    """`pseudo_labels` and `pseudo_count` for the rows' unmasked audio. The count is 0 where a label is rejected."""
+    if "sound_clean" not in rows:
+        return {}
+    logits = teacher(rows["sound_clean"], rows["sound_frames"], mode)
+    # Room for as many labels a second as the paired rows have, rather than one a frame, halves the student's work.
+    room = -(-rows["labels"].shape[1] * rows["sound_clean"].shape[1] // rows["features"].shape[1])
+    labels, count, sureness = greedy_labels(logits, emitted(teacher, rows["sound_frames"]), blank)
+    kept = (sureness >= confidence) & (count <= room)
+    return {"pseudo_labels": labels[:, :room], "pseudo_count": jnp.where(kept, count, 0)}
+
+
+def greedy_labels(logits: jax.Array, frames: jax.Array, blank: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each row's greedy labels, their number, and the mean probability of its frames that aren't blank."""
+    best, probability = logits.argmax(-1), jax.nn.softmax(logits.astype(jnp.float32)).max(-1)
+    spoken = within(frames, best.shape[1]) & (best != blank)
+    starts = spoken & (jnp.diff(best, prepend=-1) != 0)
+    labels = jnp.take_along_axis(best, jnp.argsort(~starts, stable=True), 1)
+    return labels, starts.sum(1), probability.sum(1, where=spoken) / jnp.maximum(spoken.sum(1), 1)
