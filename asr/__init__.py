@@ -1,1 +1,18 @@
 """CTC speech recognition."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from asr.recognizer import Recognizer
+
+
+def load(path: str | os.PathLike[str], decoder: str = "auto", **search: Any) -> "Recognizer":
+    """Whatever `--model` takes, on JAX's first device. `decoder` and `search` are as the flags of `asr.transcribe`."""
+    from common.console import leaving_logging_alone
+
+    with leaving_logging_alone():
+        from asr.recognizer import Recognizer
+        from common.devices import as_found
+
+        return Recognizer(os.fspath(path), as_found(), decoder, **search)

@@ -17,7 +17,7 @@ import soundfile
 import soxr
 
 from asr import archives, headers
-from common.errors import BadFile
+from common.errors import BadFile, Refusal
 
 MAX_SECONDS = 3600.0  # Of one clip. The recording that it is cut from may be longer.
 MAX_OVERSHOOT = 0.25  # Seconds by which a segment may end after its recording, as rounded times do.
@@ -69,6 +69,19 @@ def stream_clip(clip: Clip, sample_rate: int) -> Iterator[np.ndarray]:
         resampler = soxr.ResampleStream(sound.samplerate, sample_rate, 1)
         yield from (resampler.resample_chunk(np.ascontiguousarray(block)) for block in blocks)
         yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def from_array(samples: np.ndarray, their_rate: int, sample_rate: int) -> np.ndarray:
+    """As `read_clip`, for a caller's (time,) or (time, channels) floats or signed PCM."""
+    array = np.asarray(samples)
+    if array.ndim not in (1, 2) or not array.size or array.dtype.kind not in "if" or array[0].size > len(array):
+        raise Refusal(f"the audio is {array.dtype} of shape {array.shape}. Give (time,) or (time, channels) floats.")
+    if not np.isfinite(array).all() or their_rate <= 0:
+        raise Refusal("the audio must be finite, and its sample rate above 0.")
+    scale = np.float32(1 if array.dtype.kind == "f" else -1 / np.iinfo(array.dtype).min)
+    mono = array.reshape(len(array), -1).mean(1, np.float32) * scale
+    resampled = mono if their_rate == sample_rate else soxr.resample(mono, their_rate, sample_rate)
+    return resampled if len(resampled) else mono[:1]
 
 
 def measure(clip: Clip) -> Measurement:

@@ -94,8 +94,7 @@ def load_data(
         if finding := checks.unknown_characters(utterance, vocabulary, "They will count as errors."):
             findings.warnings.append(finding)
     sentences = {
-        name: sources.short_enough(name, one, vocabulary.split, config.unpaired.max_labels, findings)
-        for name, one in data.sentences.items()
+        name: sources.short_enough(name, one, vocabulary, config, findings) for name, one in data.sentences.items()
     }
     data = dataclasses.replace(data, train=train, vocabulary=vocabulary, sentences=sentences)
     findings.facts |= _facts(data) | {"characters": characters}
@@ -111,7 +110,10 @@ def _add_unpaired(
     *,
     withhold: bool,
 ) -> None:
-    audio, text = _names(config.unpaired.speech, "--unpaired_speech"), _names(config.unpaired.sentences, "--unpaired_text")
+    audio, text = (
+        _names(config.unpaired.speech, "--unpaired_speech"),
+        _names(config.unpaired.sentences, "--unpaired_text"),
+    )
     findings, dev = data.findings, list(itertools.chain(*data.dev.values()))
     if not (audio or text):
         if withhold and config.unpaired.paired_share < 1 and findings.usable:

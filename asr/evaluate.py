@@ -34,11 +34,12 @@ def main(_: list[str]) -> command.Outcome:
 
     recognizer = Recognizer(FLAGS.model, start_hardware(FLAGS), FLAGS.decoder, **options.given(FLAGS))
     recognizer.config.data.update(root=FLAGS.data_root, allow_commands=FLAGS.allow_commands)
-    log.info(f"Model: {recognizer.name}\nDecoder: {recognizer.decoder}")
+    decoder = str(recognizer.joint or recognizer.decoder)
+    log.info(f"Model: {recognizer.name}\nDecoder: {decoder}")
     evaluation, findings = recognizer.evaluate(manifest)
     for problem in findings.problems:
         log.warning(f"{problem} Its words count as errors.")
-    data: dict[str, Any] = evaluation.metrics | {"model": recognizer.name, "decoder": str(recognizer.decoder)}
+    data: dict[str, Any] = evaluation.metrics | {"model": recognizer.name, "decoder": decoder}
     hypotheses = data.pop("hypotheses")
     if output:
         with writing_in(output.parent, "--hypotheses"):

@@ -7,6 +7,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from asr import huggingface, paddle
+from asr.models import SPELLER_SIZES
 from asr.models.cells import CELLS
 from asr.settings import RECIPES
 from asr.text import Normalizer
@@ -21,6 +22,8 @@ from common.settings import Given
 from common.stored import StoredModel
 
 _OUTPUT = "output.kernel", "output.bias"
+_SPELLER = "speller."
+_BY_SYMBOL = *_OUTPUT, *(_SPELLER + name for name in (*_OUTPUT, "embedding", "text_embedding"))
 
 
 def open_model(spec: str, run: ConfigDict | None = None, *, weights: bool = True) -> StoredModel:
@@ -56,6 +59,8 @@ def inherit(config: ConfigDict, given: Mapping[str, Given]) -> None:
         theirs = dict(fields(source.config))
         architecture = _architecture(source, config, given)
         spelling = [name for name in theirs if name.startswith(("text.", "tokens.")) and not config.data.vocab_path]
+        if source.config.hybrid.attention and not config.hybrid.attention:
+            architecture.append("hybrid.attention")
         follow(config, source.name, {name: theirs[name] for name in architecture + spelling}, given)
     if path := config.data.vocab_path:
         normalizer = Normalizer(**config.text).sparing(Vocabulary.from_file(path, **config.tokens).symbols)
@@ -66,9 +71,9 @@ def _change_family(config: ConfigDict, source: StoredModel, given: Mapping[str, 
     if flags := [one.flag for name, one in given.items() if name.startswith("model.") and name != "model.dropout"]:
         raise Refusal(f"{flags[0]} describes another kind of model than {source.name}. Leave it out.")
     with config.unlocked():
-        dropout = config.model.dropout
+        theirs, ours = source.config.model.to_dict(), config.model.to_dict()
         del config.model
-        config.model = source.config.model.to_dict() | {"dropout": dropout}
+        config.model = theirs | {name: ours[name] for name in {"dropout"} & theirs.keys() & ours.keys()}
 
 
 def _architecture(source: StoredModel, config: ConfigDict, given: Mapping[str, Given]) -> list[str]:
@@ -76,6 +81,7 @@ def _architecture(source: StoredModel, config: ConfigDict, given: Mapping[str, G
     ours, theirs = dict(fields(config)), dict(fields(source.config))
     free = ["model.dropout"] + ["model.share_inputs"] * (CELLS[theirs.get("model.cell", "rnn")].gates > 1)
     names = [name for name in theirs if name.startswith(("model.", "features.")) and name not in free]
+    names += [f"hybrid.{name}" for name in SPELLER_SIZES if source.config.hybrid.attention]
     if clashes := [name for name in names if name in given and ours[name] != theirs[name]]:
         lines = [f"  {given[name].flag}, but it has config.{name}={theirs[name]}" for name in clashes]
         headline = f"{source.name} is not the model that the flags describe."
@@ -90,10 +96,12 @@ def transfer(source: StoredModel, weights: Weights, vocabulary: Vocabulary) -> W
     arrays = dict(source.arrays)
     if any(name not in arrays or arrays[name].shape[-1] != len(source.assets["symbols"]) for name in _OUTPUT):
         raise Refusal(f"the last layer of {source.name} doesn't have an output for each of its symbols. Copy it again.")
-    for name in _OUTPUT:
+    had, has = (any(name.startswith(_SPELLER) for name in names) for names in (arrays, weights.named()))
+    for name in arrays.keys() & weights.named().keys() & set(_BY_SYMBOL):
         arrays[name] = np.array(weights.named()[name])
         arrays[name][..., list(shared)] = source.arrays[name][..., list(shared.values())]
-    log.info(f"Starting from {source.name}.")
+    note = "" if had == has else " The attention decoder " + ("starts afresh." if has else "is dropped.")
+    log.info(f"Starting from {source.name}.{note}")
     if ours != theirs:
         fresh, dropped = ([s for s in one if s and s not in other] for one, other in [(ours, theirs), (theirs, ours)])
         log.info(
@@ -102,7 +110,7 @@ def transfer(source: StoredModel, weights: Weights, vocabulary: Vocabulary) -> W
         )
         if fresh and _OUTPUT[0] not in weights.params:
             raise Refusal("the output layer is frozen, so its new symbols could not be learned. Change --freeze.")
-    return replace_weights(weights, arrays, source.name)
+    return replace_weights(weights, arrays, source.name, fresh=(_SPELLER,) * (had != has))
 
 
 def _places(vocabulary: Vocabulary) -> dict[str | None, int]:

@@ -52,15 +52,14 @@ class SpeechScorer:
         keep: Callable[[Utterance, str], None] | None = None,
         joint: Joint | None = None,
     ) -> None:
-        """`decode(emissions)` or a `joint` search takes the place of greedy decoding. `keep` is shown what was heard."""
+        """`decode(emissions)` or a `joint` search takes the place of greedy decoding. `keep` is shown each text."""
         self._joint = joint
         self._vocabulary, self._normalize, self._decode, self._keep = vocabulary, normalize, decode, keep
 
     def infer(self, model: Any, rows: Rows, mode: Mode) -> Rows:
         found: Rows = {}
         if self._joint:
-            middle, mask = model.lower(rows["features"], rows["frames"], mode)
-            logits = model.readout(encoded := model.upper(middle, mask, mode), mask, mode)
+            logits, encoded, mask = model.encode(rows["features"], rows["frames"], mode)
             emissions = jax.nn.log_softmax(logits.astype(jnp.float32))
             texts = joint_search(model.speller, encoded, emissions, mask, self._vocabulary.blank, self._joint)
             found = {"tokens": texts.tokens[:, 0]}
@@ -81,11 +80,7 @@ class SpeechScorer:
         if output is None:  # Unheard words are wrong words. Leaving them out would flatter the model.
             return edits(reference, "") | {"utterances": 1}, ""
         best, blank = output["best"][: output["frames"]], self._vocabulary.blank
-        if self._decode:
-            hypothesis = self._decode(output["emissions"][: len(best)])
-        else:
-            tokens = output["tokens"] if self._joint else greedy(best, blank)
-            hypothesis = self._normalize(self._vocabulary.decode(tokens))
+        hypothesis = self.hypothesis(output)
         if self._keep:
             self._keep(item.utterance, hypothesis)
         sums = edits(reference, hypothesis)
@@ -97,6 +92,13 @@ class SpeechScorer:
             "labels": int(output["labels"]),
         }
         return sums, line
+
+    def hypothesis(self, output: Row) -> str:
+        best = output["best"][: output["frames"]]
+        if self._decode:
+            return self._decode(output["emissions"][: len(best)])
+        tokens = output["tokens"] if self._joint else greedy(best, self._vocabulary.blank)
+        return self._normalize(self._vocabulary.decode(tokens))
 
     def metrics(self, totals: Sums) -> dict[str, Any]:
         return {

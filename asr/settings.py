@@ -122,10 +122,13 @@ RULES: dict[str, Rule] = {
     "decoder.window_seconds": (lambda seconds: seconds >= 2, "2 or more"),
     **dict.fromkeys(["hybrid.attention", "hybrid.label_smoothing", "hybrid.dropout"], BELOW_ONE),
     **dict.fromkeys(["hybrid.width", "hybrid.attention_width", "hybrid.location_channels"], POSITIVE),
-    **dict.fromkeys(["hybrid.location_reach", "unpaired.text", "unpaired.domain", "unpaired.pseudo"], NOT_NEGATIVE),
+    **dict.fromkeys(
+        ["hybrid.location_reach", "unpaired.maskings", "unpaired.text", "unpaired.domain", "unpaired.pseudo"],
+        NOT_NEGATIVE,
+    ),
     **dict.fromkeys(["unpaired.start", "unpaired.text_masks"], BELOW_ONE),
-    **dict.fromkeys(["unpaired.max_labels", "decoder.joint.beam"], POSITIVE),
-    **dict.fromkeys(["unpaired.confidence", "decoder.joint.ctc_weight"], SHARE),
+    **dict.fromkeys(["unpaired.max_labels", "unpaired.beam", "decoder.joint.beam"], POSITIVE),
+    **dict.fromkeys(["unpaired.confidence", "unpaired.ctc_weight", "decoder.joint.ctc_weight"], SHARE),
     **dict.fromkeys(["unpaired.paired_share", "decoder.joint.max_length"], (lambda x: 0 < x <= 1, "above 0, up to 1")),
     "unpaired.distance": (lambda name: name in ("mmd", "gaussian_kl"), "mmd or gaussian_kl"),
 }

@@ -12,8 +12,9 @@ from ml_collections import ConfigDict
 from asr import models, pretrained
 from asr.batches import EvaluationBatches, TrainingBatches
 from asr.data import SpeechData, choose_vocabulary, load_data
-from asr.decoding.options import recipe_search
+from asr.decoding.options import Joint, recipe_search
 from asr.features import Statistics, build_frontend
+from asr.gallery import SpeechGallery
 from asr.objective import speech_loss
 from asr.scoring import SpeechScorer
 from asr.statistics import measure_statistics, read_statistics
@@ -66,6 +67,12 @@ def _refuse_conflicts(config: ConfigDict) -> None:
             "--unpaired_text trains an attention decoder, and this model has none. Use --config=configs/semi_an4.py, "
             "add --config.hybrid.attention=0.5, or make a language model of it with --config.decoder.lm=transcripts."
         )
+    has_sounds = config.unpaired.speech or config.unpaired.paired_share < 1
+    if has_sounds and config.unpaired.pseudo and not config.average.ema:
+        raise Refusal(
+            "the teacher of pseudo-labels is a moving average of the weights. "
+            "Add --config.average.ema=0.99, or --config.unpaired.pseudo=0."
+        )
     if config.data.mean_std_path and config.features.convention != "paddle":
         raise Refusal(
             "--mean_std_path is for Paddle's features, and this run's are standardised clip by clip. "
@@ -87,6 +94,7 @@ class SpeechTask:
             self.assets["statistics"] = _statistics(config, data, origin)
         self._frontend = build_frontend(**config.features, statistics=self.assets.get("statistics"))
         self.scorer = SpeechScorer(data.vocabulary, Normalizer(**config.text), joint=recipe_search(config))
+        self.gallery = SpeechGallery(self.scorer)
         paired = TrainingBatches(
             list(data.train.values()),
             self._frontend,
@@ -118,8 +126,11 @@ class SpeechTask:
         return self._loss(model, rows, mode)
 
     def teach(self, teacher: Any, rows: Rows, mode: Mode) -> Rows:
-        confidence = self._config.unpaired.confidence
-        return pseudo_labels(teacher, rows, mode, blank=self.vocabulary.blank, confidence=confidence)
+        fields, joint = self._config.unpaired, recipe_search(self._config)
+        joint = joint and Joint(fields.beam, fields.ctc_weight)
+        return pseudo_labels(
+            teacher, rows, mode, blank=self.vocabulary.blank, confidence=fields.confidence, joint=joint
+        )
 
     def dev_sets(self, devices: int, share: float = 1.0) -> Mapping[str, Batches]:
         shapes = self._frontend, self.vocabulary, self._config.data.buckets, devices, share
@@ -145,7 +156,7 @@ class SpeechTask:
         self.findings.facts["unpaired"] = len(sounds) + len(sentences)
         start = int(config.unpaired.start * run_length(config, len(paired)))
         options = dict(speeds=config.augment.speeds, for_teacher=config.unpaired.pseudo > 0, seed=config.seed)
-        return StreamBatches(paired, sounds, sentences, start=start, **options)
+        return StreamBatches(paired, sounds, sentences, start=start, maskings=config.unpaired.maskings, **options)
 
 
 def _objective(config: ConfigDict, blank: int, batch: int) -> UnpairedLoss:

@@ -40,17 +40,17 @@ def main(arguments: list[str]) -> command.Outcome:
 
     files = expand_folders(arguments, lambda folder: filter(is_audio_name, walk(folder)), "audio files")
     recognizer = Recognizer(FLAGS.model, settings.start_hardware(FLAGS), FLAGS.decoder, **options.given(FLAGS))
-    if FLAGS.nbest > 1 and not isinstance(recognizer.decoder, BeamDecoder):
+    if FLAGS.nbest > 1 and not (recognizer.joint or isinstance(recognizer.decoder, BeamDecoder)):
         recognizer.decoder = BeamDecoder(recognizer.vocabulary, recognizer.normalize, options.Search())
     if folder := FLAGS.emissions_dir and Path(FLAGS.emissions_dir).expanduser():
         claim_outputs([folder], files, ".npy", "--emissions_dir")
 
     def hear(number: int) -> Transcript:
-        parts = recognizer.listen(Clip(files[number]))
+        parts = recognizer.listen(Clip(files[number]), encoded=True)
         if folder:
-            parts = [emissions := np.concatenate(list(parts))]
+            parts = [np.concatenate(list(parts))]
             with writing_in(folder, "--emissions_dir"):
-                np.save(folder / f"{Path(files[number]).stem}.npy", emissions)
+                np.save(folder / f"{Path(files[number]).stem}.npy", parts[0][:, : len(recognizer.vocabulary)])
         return recognizer.read(parts, FLAGS.nbest)
 
     symbols = {"symbols": recognizer.vocabulary.symbols, "blank": recognizer.vocabulary.blank} if folder else {}

@@ -12,17 +12,23 @@ from asr.vocabulary import Vocabulary
 
 
 def stitched(
-    blocks: Iterable[np.ndarray], emit: Callable[[np.ndarray], np.ndarray], window: int, hop: int, blank: int
+    blocks: Iterable[np.ndarray],
+    emit: Callable[[np.ndarray], np.ndarray],
+    window: int,
+    hop: int,
+    blank: int,
+    symbols: int | None = None,
 ) -> Iterator[np.ndarray]:
     """The emissions of blocks of samples, in parts, with each frame once. `window` is in frames of `hop` samples.
 
-    Up to two windows' worth is heard whole. Beyond that they overlap by a third.
+    Up to two windows' worth is heard whole. Beyond that they overlap by a third. Columns after the first `symbols`
+    are only carried along.
     """
     overlap, tail = window // 3, None
     for samples, last in _windows(blocks, window * hop, (window - overlap) * hop):
         emissions = emit(samples)
         if tail is not None:
-            cut = best_join(tail, emissions[: len(tail)], blank)
+            cut = best_join(tail[:, :symbols], emissions[: len(tail), :symbols], blank)
             emissions = np.concatenate([tail[:cut], emissions[cut:]])
         tail = emissions[window - overlap :]
         yield emissions if last else emissions[: window - overlap]
@@ -47,9 +53,10 @@ def between_pauses(parts: Iterable[np.ndarray], most: int, vocabulary: Vocabular
     """The same frames, in pieces of up to `most` that end in the longest gap between two words."""
     held = np.zeros((0, len(vocabulary)), np.float32)
     for part in parts:
-        held = np.concatenate([held, part])
+        held = np.concatenate([held, part]) if len(held) else part
         while len(held) > most:
-            words = align_words(held[:most], greedy(held[:most].argmax(-1), vocabulary.blank), vocabulary)
+            emissions = held[:most, : len(vocabulary)]
+            words = align_words(emissions, greedy(emissions.argmax(-1), vocabulary.blank), vocabulary)
             gaps = [(one.end, other.start) for one, other in itertools.pairwise(words)]
             gaps = [gap for gap in gaps if gap[1] > most // 2] or [(words[-1].end if words else most, most)]
             cut = int(sum(max(gaps, key=lambda gap: gap[1] - gap[0]))) // 2

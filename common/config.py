@@ -16,6 +16,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from common.classes import CLASS_FIELDS, class_name
 from common.errors import Refusal, suggest
 from common.upgrades import upgraded
 
@@ -56,6 +57,9 @@ def load_recipe(spec: str) -> ConfigDict:
         raise Refusal(f"{where}: {type(error).__name__}: {_one_line(error)}") from error
     if not isinstance(config, ConfigDict) or "task" not in config:
         raise Refusal(f"{path}: get_config() must return a ConfigDict derived from a recipe in configs/.")
+    with config.ignore_type():
+        for field in set(CLASS_FIELDS) & set(config.get("model", ())):
+            config.model[field] = class_name(config.model[field], path)
     _add_missing(config, upgraded(config.to_dict()))
     config.workdir = config.workdir or str(Path("runs", "-".join(filter(None, [path.stem, variant]))))
     return config.lock()

@@ -1,8 +1,10 @@
 """What a person watching sees: messages and progress, all on standard error."""
 
+import contextlib
 import datetime
 import logging
 import time
+from collections.abc import Iterator
 from typing import Self
 
 import rich.console
@@ -26,6 +28,19 @@ def show_messages() -> None:
     log.handlers = [_Handler()]
     log.setLevel(logging.INFO)
     log.propagate = False
+
+
+@contextlib.contextmanager
+def leaving_logging_alone() -> Iterator[None]:
+    """Orbax logs through absl, which would set up the root logger of a program that hasn't."""
+    root, guard = logging.getLogger(), logging.StreamHandler()
+    guard.setLevel(logging.WARNING)  # As Python's handler of last resort.
+    if not root.handlers:
+        root.addHandler(guard)
+    try:
+        yield
+    finally:
+        root.removeHandler(guard)
 
 
 def clock(seconds: float) -> str:

@@ -60,6 +60,12 @@ def start(platform: str = "auto", precision: str = "auto", chosen: Sequence[int]
     return Hardware(devices, dtype or (jnp.bfloat16 if has_bfloat16(devices[0]) else jnp.float32), reason)
 
 
+def as_found() -> Hardware:
+    """For a caller's own program: JAX's first device, with none of its settings changed."""
+    device = jax.local_devices()[0]
+    return Hardware([device], jnp.bfloat16 if has_bfloat16(device) else jnp.float32)
+
+
 def choose_platform(wanted: str, machine: Machine) -> tuple[str, str]:
     """The platform, and for `auto` the reason. It never falls back to the CPU past an accelerator."""
     platform, reason = wanted, ""

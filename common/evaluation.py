@@ -13,6 +13,7 @@ from common.devices import Hardware
 from common.errors import BadFile
 from common.mode import Mode
 from common.network import Network, Weights
+from common.pages.gallery import Worst
 from common.task import Batches, Row, Rows, Scorer, Sums
 
 _SAMPLES = 3
@@ -43,7 +44,11 @@ class Evaluator:
         return self._infer.lower(weights, batch).compile()  # type: ignore[attr-defined]
 
     def __call__(
-        self, weights: Weights, batches: Batches, after_batch: Callable[[], None] = lambda: None
+        self,
+        weights: Weights,
+        batches: Batches,
+        after_batch: Callable[[], None] = lambda: None,
+        worst: Worst | None = None,
     ) -> Evaluation:
         weights = sharding.replicate(weights, self._devices)
         totals: Sums = collections.defaultdict(int)
@@ -51,12 +56,14 @@ class Evaluator:
         with stream(batches, range(len(batches)), self._devices) as loader:
             for loaded, outputs in self._outputs(weights, loader):
                 broken += loaded.broken
-                for sums, line in self._scores(loaded, outputs):
+                for sums, line in self._scores(loaded, outputs, worst):
                     lines.append(line)
                     for name, value in sums.items():
                         totals[name] += value
                 after_batch()
         totals, broken = _pooled(totals, broken)
+        if worst:
+            worst.totals = totals
         lines = [line for line in lines if line]
         picks = sorted({(2 * n + 1) * len(lines) // (2 * _SAMPLES) for n in range(_SAMPLES)}) if lines else []
         return Evaluation(self._scorer.metrics(totals), [lines[pick] for pick in picks], broken)
@@ -70,7 +77,7 @@ class Evaluator:
                 yield running.popleft()
         yield from running
 
-    def _scores(self, loaded: Loaded, outputs: Rows) -> Iterator[tuple[Sums, str]]:
+    def _scores(self, loaded: Loaded, outputs: Rows, worst: Worst | None) -> Iterator[tuple[Sums, str]]:
         on_host = jax.device_get(outputs)
         for (device, _, position), number in np.ndenumerate(loaded.batch.row_numbers):
             if number < len(loaded.plan.items):
@@ -79,7 +86,10 @@ class Evaluator:
                 read = loaded.batch.real[device, 0, position]
                 if read and self._keep:
                     self._keep(loaded.plan.items[number], output)
-                yield self._scorer.score(loaded.plan.items[number], row, output if read else None)
+                sums, line = self._scorer.score(loaded.plan.items[number], row, output if read else None)
+                if read and worst:
+                    worst.see(loaded.plan.items[number], row, output, sums)
+                yield sums, line
 
 
 def _pooled(totals: Sums, broken: list[BadFile]) -> tuple[Sums, list[BadFile]]:

@@ -13,6 +13,7 @@ from common.checkpoint import LIVE, Checkpoint, Checkpoints, named_leaves
 from common.errors import Refusal
 from common.network import replace_weights
 from common.step import AVERAGE, State
+from common.tracking import Tracker
 from common.workdir import Workdir
 from common.writers import Writers
 
@@ -51,16 +52,21 @@ class Journal:
                     checkpoints.replace_notes(earlier, {"window": notes["window"]})
             for best in checkpoints.by_merit()[:1]:
                 self.best = checkpoints.notes(best) | {"step": best}
+            self._tracker = Tracker(workdir.path, config) if config.wandb.project else None
             self._scores = [checkpoints.notes(scored)["score"] for scored in checkpoints.scored()]
 
     def __enter__(self) -> Self:
         return self
 
     @cluster.leader_only
-    def __exit__(self, *_: object) -> None:
-        self._checkpoints.wait()
-        self._workdir.lock.check()
-        self._writers.flush()
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            self._checkpoints.wait()
+            self._workdir.lock.check()
+            self._writers.flush()
+        finally:
+            if self._tracker:
+                self._tracker.close(failed=kind is not None)
 
     @cluster.leader_only
     def check(self) -> None:
@@ -71,6 +77,12 @@ class Journal:
     @cluster.leader_only
     def write(self, step: int, split: str, values: dict[str, Any], set_name: str = "") -> None:
         self._writers.write(step, split, values, set_name)
+        if self._tracker:
+            self._tracker.write(step, split, values, set_name)
+
+    @cluster.leader_only
+    def flush(self) -> None:
+        self._writers.flush()
 
     def save_is_overdue(self) -> bool:
         minutes = self._config.checkpoint_minutes

@@ -30,9 +30,10 @@ def train(
         if member := _membership(values):
             cluster.join(member, values.cluster_timeout, lambda *why: command.show(command.failure(*why), values.json))
         config = configure()
-        from common import devices, trainer, workdir, writers
+        from common import devices, tracking, trainer, workdir, writers
 
         # The quick refusals come before the scan of the data, which can take minutes.
+        tracking.require_wandb(config)
         hardware = devices.start(config.platform, config.precision, config.devices)
         if config.batch_per_device:
             workdir.make_batch_global(config, len(hardware.devices))
@@ -43,10 +44,12 @@ def train(
                 data = {"dry_run": True, "workdir": config.workdir, "memory": loop.memory.to_json()}
                 return command.Outcome(data, "Every check passed.")
             step, finished, best_step, metrics = loop.run(stop)
-            average, added, finish = {}, command.Outcome({}, ""), getattr(task, "finish", None)
+            average, added, closing, finish = {}, command.Outcome({}, ""), [], getattr(task, "finish", None)
             if finished and (finish or config.average.best > 1):
                 stop.heed_at_once()
                 average, added = loop.score_average(), finish(hardware) if finish else added
+                closing = [line for line in (_averaged(task, average), added.text) if line]
+                loop.reporter.add(closing)
         cluster.gather(None)  # Each process keeps heeding signals until the leader has saved.
 
     data = {"workdir": config.workdir, "step": step, "finished": finished, "best_step": best_step, **metrics}
@@ -56,17 +59,22 @@ def train(
     lines = [f"Trained for {count(step, 'step')}. The model is --model={config.workdir}"]
     if metrics:
         lines.append(f"Its best checkpoint is step {best_step:,}: {task.scorer.headline(metrics)}")
-    if average:
-        data["average"], verdict = average, "That is the model." if average["used"] else "It is not used."
-        lines.append(
-            f"The mean of its {len(average['steps'])} best: {task.scorer.headline(average['metrics'])}. {verdict}"
-        )
-    lines.append(added.text)
+    data |= {"average": average} if average else {}
+    lines += closing
+    if cluster.is_leader() and (report := folder.path / workdir.REPORT).is_file():
+        lines.append(f"Its report is {report}")
     if config.kpis and cluster.is_leader():
         lines += writers.kpis(folder.path, len(hardware.devices))
     if epilogue and cluster.is_leader():
         lines.append(epilogue(config, hardware))
     return command.Outcome(data | added.data, "\n".join(filter(None, lines)))
+
+
+def _averaged(task: "Task", average: dict[str, Any]) -> str:
+    if not average:
+        return ""
+    verdict = "That is the model." if average["used"] else "It is not used."
+    return f"The mean of its {len(average['steps'])} best: {task.scorer.headline(average['metrics'])}. {verdict}"
 
 
 def _membership(values: flags.FlagValues) -> schedulers.Membership | None:

@@ -108,10 +108,10 @@ class GroupNorm(nnx.Module):
     def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         def group_mean(values: jax.Array) -> jax.Array:
             # Summing the pixels first keeps the channels, which lie side by side in memory, in one piece.
-            means = values.mean(1, jnp.float32).reshape(len(x), 1, self.groups, -1).mean(-1)
+            means = values.mean(1, jnp.float32).reshape(x.shape[0], 1, self.groups, -1).mean(-1)
             return jnp.repeat(means, x.shape[-1] // self.groups, -1)
 
-        pixels = x.reshape(len(x), -1, x.shape[-1])
+        pixels = x.reshape(x.shape[0], -1, x.shape[-1])
         centred = pixels - group_mean(pixels)
         gain = self.scale[...] * jax.lax.rsqrt(group_mean(jnp.square(centred)) + self.epsilon)
         return (centred * gain + self.bias[...]).astype(x.dtype).reshape(x.shape)

@@ -62,6 +62,7 @@ _TRAINING: Flags = {
     "memory_limit": Short("memory_limit", "The most that a step may take on one device, as 4GiB."),
     "max_minutes": Short("max_minutes", "Save and exit with status 75 after this long."),
     "profile": Short("profile", "Write a trace of five steps to profile/ in the workdir.", flags.DEFINE_bool),
+    "wandb_project": Short("wandb.project", "Also log to this Weights & Biases project."),
     **_HARDWARE,
     **DATA_ROOT,
     "use_gpu": Old(
@@ -178,11 +179,18 @@ def define_training_flags(
     return config_flags
 
 
-def define_model_flags(values: flags.FlagValues) -> None:
+def define_model_flags(values: flags.FlagValues, *, runs_it: bool = True) -> None:
     """The flags of a command that uses a trained model."""
-    about = "A workdir D, or D:best, D:last, D:average or D:STEP. For speech, a wav2vec 2.0 or Paddle model too."
+    about = "A workdir D, or D:best, D:last, D:average or D:STEP; an export; or a wav2vec 2.0 or Paddle speech model."
     flags.DEFINE_string("model", None, about, required=True, flag_values=values)
-    _define(values, _HARDWARE)
+    _define(values, _HARDWARE if runs_it else {})
+
+
+def define_export_flags(values: flags.FlagValues) -> None:
+    define_model_flags(values, runs_it=False)
+    flags.DEFINE_string("output_dir", None, "The folder to write in.", required=True, flag_values=values)
+    about = "safetensors, a folder that --model reads, or onnx, the one file model.onnx."
+    flags.DEFINE_enum("format", "safetensors", ["safetensors", "onnx"], about, flag_values=values)
 
 
 def start_hardware(values: flags.FlagValues) -> "Hardware":

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from common import averaging, storage, workdir
+from common import averaging, exports, storage, workdir
 from common.checkpoint import Checkpoints, Damaged
+from common.classes import refuse_bundled_code
 from common.config import differences, from_json
 from common.console import log
 from common.errors import Refusal
@@ -44,15 +45,17 @@ def has_checkpoint(folder: str) -> bool:
 
 
 def describe_model(spec: str, task: str) -> StoredModel:
-    """A workdir's model without its arrays. It touches no device."""
+    """The model of a workdir or an export, without its arrays. It touches no device."""
     path, _ = _split(spec)
     if not (path / workdir.MODEL).is_file():
         cause = f"it has no {workdir.MODEL}" if path.exists() else "there is no such folder"
-        raise Refusal(f"{path} is not a Keel model: {cause}. Name the --workdir of a training run.")
+        raise Refusal(f"{path} is not a Keel model: {cause}. Name the --workdir of a training run, or an export.")
     assets = workdir.read_model_file(path)["assets"]
     config = from_json(upgraded(workdir.read_json(path / workdir.CONFIG)))
     if config.task != task:
         raise Refusal(f"{path} is a model for {config.task}, not {task}. Use the {config.task} commands.")
+    if exports.is_export(path):
+        refuse_bundled_code(path, config.model)
     return StoredModel(str(path), config, assets, {})
 
 
@@ -62,6 +65,10 @@ def open_model(spec: str, task: str) -> StoredModel:
     `D` is `D:average` where that did as well on dev, and otherwise `D:best`.
     """
     model, (path, choice) = describe_model(spec, task), _split(spec)
+    if exports.is_export(path):
+        if choice:
+            raise Refusal(f"{path} is an export, which has one set of weights. Leave out :{choice}.")
+        return model._replace(arrays=exports.read_weights(path))
     checkpoints = Checkpoints(path)
     if not (steps := checkpoints.steps()):
         raise Refusal(f"{path} has no checkpoint yet. Let its training run for longer.")

@@ -69,6 +69,20 @@ class Scorer(Protocol):
         """If the model gives one answer whatever the input: what that means, and what to try."""
 
 
+class Gallery(Protocol):
+    """How the report shows an evaluation. What it draws is `common.pages.markup.Html`."""
+
+    title: str  # Over the worst examples.
+
+    def badness(self, sums: Sums) -> float:
+        """Of one example. At 0 it is not shown."""
+
+    def draw(self, item: Any, row: Row, output: Row) -> Any: ...
+
+    def overview(self, totals: Sums) -> list[Any]:
+        """Sections about the whole set."""
+
+
 class Sizing(Protocol):
     """What the memory plan needs to know of an example's size. Rows here are blank ones."""
 
@@ -94,6 +108,7 @@ class Task(Protocol):
     """It may also have these:
 
     - `teach(teacher, rows, mode)` gives more arrays for the rows of a step, from the model with averaged weights.
+    - `gallery` is a `Gallery`.
     - `finish(hardware)` completes the trained model, and returns an `Outcome` to print.
     """
 

@@ -17,6 +17,7 @@ from common.errors import BadFile
 from common.evaluation import Evaluator
 from common.health import Health
 from common.network import Network
+from common.pages.reporter import Reporter
 from common.profiling import Profiler
 from common.step import State, initial_state, make_train_step
 from common.stopping import StopRequest
@@ -51,7 +52,8 @@ class Trainer:
         self.optimizer = optim.make_optimizer(config, self.total_steps, len(task.batches), rows)
         self.evaluator = Evaluator(self.network, task.scorer, hardware)
         self.health = Health(task.findings, config.data.max_unusable, config.max_skipped_steps)
-        log.info("\n".join(self._summary(hardware)))
+        log.info("\n".join(self._summary(hardware, task.findings.summary())))
+        self.reporter = Reporter(task, config.workdir, self._summary(hardware, []), self.total_steps)
 
         @functools.cache
         def train_step(remat: bool) -> Any:
@@ -83,7 +85,8 @@ class Trainer:
         ):
             self.workdir.write_run(assets=self.task.assets, total_steps=self.total_steps, memory=self.memory.to_json())
             if owed:
-                record.amend(first, self._notes | self._evaluate(first, record, stop))
+                record.amend(first, notes := self._notes | self._evaluate(first, record, stop))
+                self.reporter.refresh(first, notes["metrics"], record.best)
             stop.defer(self.config.max_minutes)
             finished = self._loop(stop, record)
         step, best = int(self.state.step), record.best
@@ -150,6 +153,8 @@ class Trainer:
                     worthwhile = (saves or record.improves(notes)) and not self.health.diverging
                     if worthwhile or stopping or step == self.total_steps:
                         record.save(self.state, notes | {"window": dict(window.sums)})
+                    if "metrics" in notes:
+                        self.reporter.refresh(step, notes["metrics"], record.best)
                 if stopping:
                     return False
         return True
@@ -173,13 +178,18 @@ class Trainer:
             if any(cluster.gather(bool(stop))):
                 raise _Postponed
 
-        scorer = self.task.scorer
-        results = {name: self.evaluator(self.state.averaged, dev, heed_stop) for name, dev in self.dev_sets.items()}
+        scorer, first, worst = self.task.scorer, next(iter(self.dev_sets)), self.reporter.watcher()
+        results = {
+            name: self.evaluator(self.state.averaged, dev, heed_stop, worst if name == first else None)
+            for name, dev in self.dev_sets.items()
+        }
+        self.reporter.keep(worst, step, first)
         for name, (metrics, samples, broken) in results.items():
             self._report_broken(broken)
             record.write(step, "eval", metrics, name)
             log.info("\n".join([f"eval at step {step:,} on {name}: {scorer.headline(metrics)}", *samples]))
-        metrics = next(iter(results.values())).metrics
+        record.flush()  # The report is drawn from the log.
+        metrics = results[first].metrics
         self.health.observe_evaluation(scorer.collapse(metrics), last=step == self.total_steps)
         return self._scored(metrics)
 
@@ -211,13 +221,13 @@ class Trainer:
         notes = cluster.from_leader(lambda: notes)  # It also waits, however long the leader takes.
         return sharding.replicate(sharding.from_leader(state), self.devices), notes
 
-    def _summary(self, hardware: Hardware) -> list[str]:
+    def _summary(self, hardware: Hardware, findings: list[str]) -> list[str]:
         config = self.config
         frozen = f" to train, with {', '.join(map(str, config.freeze))} frozen" if config.freeze else ""
         return [
             f"Devices: {hardware}",
             *self.task.summary,
-            *self.task.findings.summary(),
+            *findings,
             f"Model: {config.model.name}, {self.network.size:,} parameters{frozen}",
             f"Global batch: {self.task.sizing.global_batch}",
             f"Length: {count(self.total_steps, 'step')}, {self.total_steps / len(self.task.batches):.3g} epochs",

@@ -5,7 +5,12 @@ from typing import Any
 
 # By task, each field that a stored config may lack, at the value that does what was done without it.
 _ADDED: dict[str, dict[str, Any]] = {
-    "": {"average": dict(ema=0.0, best=1), "freeze_statistics": [], "slow": dict(layers=[], rate=1.0)},
+    "": {
+        "average": dict(ema=0.0, best=1),
+        "freeze_statistics": [],
+        "slow": dict(layers=[], rate=1.0),
+        "wandb": dict(project=""),
+    },
     "segmentation": {
         "slow": dict(layers=["backbone"]),
         "augment": dict(crop_width=0, dominant=1.0, rare=0.0),
@@ -36,12 +41,15 @@ _ADDED: dict[str, dict[str, Any]] = {
             paired_share=1.0,
             max_labels=400,
             start=0.4,
+            maskings=1,
             text=0.5,
             text_masks=0.3,
             domain=0.0,
             distance="mmd",
             pseudo=1.0,
             confidence=0.8,
+            beam=2,
+            ctc_weight=0.5,
         ),
         "decoder": dict(
             lm="",

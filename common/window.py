@@ -28,6 +28,7 @@ class Window:
 
     def add(self, step: int, report: Report, plan: Plan, data_wait: float) -> None:
         self.sums["waited"] += data_wait
+        self.sums["examples"] += len(plan.items)
         self._running.append((step, report, plan))
         self._collect(leave=_LAG)
 
@@ -48,6 +49,7 @@ class Window:
             "learning_rate": float(last.learning_rate),
             "step_seconds": sums["seconds"] / sums["steps"],
             "data_wait_seconds": sums["waited"] / sums["steps"],
+            "batch_size": sums["examples"] / sums["steps"],
             "skipped_steps": sums["steps"] - sums["applied"],
             **{name: sums[name] for name in last.counts},
         }

@@ -25,12 +25,15 @@ from common.lock import Lock
 from common.upgrades import upgraded
 
 CONFIG, MODEL, DATA_REPORT, EXAMPLES = "config.json", "model.json", "data_report.json", "examples.jsonl.gz"
+REPORT = "report.html"
+WEIGHTS = "weights.safetensors"  # Only an export has it.
 
 # What may differ without making another experiment. The length and the examples are checked apart.
 _FREE_FIELDS = (
     *("workdir", "platform", "devices", "memory_limit", "loader.", "max_minutes", "max_skipped_steps"),
     *("log_every", "eval_", "checkpoint_", "keep_checkpoints", "data.root", "data.max_unusable"),
     *("total_step", "num_epoch", "min_step", "profile", "kpis", "average.best", "decoder.", "inference."),
+    "wandb.",
 )
 
 
@@ -104,6 +107,11 @@ class Workdir:
                     "  Choose another --workdir, or name the weights as that run did: they need not be there still."
                 )
             return stored
+        if (self.path / WEIGHTS).exists():
+            raise Refusal(
+                f"{self.path} holds an exported model. Choose another --workdir; "
+                f"to start from its weights, add --init_from_pretrained_model={self.path}."
+            )
         if (self.path / CONFIG).exists() and not (self.path / MODEL).exists():
             raise Refusal(f"{self.path} holds a {CONFIG} that is not Keel's. Choose another --workdir.")
         return {}

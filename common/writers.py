@@ -29,17 +29,21 @@ class Writers:
         self._events = Log(workdir / name, events.opening(step + 1))
 
     def write(self, step: int, split: str, values: dict[str, Any], set_name: str = "") -> None:
-        numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
-        finite = {name: value for name, value in numbers.items() if math.isfinite(value)}
         line = {"step": step, "split": split} | ({"set": set_name} if set_name else {}) | values
-        line |= dict.fromkeys(numbers.keys() - finite.keys())  # JSON has no NaN.
+        # JSON has no NaN.
+        line |= {name: None for name, value in values.items() if isinstance(value, float) and not math.isfinite(value)}
         self._metrics.append(json.dumps(line).encode() + b"\n")
-        prefix = f"{split}/{set_name}" if set_name else split
-        self._events.append(events.scalars(step, {f"{prefix}/{name}": value for name, value in finite.items()}))
+        self._events.append(events.scalars(step, scalars(split, values, set_name)))
 
     def flush(self) -> None:
         self._metrics.flush()
         self._events.flush()
+
+
+def scalars(split: str, values: dict[str, Any], set_name: str) -> dict[str, float]:
+    """The finite numbers, under names such as eval/dev/wer."""
+    prefix = f"{split}/{set_name}" if set_name else split
+    return {f"{prefix}/{name}": x for name, x in values.items() if isinstance(x, int | float) and math.isfinite(x)}
 
 
 def kpis(workdir: AnyPath, devices: int) -> list[str]:

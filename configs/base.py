@@ -68,6 +68,7 @@ def get_config() -> ConfigDict:
     config.kpis = False  # End with the two `kpis` lines that Paddle's continuous evaluation reads.
     config.max_skipped_steps = 10  # Stop after this many non-finite steps in a row.
 
+    config.wandb = dict(project="")  # Also log to this Weights & Biases project.
     config.loader = dict(
         threads=2,  # That read and augment batches while the devices compute.
         workers=-1,  # Processes that do it for the threads. -1 means up to 8 an accelerator, and none on a CPU.

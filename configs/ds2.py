@@ -40,12 +40,15 @@ def get_config(variant: str = "") -> ConfigDict:
         paired_share=1.0,  # With neither named: only this share of the speakers stays paired, and the rest make both.
         max_labels=400,  # Longer sentences are left out.
         start=0.4,  # The share of the run that is supervised only.
+        maskings=1,  # How many times SpecAugment is applied to unpaired audio. A teacher hears it unmasked.
         text=0.5,  # The weight of spelling out a sentence from its own encoding,
         text_masks=0.3,  # with this share of its labels hidden.
         domain=0.0,  # The weight of the distance between encoded speech and encoded text,
         distance="mmd",  # which is mmd or gaussian_kl.
         pseudo=1.0,  # The weight of the loss on the labels that the averaged weights give to the audio,
         confidence=0.8,  # where their frames that aren't blank have this mean probability.
+        beam=2,  # Of the joint search that gives a hybrid those labels,
+        ctc_weight=0.5,  # and CTC's share in it.
     )
 
     config.data.update(

@@ -1,7 +1,7 @@
 """A CTC/attention hybrid that also learns from unpaired audio and text (Karita et al., 2018). See docs/results.md.
 
     python -m asr.train --config=configs/semi_an4.py --train_manifest=an4/etc/an4_train.fileids
-    python -m asr.train --config=configs/semi_an4.py --train_manifest=M --unpaired_speech=audio/ --unpaired_text=lines.txt
+    python -m asr.train --config=configs/semi_an4.py --train_manifest=M --unpaired_speech=audio/ --unpaired_text=T
 
 With no unpaired data named, a quarter of the speakers stay paired, and the rest give only audio or only text.
 It adds text reconstruction and MMD to the supervised loss. The variants add `:text` alone, `:pseudo` labels alone, or

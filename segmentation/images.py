@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from common.errors import BadFile
+from common.errors import BadFile, Refusal
 
 MAX_PIXELS = 150_000_000
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".ppm", ".pgm")
@@ -49,6 +49,19 @@ class Mask:
 def read_image(path: str) -> np.ndarray:
     """The image as a viewer shows it: (H, W, 3) uint8 RGB, EXIF rotation applied. Raises BadFile."""
     return read_photo(path).pixels
+
+
+def from_array(image: np.ndarray) -> np.ndarray:
+    """(H, W, 3) uint8 RGB from a caller's grey, RGB or RGBA array in 0..255. It refuses what it would have to guess."""
+    pixels = np.atleast_3d(array := np.asarray(image))
+    if array.ndim not in (2, 3) or pixels.shape[2] not in (1, 3, 4) or not array.size or array.dtype.kind not in "uif":
+        raise Refusal(f"the image is {array.dtype} of shape {array.shape}. Give (height, width, 3) uint8 RGB.")
+    if array.dtype != np.uint8:
+        least, most = array.min(), array.max()
+        if not 0 <= least <= most <= 255 or (array.dtype.kind == "f" and 0 < most <= 1):
+            raise Refusal(f"the image's values run from {least:g} to {most:g}. Scale them to 0..255.")
+        pixels = pixels.round().astype(np.uint8)
+    return np.repeat(pixels, 3, 2) if pixels.shape[2] == 1 else pixels[..., :3]
 
 
 def read_photo(path: str) -> Photo:

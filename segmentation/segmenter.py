@@ -2,8 +2,10 @@
 
 import collections
 import functools
+import os
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -17,19 +19,27 @@ from common.evaluation import Evaluation, Evaluator
 from common.findings import Finding, Findings
 from common.mode import Mode
 from common.network import Network, Weights
-from common.stored import open_model
+from common.stored import StoredModel, open_model
 from common.task import Row, Sums
 from segmentation.batches import EvaluationBatches, Padding, padded_shape
 from segmentation.blocks import Blocks
 from segmentation.cityscapes import scorer_for
 from segmentation.data import Split, list_images, load_split
 from segmentation.datasets import Sample
-from segmentation.images import read_image
+from segmentation.images import from_array, read_image
 from segmentation.inference import Inference
 from segmentation.labels import Labels
 from segmentation.metrics import SceneScorer, answerable, best_class, breakdown
 from segmentation.models import SegmentationModel
 from segmentation.submission import Submission
+
+Picture = str | os.PathLike[str] | np.ndarray
+
+
+def restore(stored: StoredModel) -> tuple[Labels, Padding, Network[SegmentationModel]]:
+    labels, fields = Labels.from_json(stored.assets["labels"]), stored.config.model
+    network = Network(lambda rngs: SegmentationModel(**fields, classes=len(labels.names), rngs=rngs))
+    return labels, Padding(fields.pixel_mean, labels.ignore_index), network
 
 
 class Segmenter:
@@ -37,10 +47,7 @@ class Segmenter:
         """`spec` is what `--model` takes."""
         stored = open_model(spec, "segmentation")
         self.name, self.config, self._hardware = stored.name, stored.config, hardware
-        self.labels = labels = Labels.from_json(stored.assets["labels"])
-        self._padding = Padding(stored.config.model.pixel_mean, labels.ignore_index)
-        network = Network(lambda rngs: SegmentationModel(**stored.config.model, classes=len(labels.names), rngs=rngs))
-        self.network = network
+        self.labels, self._padding, self.network = labels, _, network = restore(stored)
         self.weights = sharding.replicate(stored.weights(network), sharding.local(hardware.devices)[:1])
 
         @functools.partial(jax.jit, static_argnums=3)
@@ -57,12 +64,24 @@ class Segmenter:
     def inference(self) -> Inference:
         return Inference(**self.config.inference, model=Blocks.of(self.config.model, len(self.labels.names)))
 
-    def predict(self, image: np.ndarray) -> np.ndarray:
-        """(height, width, 3) uint8 RGB -> (height, width) class ids, just as `evaluate` scores them."""
+    @overload
+    def predict(self, image: Picture) -> np.ndarray: ...
+
+    @overload
+    def predict(self, image: list[Any]) -> list[np.ndarray]: ...
+
+    def predict(self, image: Picture | list[Any]) -> np.ndarray | list[np.ndarray]:
+        """(height, width) class ids, just as `evaluate` scores them: of a file, an array, or each in a list.
+
+        An array is (height, width, 3) RGB in 0..255, or else grey or RGBA.
+        """
+        if isinstance(image, list | tuple):
+            return [self.predict(one) for one in image]
         return self.predict_with_confidence(image)[0]
 
-    def predict_with_confidence(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def predict_with_confidence(self, image: Picture) -> tuple[np.ndarray, np.ndarray]:
         """The same, and the probability of each pixel's class as uint8, where 255 is 1."""
+        image = read_image(str(Path(image).expanduser())) if isinstance(image, str | os.PathLike) else from_array(image)
         inference, shape = self.inference, image.shape[:2]
         if inference.is_plain and not inference.blocks.are_needed(*shape):
             return self._run(image, padded_shape(*shape), decide=True)

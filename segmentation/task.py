@@ -17,6 +17,7 @@ from segmentation import pretrained
 from segmentation.batches import EvaluationBatches, Padding, TrainingBatches
 from segmentation.blocks import Blocks
 from segmentation.data import load_data
+from segmentation.gallery import SceneGallery
 from segmentation.metrics import SceneScorer
 from segmentation.models import SegmentationModel
 from segmentation.objective import make_objective, scene_loss
@@ -32,7 +33,7 @@ class SegmentationTask:
         self._padding = Padding(config.model.pixel_mean, data.labels.ignore_index)
         self.labels, self.findings = data.labels, data.findings
         self.assets = {"labels": data.labels.to_json()}
-        self.scorer = SceneScorer(data.labels)
+        self.scorer, self.gallery = SceneScorer(data.labels), SceneGallery(data.labels)
         pixels = sum((np.array(sample.pixels or 0) for sample in data.train), np.zeros(len(data.labels.names)))
         self._objective = make_objective(config.loss, pixels)
         self.batches = self.sizing = TrainingBatches(

@@ -35,8 +35,9 @@ def test_only_sharding_calls_pmap():
 
 @pytest.mark.parametrize(
     "module",
-    [f"asr.{name}" for name in ("train", "evaluate", "transcribe", "check", "align", "tune", "lm")]
-    + [f"segmentation.{name}" for name in ("train", "evaluate", "predict", "check")],
+    [f"asr.{name}" for name in ("train", "evaluate", "transcribe", "check", "align", "tune", "lm", "export", "prepare")]
+    + [f"segmentation.{name}" for name in ("train", "evaluate", "predict", "check", "export")]
+    + ["common.report", "common.doctor"],
 )
 def test_help_shows_an_example_without_importing_jax(module):
     ran = subprocess.run(

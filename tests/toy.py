@@ -1,7 +1,9 @@
 """A regression task that compiles in a moment, and helpers for driving the engine."""
 
 import json
+import re
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -185,6 +187,12 @@ def untimed_lines(workdir):
 
 def last_weights(workdir, task="toy"):
     return open_model(f"{workdir}:last", task).arrays
+
+
+def manual_code(page, containing, language="python"):
+    """The first block of a page of the docs with that text in it."""
+    text = (Path(__file__).parent.parent / page).read_text()
+    return next(code for code in re.findall(f"```{language}\n(.*?)```", text, re.S) if containing in code)
 
 
 def saved_steps(workdir):

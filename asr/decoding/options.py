@@ -88,18 +88,22 @@ _FLAGS: Mapping[str, tuple[Any, str]] = {
     "word_bonus": (flags.DEFINE_float, "Nats for each word, which make up for what the language model takes."),
     "unknown_penalty": (flags.DEFINE_float, "Nats off the language model's score, for each letter of a word it lacks."),
     "hotword_bonus": (flags.DEFINE_float, "Nats for each hot word."),
+    "ctc_weight": (flags.DEFINE_float, "CTC's share of the score in a hybrid's joint search. By default the recipe's."),
 }
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    about = "auto is the decoder stored with the model, or else greedy. Or greedy, beam, or a stored decoder's folder."
+    about = (
+        "auto is the decoder stored with the model, or else joint for a hybrid and greedy for others. "
+        "Or greedy, beam, joint, or a stored decoder's folder."
+    )
     flags.DEFINE_string("decoder", "auto", about, flag_values=values)
     for name, (define, about) in _FLAGS.items():
-        usual = f" By default the stored decoder's, or {default:g}." if (default := getattr(Search, name)) else ""
+        usual = f" By default the stored decoder's, or {default:g}." if (default := getattr(Search, name, 0)) else ""
         define(name, None, about + usual, flag_values=values)
 
 
 def given(values: flags.FlagValues) -> dict[str, Any]:
-    """The fields of `Search` that the command line sets."""
+    """The fields of `Search` or `Joint` that the command line sets."""
     found = {name: values[name].value for name in _FLAGS if values[name].value is not None}
     return {name: tuple(value) if isinstance(value, list) else value for name, value in found.items()}

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from asr.decoding.options import LM_WORDS, WEIGHTS, Search
+from asr.decoding.options import LM_WORDS, WEIGHTS, Joint, Search
 from common import storage
 from common.errors import Refusal
 from common.files import cache_dir, claim_output
@@ -14,6 +14,25 @@ from common.files import cache_dir, claim_output
 FOLDER, RECORD = "decoder", "decoder.json"
 _FORMAT = 1
 _FILES = {"lm": "arpa", "lexicon": "txt"}
+
+
+def choose_joint(
+    choice: str, model_folder: storage.AnyPath | None, changes: dict[str, Any], own: Joint | None
+) -> Joint | None:
+    """The joint search, if that is what `--decoder` and the other flags mean. `own` is the model's."""
+    others = changes.keys() - {"beam", "ctc_weight"}
+    if choice != "joint" and "ctc_weight" not in changes:
+        stored = model_folder and (model_folder / FOLDER / RECORD).exists()
+        return dataclasses.replace(own, **changes) if own and choice == "auto" and not (others or stored) else None
+    if own is None:
+        raise Refusal(
+            "a joint search needs an attention decoder, and this model has none. "
+            "Leave out --decoder=joint and --ctc_weight."
+        )
+    if others or choice not in ("auto", "joint"):
+        flag = f"--{min(others)}" if others else f"--decoder={choice}"
+        raise Refusal(f"{flag} is for a search of CTC alone. Leave it out, or else --decoder=joint and --ctc_weight.")
+    return dataclasses.replace(own, **changes)
 
 
 def choose_search(choice: str, model_folder: storage.AnyPath | None, changes: dict[str, Any]) -> Search | None:
@@ -25,7 +44,7 @@ def choose_search(choice: str, model_folder: storage.AnyPath | None, changes: di
     if choice not in ("auto", "beam"):
         if (search := read_search(storage.open_path(choice))) is None:
             raise Refusal(
-                f"--decoder={choice} names no folder with a {RECORD}. Use auto, greedy, beam or such a folder."
+                f"--decoder={choice} names no folder with a {RECORD}. Use auto, greedy, beam, joint or such a folder."
             )
     else:
         search = read_search(model_folder / FOLDER) if choice == "auto" and model_folder else None

@@ -10,7 +10,7 @@ from asr.models.deepspeech2 import DeepSpeech2
 from asr.models.encoder import Encoder, emitted, output_frames
 from asr.models.speller import Speller
 from asr.models.wav2vec2 import Wav2Vec2
-from common.errors import choose
+from common.classes import build
 
 __all__ = ["MODELS", "Encoder", "build_model", "emitted", "output_frames"]
 
@@ -24,7 +24,7 @@ def build_model(
     name: str, *, bins: int, symbols: int, rngs: nnx.Rngs, hybrid: Mapping[str, Any] | None = None, **options: Any
 ) -> Encoder:
     """`options` are the fields of `config.model`, and `hybrid` is `config.hybrid`."""
-    model = choose(MODELS, name, "model.name")(bins=bins, symbols=symbols, rngs=rngs, **options)
+    model = build(MODELS, name, "model.name", bins=bins, symbols=symbols, rngs=rngs, **options)
     if hybrid and hybrid["attention"]:
         fields = {field: hybrid[field] for field in (*SPELLER_SIZES, "dropout")}
         model.speller = Speller(model.width, symbols, **fields, rngs=rngs)

@@ -11,6 +11,7 @@ from common.errors import Refusal, choose
 from common.layers import BatchNorm, Conv, Dense, LayerNorm, Repeated, dropout, random_kernel
 from common.mode import Mode
 from common.ops import conv
+from common.ops.shapes import every
 
 
 class Subsampler(nnx.Module):
@@ -26,7 +27,7 @@ class Subsampler(nnx.Module):
         x = features[..., None].astype(mode.dtype)
         for layer, bias in zip(self.convs, self.bias[...].astype(x.dtype), strict=True):
             # Zeros past the end are just what a clip alone would be padded with.
-            x, mask = jax.nn.relu(layer(jnp.where(mask[..., None, None], x, 0)) + bias), mask[:, ::2]
+            x, mask = jax.nn.relu(layer(jnp.where(mask[..., None, None], x, 0)) + bias), every(mask, 2)
         return self.norm(self.project(x.reshape(*x.shape[:2], -1))), mask
 
 
@@ -108,7 +109,7 @@ class Conformer(Encoder):
         self.output = Dense(width, symbols, rngs=rngs)
 
     def lower(self, features: jax.Array, frames: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
-        mask = within(frames, features.shape[1]) & mode.real_rows(len(features))[:, None]
+        mask = within(frames, features.shape[1]) & mode.real_rows(features.shape[0])[:, None]
         x, mask = mode.run(self.subsampler, features, mask)
         return self.first(x, mode.branch(0), mask), mask
 

@@ -14,6 +14,7 @@ from asr.models.recurrent import Bidirectional
 from common.errors import Refusal, choose
 from common.layers import BatchNorm, Conv, Dense, dropout
 from common.mode import Mode
+from common.ops.shapes import every
 
 
 class ConvBlock(nnx.Module):
@@ -26,7 +27,7 @@ class ConvBlock(nnx.Module):
     def __call__(self, x: jax.Array, mask: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
         # Zeros past the end are just what a clip alone would be padded with.
         x = self.conv(jnp.where(mask[..., None, None], x, 0))
-        mask = mask[:, :: self.conv.stride[0]]
+        mask = every(mask, self.conv.stride[0])
         return clipped_relu(self.norm(x, mode, mask), self.cap), mask
 
 
@@ -76,7 +77,7 @@ class DeepSpeech2(Encoder):
 
     def lower(self, features: jax.Array, frames: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
         x = features[..., None].astype(mode.dtype)
-        mask = within(frames, x.shape[1]) & mode.real_rows(len(x))[:, None]
+        mask = within(frames, x.shape[1]) & mode.real_rows(x.shape[0])[:, None]
         for block in self.convs:
             x, mask = mode.run(block, x, mask)
         return self._recur(range(self.half), x.reshape(*x.shape[:2], -1), mask, mode), mask

@@ -6,6 +6,7 @@ import jax
 from flax import nnx
 
 from asr.models.speller import Speller
+from common.errors import Refusal
 from common.layers import Dense
 from common.mode import Mode
 
@@ -23,19 +24,27 @@ class Encoder(nnx.Module):
 
     def __call__(self, features: jax.Array, frames: jax.Array, mode: Mode) -> jax.Array:
         """(rows, frames, bins) with each row's true length -> (rows, frames / subsampling, symbols) logits."""
+        return self.encode(features, frames, mode)[0]
+
+    def encode(self, features: jax.Array, frames: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The logits, the hidden frames that they were read from, and their mask."""
         x, mask = self.lower(features, frames, mode)
-        return self.readout(self.upper(x, mask, mode), mask, mode)
+        return self.readout(x := self.upper(x, mask, mode), mask, mode), x, mask
 
     def lower(self, features: jax.Array, frames: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
         """The hidden frames halfway up, and their mask, which is False for padding."""
-        raise NotImplementedError
+        raise _without_halves(self)
 
     def upper(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
-        raise NotImplementedError
+        raise _without_halves(self)
 
     def readout(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
         """Logits, from either half."""
         return self.output(x)
+
+
+def _without_halves(model: Encoder) -> Refusal:
+    return Refusal(f"{type(model).__name__} must define `lower` and `upper`. docs/code.md has an example.")
 
 
 def output_frames(frames: Frames, subsampling: int) -> Frames:

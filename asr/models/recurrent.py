@@ -34,5 +34,6 @@ def scan_both_ways(cell: Cell, projected: jax.Array, kernel: jax.Array, mask: ja
     """projected is (rows, frames, 2 * gates * width), and kernel is (2, width, gates * width)."""
     forward, reverse = jnp.split(projected.swapaxes(0, 1), 2, -1)
     real = mask.T[..., None]
-    outputs = recur(cell, jnp.stack([forward, reverse[::-1]], 1), kernel, jnp.stack([real, real[::-1]], 1))
-    return jnp.concatenate([outputs[:, 0], outputs[::-1, 1]], -1).swapaxes(0, 1)
+    inputs, real = jnp.stack([forward, jnp.flip(reverse, 0)], 1), jnp.stack([real, jnp.flip(real, 0)], 1)
+    outputs = recur(cell, inputs, kernel, real)
+    return jnp.concatenate([outputs[:, 0], jnp.flip(outputs[:, 1], 0)], -1).swapaxes(0, 1)

@@ -15,6 +15,7 @@ from common.errors import Refusal
 from common.layers import Dense, LayerNorm, dropout, gelu, random_kernel
 from common.mode import Mode
 from common.ops import conv
+from common.ops.shapes import by_platform
 from common.transformer import TransformerLayer
 
 _PIECE = 32  # Frames that a CPU extracts at a time, so that the first layers stay in its cache.
@@ -83,7 +84,7 @@ class Extractor(nnx.Module):
             x = jax.lax.map(one, jnp.arange(len(samples) * pieces))
             return x.reshape(len(samples), pieces * _PIECE, -1)[:, :frames]
 
-        return jax.lax.platform_dependent(cpu=in_pieces, default=lambda: extract(samples, *moments))
+        return by_platform(samples, cpu=in_pieces, default=lambda: extract(samples, *moments))
 
     def _moments(self, samples: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The mean of a clip's own windows, and each channel's variance, which follows from their covariance.
@@ -157,7 +158,7 @@ class Wav2Vec2(Encoder):
 
     def lower(self, features: jax.Array, frames: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
         x = self.projection(mode.run(self.extractor, features, frames))
-        mask = within(emitted(self, frames), x.shape[1]) & mode.real_rows(len(x))[:, None]
+        mask = within(emitted(self, frames), x.shape[1]) & mode.real_rows(x.shape[0])[:, None]
         x = mode.run(self.positions, x, mask)
         x = dropout(x if self.norm_first else self.norm(x), self.dropout, mode, "inputs")
         return self._attend(range(len(self.layers) // 2), x, mask, mode), mask

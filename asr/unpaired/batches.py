@@ -31,12 +31,15 @@ class Bundle(NamedTuple):
 class BundleReader:
     clips: ClipReader
     for_teacher: bool
+    maskings: int
 
     def __call__(self, bundle: Bundle, rng: np.random.Generator) -> Row:
         row = self.clips(bundle.paired, rng)
         if bundle.sound:
-            clean = self.clips.hear(bundle.sound, rng)
-            row |= _sound(self.clips.mask(clean, bundle.sound, rng), clean if self.for_teacher else None, len(clean))
+            masked = clean = self.clips.hear(bundle.sound, rng)
+            for _ in range(self.maskings):
+                masked = self.clips.mask(masked, bundle.sound, rng)
+            row |= _sound(masked, clean if self.for_teacher else None, len(clean))
         if bundle.sentence:
             labels = np.array(self.clips.vocabulary.encode(bundle.sentence), np.int32)
             row |= _sentence(labels, len(labels))
@@ -73,11 +76,12 @@ class StreamBatches:
         start: int,
         speeds: Sequence[float],
         for_teacher: bool,
+        maskings: int,
         seed: int,
     ) -> None:
         self._paired, self._sounds, self._sentences = paired, sounds, sentences
         self._start, self._speeds, self._seed = start, speeds, seed
-        self.load, self._frontend = BundleReader(paired.reader, for_teacher), paired.reader.frontend
+        self.load, self._frontend = BundleReader(paired.reader, for_teacher, maskings), paired.reader.frontend
         shares = np.zeros(len(paired.shapes))
         for plan in map(paired.plan, range(len(paired))):
             shares[self._bucket(plan)] += len(plan.items)
@@ -138,7 +142,9 @@ class StreamBatches:
 
 
 def _sound(masked: np.ndarray, clean: np.ndarray | None, frames: int) -> Row:
-    return {"sound": masked, "sound_frames": np.array(frames, np.int32)} | ({} if clean is None else {"sound_clean": clean})
+    return {"sound": masked, "sound_frames": np.array(frames, np.int32)} | (
+        {} if clean is None else {"sound_clean": clean}
+    )
 
 
 def _sentence(labels: np.ndarray, count: int) -> Row:

@@ -62,7 +62,12 @@ class UnpairedLoss:
         return terms
 
     def _pseudo_terms(self, model: Any, rows: Rows, mode: Mode) -> dict[str, Term]:
-        names = {"features": "sound", "frames": "sound_frames", "labels": "pseudo_labels", "label_count": "pseudo_count"}
+        names = {
+            "features": "sound",
+            "frames": "sound_frames",
+            "labels": "pseudo_labels",
+            "label_count": "pseudo_count",
+        }
         labelled = {name: rows[source] for name, source in names.items()}
         student = mode.branch(_PSEUDO).keeping(rows["pseudo_count"] > 0)
         terms = self.supervised(model, labelled, student, consistency=0.0).terms

@@ -33,7 +33,9 @@ def uses_text(config: ConfigDict, has_sounds: bool) -> bool:
     return bool(config.hybrid.attention and (config.unpaired.text or (config.unpaired.domain and has_sounds)))
 
 
-def read_sentences(source: str, config: ConfigDict, vocabulary: Vocabulary | None, findings: Findings) -> list[Utterance]:
+def read_sentences(
+    source: str, config: ConfigDict, vocabulary: Vocabulary | None, findings: Findings
+) -> list[Utterance]:
     """The usable lines of `source`, normalised. The others are added to `findings`."""
     path, normalize = Path(source).expanduser().absolute(), Normalizer(**config.text)
     if path.is_dir() or is_audio_name(path.name):
@@ -53,24 +55,26 @@ def read_sentences(source: str, config: ConfigDict, vocabulary: Vocabulary | Non
     if not usable and not problems:
         findings.refusals.append(f"{source} is empty. --unpaired_text takes one sentence a line.")
     findings.problems += problems
-    findings.limit_unusable(source, problems, len(usable) + len(problems), config.data.max_unusable)
+    if not usable:  # Otherwise `short_enough` judges the set, once the vocabulary is known.
+        findings.limit_unusable(source, problems, len(problems), config.data.max_unusable)
     return usable
 
 
 def short_enough(
-    name: str, sentences: list[Utterance], split: Callable[[str], Iterable[str]], most: int, findings: Findings
+    name: str, sentences: list[Utterance], vocabulary: Vocabulary, config: ConfigDict, findings: Findings
 ) -> list[Utterance]:
-    """Those of at most so many labels. The attention over a sentence takes memory by the square of its length."""
-    kept, problems = [], []
+    """The attention over a sentence takes memory by the square of its length. This also judges the set as a whole."""
+    most, kept = config.unpaired.max_labels, []
+    files = {sentence.file for sentence in sentences}
+    earlier, problems = [problem for problem in findings.problems if problem.file in files], []
     for sentence in sentences:
-        if (labels := len(list(split(sentence.text)))) <= most:
+        if (labels := len(vocabulary.split(sentence.text))) <= most:
             kept.append(sentence)
         else:
-            reason = f"it has {labels:,} labels. Put one sentence on a line, or raise --config.unpaired.max_labels={most}."
-            problems.append(sentence.finding("long sentence", reason))
+            advice = f"Put one sentence on a line, or raise config.unpaired.max_labels from {most}."
+            problems.append(sentence.finding("long sentence", f"it has {labels:,} labels. {advice}"))
     findings.problems += problems
-    if problems and not kept:
-        findings.refusals.append(f"every sentence in {name} is too long; first: {problems[0]}")
+    findings.limit_unusable(name, earlier + problems, len(earlier) + len(sentences), config.data.max_unusable)
     return kept
 
 

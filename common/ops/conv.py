@@ -14,6 +14,7 @@ from jax import lax
 
 from common.ops import tiled_conv
 from common.ops.fence import fenced
+from common.ops.shapes import by_platform, every
 
 Stride = tuple[int, int]
 
@@ -40,7 +41,7 @@ def pointwise(x: jax.Array, matrix: jax.Array) -> jax.Array:
 
 def dense(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int) -> jax.Array:
     if kernel.shape[:2] == (1, 1):
-        return pointwise(x[:, :: stride[0], :: stride[1]], kernel[0, 0])
+        return pointwise(every(x, *stride), kernel[0, 0])
     if kernel[..., 0].size <= _FEW_INPUTS:
         return plain(x, kernel, stride, dilation)
     return _on_cpu(tiled_conv.convolve, x, kernel, stride, dilation)
@@ -66,7 +67,7 @@ def grouped_1d(x: jax.Array, kernel: jax.Array) -> jax.Array:
         groups = [jnp.moveaxis(array.reshape(*array.shape[:2], -1, each), 2, 0) for array in (x, kernel)]
         return jnp.moveaxis(lax.map(lambda group: convolve(*group), groups), 0, 2).reshape(*x.shape[:2], channels)
 
-    return lax.platform_dependent(x, kernel, cpu=in_turn, default=convolve)
+    return by_platform(x, cpu=lambda: in_turn(x, kernel), default=lambda: convolve(x, kernel))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3, 4))  # So that layers of one shape are traced once.
@@ -76,7 +77,7 @@ def _on_cpu(
     def in_float32() -> jax.Array:  # The tuned forms have many steps, each of which would round.
         return tuned(x.astype(jnp.float32), kernel.astype(jnp.float32), stride, dilation).astype(x.dtype)
 
-    return lax.platform_dependent(cpu=in_float32, default=lambda: plain(x, kernel, stride, dilation))
+    return by_platform(x, cpu=in_float32, default=lambda: plain(x, kernel, stride, dilation))
 
 
 def _margins(kernel: jax.Array, dilation: int) -> list[tuple[int, int]]:

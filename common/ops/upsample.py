@@ -13,22 +13,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from common.ops.shapes import by_platform, typical
+
 Size = tuple[int, ...]
 
 
 def factors(small: Size, size: Size) -> list[int]:
     """The strides that take `size` to `small`."""
-    return [1 << (-(-full // n) - 1).bit_length() for n, full in zip(small, size, strict=True)]
+    return [1 << (-(-typical(full) // typical(n)) - 1).bit_length() for n, full in zip(small, size, strict=True)]
 
 
 def plain(x: jax.Array, size: Size, aligned: bool = False) -> jax.Array:
     scale = np.array(factors(x.shape[1:3], size))
-    if aligned:
-        edged, shape = jnp.pad(x, [(0, 0), (0, 1), (0, 1), (0, 0)], mode="edge"), (len(x), *size, x.shape[-1])
-        move = jnp.asarray(scale, jnp.float32), jnp.asarray((1 - scale) / 2, jnp.float32)
-        return jax.image.scale_and_translate(edged, shape, (1, 2), *move, "bilinear", antialias=False).astype(x.dtype)
-    whole = scale * x.shape[1:3]
-    return jax.image.resize(x, (len(x), *whole, x.shape[-1]), "bilinear", antialias=False)[:, : size[0], : size[1]]
+    if not aligned and x.shape[1:3] == tuple(size):
+        return x
+    edged = jnp.pad(x, [(0, 0), (0, 1), (0, 1), (0, 0)], mode="edge") if aligned else x
+    shape = x.shape[0], *size, x.shape[-1]
+    move = jnp.asarray(scale, jnp.float32), jnp.asarray(aligned * (1 - scale) / 2, jnp.float32)
+    return jax.image.scale_and_translate(edged, shape, (1, 2), *move, "bilinear", antialias=False).astype(x.dtype)
 
 
 def upsample(x: jax.Array, size: Size, aligned: bool = False) -> jax.Array:
@@ -36,8 +38,8 @@ def upsample(x: jax.Array, size: Size, aligned: bool = False) -> jax.Array:
 
     They copy one matrix for each line, which is small beside x only if x has many channels.
     """
-    return jax.lax.platform_dependent(
-        cpu=lambda: _upsample(x, x.shape[1:3], size, aligned), default=lambda: plain(x, size, aligned)
+    return by_platform(
+        x, cpu=lambda: _upsample(x, x.shape[1:3], size, aligned), default=lambda: plain(x, size, aligned)
     )
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from common.errors import choose
+from common.classes import build
 from common.layers import use_group_norm
 from common.mode import Mode
 from common.ops import upsample
@@ -46,14 +46,14 @@ class SegmentationModel(nnx.Module):
     ) -> None:
         self.pixel_mean, self.pixel_std, self.auxiliary_weight = tuple(pixel_mean), tuple(pixel_std), auxiliary
         options = {**vit, "zoom": zoom} if backbone == "dinov2" else {}
-        self.backbone = choose(BACKBONES, backbone, "model.backbone")(output_stride, **options, rngs=rngs)
+        self.backbone = build(BACKBONES, backbone, "model.backbone", output_stride, **options, rngs=rngs)
         # Two convolutions of the image itself, at strides 2 and 4, for what is too thin for the backbone.
         shapes = [(3, detail), (detail, 2 * detail)] if detail else []
         self.detail = nnx.List([ConvUnit(inputs, outputs, 3, 2, rngs=rngs) for inputs, outputs in shapes])
         channels = [*(outputs for _, outputs in shapes), *self.backbone.channels]
         if name == "unet":
             head["strides"] = [2, 4][: len(shapes)] + _strides(self.backbone)
-        self.head = choose(HEADS, name, "model.name")(channels, classes, **head, rngs=rngs)
+        self.head = build(HEADS, name, "model.name", channels, classes, **head, rngs=rngs)
         self.tapped = -2 if len(self.backbone.channels) > 2 else -1  # The features that the auxiliary head gets.
         self.auxiliary = (
             Auxiliary(channels[self.tapped], classes, min(head["width"], 256), head["dropout"], rngs=rngs)

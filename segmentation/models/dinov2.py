@@ -1,5 +1,7 @@
 """DINOv2 (Oquab et al., 2023): a vision transformer, for images of any size."""
 
+from fractions import Fraction
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,7 +34,7 @@ class Embedding(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """(rows, 1 + patches, width), from sides that are whole patches."""
-        rows, down, across = len(x), x.shape[1] // self.patch, x.shape[2] // self.patch
+        rows, down, across = x.shape[0], x.shape[1] // self.patch, x.shape[2] // self.patch
         patches = x.reshape(rows, down, self.patch, across, -1).swapaxes(2, 3).reshape(rows, down * across, -1)
         learned = self.positions[1:].reshape(self.grid, self.grid, -1)
         matrices = _bicubic(self.grid, down), _bicubic(self.grid, across)
@@ -69,11 +71,11 @@ class Dinov2(nnx.Module):
         stride, patch = self.output_stride, self.embedding.patch
         margins = [(0, 0), *((0, -side % stride) for side in x.shape[1:3])]
         x = jnp.pad(x, [*margins, (0, 0)])
-        grid = [max(round(side * self.zoom / patch), 1) for side in x.shape[1:3]]
+        grid = [_patches(side, self.zoom / patch) for side in x.shape[1:3]]
         mask = None
         if inside is not None:
-            corners = [np.arange(n) * side // n for n, side in zip(grid, x.shape[1:3], strict=True)]
-            mask = jnp.pad(inside, margins)[:, corners[0]][:, :, corners[1]]
+            corners = [jnp.arange(n) * side // n for n, side in zip(grid, x.shape[1:3], strict=True)]
+            mask = jnp.pad(inside, margins).take(corners[0], 1, mode="clip").take(corners[1], 2, mode="clip")
         features = self.features(_resized(x, [n * patch for n in grid]), mode, mask)
         return [_resized(one, [side // stride for side in x.shape[1:3]]) for one in features]
 
@@ -82,22 +84,28 @@ class Dinov2(nnx.Module):
         patch = self.embedding.patch
         down, across = x.shape[1] // patch, x.shape[2] // patch
         tokens, features = self.embedding(x[:, : down * patch, : across * patch]), []
-        mask = None if mask is None else jnp.pad(mask.reshape(len(x), -1), [(0, 0), (1, 0)], constant_values=True)
+        mask = None if mask is None else jnp.pad(mask.reshape(x.shape[0], -1), [(0, 0), (1, 0)], constant_values=True)
         for number, layer in enumerate(self.layers, 1):
             tokens = mode.run(layer, tokens, mask)
             if number in self.taps:
-                features.append(self.norm(tokens[:, 1:]).reshape(len(x), down, across, -1))
+                features.append(self.norm(tokens[:, 1:]).reshape(x.shape[0], down, across, -1))
         return features
 
 
 def _resized(x: jax.Array, size: list[int]) -> jax.Array:
-    return jax.image.resize(x, (len(x), *size, x.shape[-1]), "bilinear")
+    return jax.image.resize(x, (x.shape[0], *size, x.shape[-1]), "bilinear")
 
 
-def _bicubic(before: int, after: int) -> np.ndarray:
+def _patches(side: int, per_pixel: float) -> int:
+    """`max(round(side * per_pixel), 1)` in whole numbers, so that `side` may be free."""
+    top, bottom = Fraction(per_pixel).limit_denominator(10_000).as_integer_ratio()
+    return jax.core.max_dim((2 * side * top + bottom - 1 + side * top // bottom % 2) // (2 * bottom), 1)
+
+
+def _bicubic(before: int, after: int) -> jax.Array:
     """(after, before): PyTorch's interpolation, whose cubic is sharper than JAX's, and repeats the edges."""
-    centres = (np.arange(after) + 0.5) * before / after - 0.5
-    taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
+    centres = (jnp.arange(after) + 0.5) * before / after - 0.5
+    taps = jnp.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
     t, a = abs(taps - centres[:, None]), -0.75
-    weights = np.where(t <= 1, ((a + 2) * t - (a + 3)) * t**2 + 1, a * (((t - 5) * t + 8) * t - 4))
-    return (weights[..., None] * np.eye(before)[taps.clip(0, before - 1)]).sum(1).astype(np.float32)
+    weights = jnp.where(t <= 1, ((a + 2) * t - (a + 3)) * t**2 + 1, a * (((t - 5) * t + 8) * t - 4))
+    return (weights[..., None] * jax.nn.one_hot(taps.clip(0, before - 1), before)).sum(1)

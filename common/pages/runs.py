@@ -1,0 +1,82 @@
+"""What a workdir says of its run, for a page. It needs no device and no data."""
+
+import contextlib
+import dataclasses
+import json
+import math
+from typing import Any
+
+from common import storage
+from common.config import fields
+from common.errors import Refusal
+from common.pages.charts import Points
+from common.upgrades import upgraded
+from common.workdir import CONFIG, DATA_REPORT, MODEL, read_json, read_model_file
+from common.writers import METRICS
+
+# The metrics of Keel's tasks that are rates, in the order of their importance, and whether higher is better.
+RATES = {"wer": False, "cer": False, "miou": True, "pixel_accuracy": True}
+TITLES = {"wer": "WER", "cer": "CER", "miou": "mIoU", "pixel_accuracy": "Pixel accuracy", "loss": "Dev loss"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    name: str
+    config: dict[str, Any]  # By dotted name.
+    model: dict[str, Any]  # model.json.
+    lines: list[dict[str, Any]]  # metrics.jsonl.
+    data: dict[str, Any]  # data_report.json.
+
+    @property
+    def step(self) -> int:
+        return max((line["step"] for line in self.lines), default=0)
+
+    @property
+    def sets(self) -> list[str]:
+        """The dev sets. The first picks the best checkpoint."""
+        return list(dict.fromkeys(line.get("set", "") for line in self.lines if line["split"] == "eval"))
+
+    def of(self, split: str, name: str = "") -> list[dict[str, Any]]:
+        return [line for line in self.lines if line["split"] == split and line.get("set", "") == name]
+
+    def curve(self, field: str, split: str = "train", name: str = "") -> Points:
+        return [(line["step"], line[field]) for line in self.of(split, name) if is_number(line.get(field))]
+
+    def fields(self, split: str) -> list[str]:
+        lines = (line for line in self.lines if line["split"] == split)
+        return list(dict.fromkeys(field for line in lines for field, value in line.items() if is_number(value)))
+
+    @property
+    def metrics(self) -> list[str]:
+        """Those worth a chart: the rates, or for a task of the user's own every number."""
+        logged = self.fields("eval")
+        return [name for name in RATES if name in logged] or [name for name in logged if name not in ("step", "loss")]
+
+    def best(self) -> dict[str, Any]:
+        """The best line of the first dev set, by its first rate. Without a rate, the last."""
+        lines, goal = self.of("eval", *self.sets[:1])[::-1], next(iter(self.metrics), "")
+        scored = [line for line in lines if goal in RATES and is_number(line.get(goal))]
+        return (max if RATES[goal] else min)(scored, key=lambda line: line[goal]) if scored else next(iter(lines), {})
+
+
+def read_run(spec: str) -> Run:
+    path = storage.open_path(spec)
+    if not ((path / MODEL).is_file() and (path / METRICS).is_file()):
+        cause = f"it lacks {MODEL} or {METRICS}" if path.exists() else "there is no such folder"
+        raise Refusal(f"{spec} is not a Keel run: {cause}. Name the --workdir of one that has started.")
+    with storage.reading(path / METRICS):
+        texts, lines = (path / METRICS).read_bytes().splitlines(), []
+    for text in texts:
+        with contextlib.suppress(ValueError, TypeError, KeyError):  # A run may be writing its last line.
+            if is_number((line := json.loads(text))["step"]) and line["split"]:
+                lines.append(line)
+    data = read_json(path / DATA_REPORT) if (path / DATA_REPORT).exists() else {}
+    return Run(spec, dict(fields(upgraded(read_json(path / CONFIG)))), read_model_file(path), lines, data)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def shown(metric: str, value: Any) -> str:
+    return "" if not is_number(value) else f"{value:.2%}" if metric in RATES else f"{value:.4g}"

@@ -1,0 +1,22 @@
+"""Writes a segmentation model for others to use: as a folder that --model reads, or as one ONNX file.
+
+python -m segmentation.export --model=runs/deeplab --output_dir=exported [--format=onnx]
+"""
+
+import sys
+
+from common import command, settings
+
+FLAGS = command.new_flags()
+settings.define_export_flags(FLAGS)
+
+
+def main(_: list[str]) -> command.Outcome:
+    from common import exports
+    from segmentation import exporting
+
+    return exports.export(FLAGS.model, FLAGS.output_dir, FLAGS.format, exporting.as_folder, exporting.as_onnx)
+
+
+if __name__ == "__main__":
+    sys.exit(command.run(main, FLAGS, __doc__))

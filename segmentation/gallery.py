@@ -1,0 +1,72 @@
+"""Segmentation in the report: each class's IoU, the confusion matrix, and the images with the most errors."""
+
+from typing import Any
+
+import cv2
+import numpy as np
+
+from common.pages.charts import key
+from common.pages.markup import Html, note, picture, section, table, tag
+from common.task import Row, Sums
+from segmentation.labels import Labels
+from segmentation.metrics import class_iou
+
+_SIDE = 400  # Pixels, at most.
+_MOST_CLASSES = 40  # In the matrix.
+_WRONG = 230, 40, 30
+
+
+class SceneGallery:
+    title = "Worst images"
+
+    def __init__(self, labels: Labels) -> None:
+        self._labels = labels
+
+    def badness(self, sums: Sums) -> float:
+        confusion = sums["confusion"]
+        return float((confusion.sum() - confusion.trace()) / max(confusion.sum(), 1))
+
+    def draw(self, item: Any, row: Row, output: Row) -> Html:
+        own = slice(row["inside"][:, 0].sum()), slice(row["inside"][0].sum())
+        image, truth, predicted = row["image"][own], row["mask"][own], output["classes"][own]
+        ignored = truth == self._labels.ignore_index
+        wrong, grey = (truth != predicted) & ~ignored, image.mean(-1, np.float32, keepdims=True) / 2
+        panels = {
+            "truth": np.where(ignored[..., None], 0, self._labels.colours[np.where(ignored, 0, truth)]),
+            "prediction": self._labels.colours[predicted],
+            f"error: {wrong.sum() / max((~ignored).sum(), 1):.1%} of the labelled pixels": np.where(
+                wrong[..., None], np.uint8(_WRONG), grey.astype(np.uint8)
+            ),
+        }
+        figures = [picture(_small(pixels, cv2.INTER_NEAREST), caption) for caption, pixels in panels.items()]
+        strip = tag("div", picture(_small(image, cv2.INTER_AREA), "image", "jpeg"), *figures, class_="strip")
+        return tag("article", tag("h3", item.file + ", one block" * hasattr(item, "block")), strip)
+
+    def overview(self, totals: Sums) -> list[Html]:
+        confusion, rows = np.asarray(totals["confusion"]), []
+        for number, iou in enumerate(class_iou(confusion)):
+            name = key(self._labels.names[number], "rgb({},{},{})".format(*self._labels.colours[number]))
+            bar = tag("span", class_="bar", style=f"width:{160 * (iou or 0):.0f}px")
+            rows.append([name, "absent" if iou is None else f"{iou:.1%}", bar])
+        parts = table(["class", "IoU", ""], rows), self._matrix(confusion)
+        return [section("IoU by class, and the confusion matrix", tag("div", *parts, class_="side"))]
+
+    def _matrix(self, confusion: np.ndarray) -> Html:
+        names, pixels = self._labels.names, confusion.sum(1)
+        shown = sorted(np.argsort(-pixels, kind="stable")[:_MOST_CLASSES])
+
+        def cell(share: float) -> Html:
+            style = f"background:rgba(47,111,206,{share**0.5:.2f});color:{'#fff' if share > 0.5 else 'inherit'}"
+            return tag("td", f"{100 * share:.0f}" if share >= 0.005 else "", style=style)
+
+        top = tag("tr", tag("td"), *(tag("th", names[n]) for n in shown))
+        rows = [tag("tr", tag("th", names[n]), *map(cell, confusion[n, shown] / max(pixels[n], 1))) for n in shown]
+        about = "The percentage of each true class (a row) that is predicted as each class (a column)."
+        about += f" Only the {_MOST_CLASSES} commonest." * (len(names) > _MOST_CLASSES)
+        return tag("div", tag("table", top, *rows, class_="matrix"), note(about), class_="wide")
+
+
+def _small(pixels: np.ndarray, interpolation: int) -> np.ndarray:
+    scale = min(_SIDE / max(pixels.shape[:2]), 1)
+    size = [max(round(scale * side), 1) for side in pixels.shape[1::-1]]
+    return cv2.resize(np.ascontiguousarray(pixels, np.uint8), size, interpolation=interpolation)
