@@ -1,7 +1,7 @@
 """Batches of three streams: beside its paired clip, each row has a clip with no text and a sentence with no audio.
 
-The clip is `sound`, with `sound_frames`, and for a teacher `sound_clean`, which has no masks. The sentence is
-`sentence`, with `sentence_count`. Batches before the `start` step have neither.
+The clip is `sound`, with `sound_frames`. For a teacher it is also `clean`, with `clean_frames`: as it was recorded. The
+sentence is `sentence`, with `sentence_count`. Batches before the `start` step have neither.
 """
 
 import dataclasses
@@ -36,10 +36,13 @@ class BundleReader:
     def __call__(self, bundle: Bundle, rng: np.random.Generator) -> Row:
         row = self.clips(bundle.paired, rng)
         if bundle.sound:
-            masked = clean = self.clips.hear(bundle.sound, rng)
+            sound, frontend, utterance = self.clips.hear(bundle.sound, rng), self.clips.frontend, bundle.sound.utterance
             for _ in range(self.maskings):
-                masked = self.clips.mask(masked, bundle.sound, rng)
-            row |= _sound(masked, clean if self.for_teacher else None, len(clean))
+                sound = self.clips.mask(sound, bundle.sound, rng)
+            row |= _clip("sound", sound, len(sound))
+            if self.for_teacher:
+                clean = frontend(utterance.read(frontend.sample_rate))[: frontend.frames(utterance.duration)]
+                row |= _clip("clean", clean, len(clean))
         if bundle.sentence:
             labels = np.array(self.clips.vocabulary.encode(bundle.sentence), np.int32)
             row |= _sentence(labels, len(labels))
@@ -85,7 +88,7 @@ class StreamBatches:
         shares = np.zeros(len(paired.shapes))
         for plan in map(paired.plan, range(len(paired))):
             shares[self._bucket(plan)] += len(plan.items)
-        self._by_frames = _Strata([self._frontend.frames(one.duration / min(speeds)) for one in sounds], shares)
+        self._by_frames = _Strata([self._frontend.frames(one.duration / min(*speeds, 1)) for one in sounds], shares)
         self._by_labels = _Strata([len(paired.reader.vocabulary.split(text)) for text in sentences], shares)
         none = [0] * len(shares)
         sizes = zip(paired.shapes, self._by_frames.sizes or none, self._by_labels.sizes or none, strict=True)
@@ -105,7 +108,7 @@ class StreamBatches:
         sounds: Sequence[Clip | None] = [None] * rows
         sentences = [""] * rows
         if self._sounds:
-            sounds = [self._clip(number, rng) for number in self._by_frames.draw(bucket, rows, rng)]
+            sounds = [self._played(number, rng) for number in self._by_frames.draw(bucket, rows, rng)]
         if self._sentences:
             sentences = [self._sentences[number] for number in self._by_labels.draw(bucket, rows, rng)]
         return self.shapes[bucket]._replace(items=list(map(Bundle, plan.items, sounds, sentences)))
@@ -131,20 +134,18 @@ class StreamBatches:
     def _bucket(self, plan: Plan) -> int:
         return int(np.searchsorted(self._paired.edges, len(plan.blank["features"])))
 
-    def _clip(self, number: int, rng: np.random.Generator) -> Clip:
+    def _played(self, number: int, rng: np.random.Generator) -> Clip:
         sound, speed = self._sounds[number], float(rng.choice(self._speeds))
         return Clip(sound, self._frontend.frames(sound.duration / speed), speed)
 
     def _blank(self, paired: Row, frames: int, labels: int) -> Row:
         silence = np.broadcast_to(np.float32(0), (frames, self._frontend.bins))
-        sound = _sound(silence, silence if self.load.for_teacher else None, 0) if frames else {}
-        return paired | sound | (_sentence(np.zeros(labels, np.int32), 0) if labels else {})
+        clips = _clip("sound", silence, 0) | (_clip("clean", silence, 0) if self.load.for_teacher else {})
+        return paired | (clips if frames else {}) | (_sentence(np.zeros(labels, np.int32), 0) if labels else {})
 
 
-def _sound(masked: np.ndarray, clean: np.ndarray | None, frames: int) -> Row:
-    return {"sound": masked, "sound_frames": np.array(frames, np.int32)} | (
-        {} if clean is None else {"sound_clean": clean}
-    )
+def _clip(name: str, features: np.ndarray, frames: int) -> Row:
+    return {name: features, f"{name}_frames": np.array(frames, np.int32)}
 
 
 def _sentence(labels: np.ndarray, count: int) -> Row:

@@ -14,21 +14,21 @@ from common.task import Rows
 
 
 def pseudo_labels(teacher: Any, rows: Rows, mode: Mode, *, blank: int, confidence: float, joint: Joint | None) -> Rows:
-    """`pseudo_labels` and `pseudo_count` for the rows' unmasked audio. The count is 0 where a label is rejected.
+    """`pseudo_labels` and `pseudo_count` for the rows' clean audio. The count is 0 where a label is rejected.
 
     A hybrid's are from a `joint` search. Greedy ones would teach its decoder CTC's misspellings.
     """
-    if "sound_clean" not in rows:
+    if "clean" not in rows:
         return {}
-    inputs = rows["sound_clean"], rows["sound_frames"], mode
+    inputs = rows["clean"], rows["clean_frames"], mode
     logits, *encoding = teacher.encode(*inputs) if joint else [teacher(*inputs)]
-    labels, count, sureness = greedy_labels(logits, emitted(teacher, rows["sound_frames"]), blank)
+    labels, count, sureness = greedy_labels(logits, emitted(teacher, rows["clean_frames"]), blank)
     if joint:
         (encoded, mask), emissions = encoding, jax.nn.log_softmax(logits.astype(jnp.float32))
         texts = joint_search(teacher.speller, encoded, emissions, mask, blank, joint)
         labels, count = texts.tokens[:, 0], texts.lengths[:, 0]
     # Room for as many labels a second as the paired rows have, rather than one a frame, halves the student's work.
-    room = -(-rows["labels"].shape[1] * rows["sound_clean"].shape[1] // rows["features"].shape[1])
+    room = -(-rows["labels"].shape[1] * rows["clean"].shape[1] // rows["features"].shape[1])
     kept = (sureness >= confidence) & (count <= room)
     return {"pseudo_labels": labels[:, :room], "pseudo_count": jnp.where(kept, count, 0)}
 
