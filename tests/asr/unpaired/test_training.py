@@ -130,7 +130,10 @@ def test_one_and_four_devices_agree_on_every_term(sources):
 
 @pytest.mark.parametrize(
     ("recipe", "fields"),
-    [("conformer", {"model.layers": 2, "unpaired.distance": "gaussian_kl"}), ("wav2vec2", {"model.layers": 2, "average.ema": 0.9})],
+    [
+        ("conformer", {"model.layers": 2, "unpaired.distance": "gaussian_kl"}),
+        ("wav2vec2", {"model.layers": 2, "average.ema": 0.9}),
+    ],
 )
 def test_the_other_encoders_take_every_term_in_bfloat16(sources, recipe, fields):
     task, _ = task_for(sources, f"configs/{recipe}.py", fields)
