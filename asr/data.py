@@ -4,15 +4,12 @@ import collections
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from ml_collections import ConfigDict
 
-from asr import checks, holdout
+from asr import checks, facts, holdout
 from asr.corpus import Utterance
 from asr.effects import Effects, load_effects
 from asr.unpaired import sources
@@ -21,9 +18,6 @@ from common import cluster
 from common.console import count
 from common.errors import Refusal
 from common.findings import Findings
-
-_BIN_EDGES = (0, 1, 2, 4, 6, 8, 10, 15, 20, 30, 45, 60, 120, 3600)  # Seconds.
-_SHOWN_CHARACTERS = 100
 
 
 @dataclasses.dataclass
@@ -83,7 +77,7 @@ def load_data(
     _add_unpaired(data, config, frames, speed, vocabulary, withhold=hold_out)
 
     train, texts = data.train, data.texts
-    characters = _count_characters([utterance.text for utterance in itertools.chain(*train.values())])
+    characters = facts.count_characters([utterance.text for utterance in itertools.chain(*train.values())])
     if findings.usable and not characters:
         findings.refusals.append("every training transcript is empty. Check the list's text field.")
     if not vocabulary:
@@ -97,7 +91,8 @@ def load_data(
         name: sources.short_enough(name, one, vocabulary, config, findings) for name, one in data.sentences.items()
     }
     data = dataclasses.replace(data, train=train, vocabulary=vocabulary, sentences=sentences)
-    findings.facts |= _facts(data) | {"characters": characters}
+    findings.facts |= facts.measure(train=train, dev=dev, unpaired_speech=data.sounds, unpaired_text=sentences)
+    findings.facts["characters"] = characters
     return data
 
 
@@ -235,65 +230,5 @@ def _names(manifests: Sequence[str] | str, flag: str) -> dict[str, str]:
     return dict(zip(names, manifests, strict=True))
 
 
-def _count_characters(texts: list[str]) -> dict[str, int]:
-    """Commonest first. NumPy counts a large corpus some twenty times faster than a Counter."""
-    counts: collections.Counter[str] = collections.Counter()
-    for start in range(0, len(texts), 10_000):
-        codes = np.bincount(np.frombuffer("".join(texts[start : start + 10_000]).encode("utf-32-le"), "<u4"))
-        counts.update({chr(code): int(codes[code]) for code in np.flatnonzero(codes)})
-    return dict(counts.most_common())
-
-
-def _facts(data: SpeechData) -> dict[str, Any]:
-    splits = {"train": data.train, "dev": data.dev, "unpaired_speech": data.sounds, "unpaired_text": data.sentences}
-    durations = [utterance.duration for utterance in itertools.chain(*data.train.values())]
-    counts, _ = np.histogram(durations, _BIN_EDGES)
-    return {
-        "hours": math.fsum(durations) / 3600,
-        "sets": [
-            {
-                "name": name,
-                "split": split,
-                "utterances": len(utterances),
-                "hours": math.fsum(utterance.duration for utterance in utterances) / 3600,
-                "longest_seconds": max((utterance.duration for utterance in utterances), default=0.0),
-                "speakers": len({utterance.speaker for utterance in utterances} - {""}),
-            }
-            for split, sets in splits.items()
-            for name, utterances in sets.items()
-        ],
-        "duration_histogram": [
-            {"from_seconds": low, "to_seconds": high, "utterances": int(number)}
-            for (low, high), number in zip(itertools.pairwise(_BIN_EDGES), counts, strict=True)
-            if number
-        ],
-    }
-
-
 def describe(data: SpeechData) -> list[str]:
-    """What a researcher wants to know of the usable data, as lines to print."""
-    facts, lines = data.findings.facts, []
-    for part in facts["sets"]:
-        if part["split"] == "unpaired_text":
-            lines.append(f"{part['name']}: {count(part['utterances'], 'sentence')}")
-            continue
-        size = f"{part['hours']:,.2f} hours" + f" ({part['hours'] * 60:.1f} min)" * (part["hours"] < 1)
-        speakers = f", {count(part['speakers'], 'speaker')}" if part["speakers"] else ""
-        longest = f"the longest lasts {part['longest_seconds']:.1f} s"
-        lines.append(f"{part['name']}: {count(part['utterances'], 'utterance')}, {size}{speakers}; {longest}")
-    if bins := facts["duration_histogram"]:
-        lines.append("Durations:")
-        most = max(row["utterances"] for row in bins)
-        for row in bins:
-            span, bar = (
-                f"{row['from_seconds']} to {row['to_seconds']} s",
-                "#" * math.ceil(40 * row["utterances"] / most),
-            )
-            lines.append(f"  {span:>13} {row['utterances']:>9,} {bar}")
-    if characters := facts["characters"]:
-        shown = "".join(list(characters)[:_SHOWN_CHARACTERS]) + " ..." * (len(characters) > _SHOWN_CHARACTERS)
-        rarest = ", ".join(f"{checks.show_character(c)} x {n:,}" for c, n in list(characters.items())[:-6:-1])
-        pace = sum(characters.values()) / (facts["hours"] * 3600)
-        lines.append(f"Characters: {len(characters):,} kinds, {pace:.1f} a second. Commonest first: {shown!r}")
-        lines.append(f"  Rarest: {rarest}")
-    return lines
+    return facts.as_lines(data.findings.facts)

@@ -66,8 +66,10 @@ def random_job(config: ConfigDict, batch: int, size: int) -> tuple[Callable, Cal
             "labels": rng.integers(1, SYMBOLS, (batch, label_count(size)), np.int32),
             "label_count": np.full(batch, label_count(size), np.int32),
         }
-        loss = functools.partial(speech_loss, per=config.loss_per, batch=batch, **config.loss)
-        return lambda rngs: build_model(**config.model, bins=bins, symbols=SYMBOLS, rngs=rngs), loss, rows
+        terms = dict(config.loss, attention=config.hybrid.attention)
+        fields = dict(config.model, hybrid=config.hybrid, bins=bins, symbols=SYMBOLS)
+        loss = functools.partial(speech_loss, per=config.loss_per, batch=batch, **terms)
+        return lambda rngs: build_model(**fields, rngs=rngs), loss, rows
 
     from segmentation.models import SegmentationModel
     from segmentation.objective import make_objective, scene_loss

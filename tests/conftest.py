@@ -1,6 +1,7 @@
 """Four fake CPU devices, caches of the tests' own, and the real data where it is at hand."""
 
 import contextlib
+import gc
 import io
 import json
 import os
@@ -25,6 +26,8 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # The models are tiny, so compiling is the cost.
 # Compiled steps outlive a test run; everything else that Keel caches does not.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".pytest_cache" / "jax"))
+
+gc.set_threshold(100_000, 20, 100)  # Tracing makes many small objects, and each full collection walks all of JAX.
 
 settings.register_profile("keel", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("keel")
@@ -113,5 +116,5 @@ def toy_train(keel, tmp_path):
 
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that neither test process is left working alone at the end."""
-    slow = "test_drill.py", "test_commands.py", "test_task.py", "test_recipes.py"
+    slow = "test_drill.py", "test_commands.py", "test_task.py", "test_recipes.py", "test_training.py"
     items.sort(key=lambda item: item.path.name not in slow)

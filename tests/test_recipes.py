@@ -15,10 +15,16 @@ from common.step import initial_state, make_train_step
 RECIPES = [f"configs/{path.name}" for path in sorted(PACKAGED.glob("*.py")) if path.stem not in ("__init__", "base")]
 
 
+def with_a_step_of_their_own(recipes):
+    """Recipes that differ only in their data and their length have one step between them."""
+    parts = "model", "loss", "loss_per", "hybrid", "features", "freeze", "optimizer", "schedule"
+    return {str([load_recipe(recipe).get(part) for part in parts]): recipe for recipe in recipes}.values()
+
+
 @pytest.mark.parametrize(
     ("recipe", "dtype", "short_of_memory"),
     [
-        *((recipe, jnp.float32, False) for recipe in RECIPES),
+        *((recipe, jnp.float32, False) for recipe in with_a_step_of_their_own(RECIPES)),
         ("configs/ds2.py:large", jnp.bfloat16, True),
         ("configs/deeplab.py:large", jnp.bfloat16, True),
         ("configs/conformer_librispeech.py:cr", jnp.bfloat16, True),

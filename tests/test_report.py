@@ -33,7 +33,8 @@ const page = this.contentDocument, all = name => [...page.querySelectorAll(name)
 const done = () => console.log('FOUND' + JSON.stringify({
   text: page.body.innerText, headings: all('h2').map(h => h.innerText), scripts: all('script, [onerror]').length,
   images: all('img').map(i => i.naturalWidth), sounds: all('audio').map(a => a.duration),
-  curves: all('polyline').map(l => l.getBBox().width), fetched: this.contentWindow.performance.getEntriesByType('resource').length,
+  curves: all('polyline').map(l => l.getBBox().width),
+  fetched: this.contentWindow.performance.getEntriesByType('resource').length,
   overflow: page.documentElement.scrollWidth > 1200}) + 'FOUND');
 Promise.all(all('audio').map(a => a.readyState || new Promise(go => a.onloadedmetadata = a.onerror = go))).then(done)
 "></iframe>"""
@@ -77,7 +78,8 @@ def test_a_speech_runs_page_in_chromium(keel, browse, tmp_path):
     ran = keel(
         train, f"--train_manifest={seen}", f"--dev_manifest={dev}", f"--workdir={tmp_path / 'run'}", *flags, *TINY
     )
-    assert str(page := tmp_path / "run/report.html") in ran.out
+    page = tmp_path / "run/report.html"
+    assert str(page) in ran.out
     found = browse(page.read_bytes())
     assert (
         found["headings"][0] == "Outcome"

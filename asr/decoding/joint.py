@@ -96,7 +96,7 @@ def joint_search(
 def _forward(entering: jax.Array, heard: jax.Array, blanks: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`on_symbol` and `on_blank` of a prefix whose last symbol may start at each frame, with `entering`."""
 
-    def advance(state: tuple[jax.Array, jax.Array], frame: tuple) -> tuple[tuple, tuple]:
+    def advance(state: tuple[jax.Array, jax.Array], frame: list) -> tuple[tuple, tuple]:
         (on_symbol, on_blank), (entering, heard, blank) = state, frame
         state = jnp.logaddexp(on_symbol + heard, entering), jnp.logaddexp(on_symbol, on_blank) + blank[:, None]
         state = jnp.maximum(state[0], NEVER), jnp.maximum(state[1], NEVER)

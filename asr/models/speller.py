@@ -33,7 +33,8 @@ class Carry(NamedTuple):
 
 def standardised(encoded: jax.Array) -> jax.Array:
     """Each frame at mean 0 and variance 1, which is how a speller reads any encoder."""
-    return jax.nn.standardize(encoded.astype(jnp.float32), algorithm="stable")
+    centred = encoded - encoded.mean(-1, jnp.float32, keepdims=True)
+    return centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + 1e-5)
 
 
 class Speller(nnx.Module):

@@ -42,9 +42,9 @@ class Worst:
     def sections(self, about: str) -> list[Html]:
         """Every process draws its own examples, so all must call it."""
         drawn, overview = [], []
-        for badness, _, *example in self._heap:
-            with drawing(example[0].file):
-                drawn.append((badness, self._gallery.draw(*example)))
+        for badness, _, item, row, output in self._heap:
+            with drawing(item.file):
+                drawn.append((badness, self._gallery.draw(item, row, output)))
         with drawing("the overview of an evaluation"):
             overview = self._gallery.overview(self.totals)
         worst = heapq.nlargest(_SHOWN, (tuple(one) for own in cluster.gather(drawn) for one in own))

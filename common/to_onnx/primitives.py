@@ -34,7 +34,8 @@ def translate(graph: Graph, traced: Any, inputs: Sequence[str], wanted: Sequence
             equations.append(equation)
 
     def read(one: Any) -> str:
-        return graph.constant(np.asarray(one.val, one.aval.dtype)) if isinstance(one, Literal) else values[one]
+        dtype = one.aval.dtype
+        return graph.constant(np.asarray(one.val, dtype)) if isinstance(one, Literal) else values[one]
 
     for equation in reversed(equations):
         name, arguments = equation.primitive.name, list(map(read, equation.invars))
