@@ -76,6 +76,8 @@ def from_array(samples: np.ndarray, their_rate: int, sample_rate: int) -> np.nda
     array = np.asarray(samples)
     if array.ndim not in (1, 2) or not array.size or array.dtype.kind not in "if" or array[0].size > len(array):
         raise Refusal(f"the audio is {array.dtype} of shape {array.shape}. Give (time,) or (time, channels) floats.")
+    if array.dtype == np.int64:
+        raise Refusal("the audio is int64, whose full scale can't be told. Give int16, int32, or floats in -1..1.")
     if not np.isfinite(array).all() or their_rate <= 0:
         raise Refusal("the audio must be finite, and its sample rate above 0.")
     scale = np.float32(1 if array.dtype.kind == "f" else -1 / np.iinfo(array.dtype).min)

@@ -35,11 +35,12 @@ def main(_: list[str]) -> command.Outcome:
     from asr.data import describe
     from asr.features import build_frontend
     from asr.pretrained import inherit
-    from asr.task import check_data, model_subsampling
+    from asr.task import check_data, model_subsampling, refuse_conflicts
     from common import devices
 
     devices.start("cpu")  # Only shapes are needed, and a login node has no accelerator.
     inherit(config, CONFIG.given())
+    refuse_conflicts(config)
     data, subsampling = check_data(config, hold_out=False), model_subsampling(config)
     data.findings.facts |= {"subsampling": subsampling, "tokens": config.tokens.kind}
     frontend, speed = build_frontend(**config.features), data.findings.facts["fastest_speed"]

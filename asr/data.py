@@ -88,7 +88,8 @@ def load_data(
         if finding := checks.unknown_characters(utterance, vocabulary, "They will count as errors."):
             findings.warnings.append(finding)
     sentences = {
-        name: sources.short_enough(name, one, vocabulary, config, findings) for name, one in data.sentences.items()
+        name: sources.short_enough(one, vocabulary, config.unpaired.max_labels, findings)
+        for name, one in data.sentences.items()
     }
     data = dataclasses.replace(data, train=train, vocabulary=vocabulary, sentences=sentences)
     findings.facts |= facts.measure(train=train, dev=dev, unpaired_speech=data.sounds, unpaired_text=sentences)

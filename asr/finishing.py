@@ -59,5 +59,7 @@ class RecipeDecoder:
         stored.write_search(folder, decoder.options, rates)
         if rates["wer"] > greedy["wer"]:
             log.warning(f"the language model does harm on the dev set. Remove {folder}, or use --decoder=greedy.")
+        if self._config.hybrid.attention:
+            log.warning(stored.REPLACES_JOINT)
         text = f"With its stored language model: WER {rates['wer']:.2%}, against {greedy['wer']:.2%} greedily"
         return {"decoder": rates}, f"{text}, on {count(len(heard), 'dev utterance')}"

@@ -13,6 +13,7 @@ from asr.settings import RECIPES
 from asr.text import Normalizer
 from asr.vocabulary import Vocabulary
 from common import storage, stored
+from common.classes import identity
 from common.config import fields
 from common.console import count, log
 from common.errors import Refusal
@@ -50,11 +51,11 @@ def origin(config: ConfigDict, workdirs: Sequence[str] = ()) -> StoredModel | No
 def inherit(config: ConfigDict, given: Mapping[str, Given]) -> None:
     """Fits `config` to the pretrained model and the vocabulary that it names. What flags have `given` stays."""
     if config.init_from_pretrained_model and (source := origin(config)):
-        if (family := source.config.model.name) != config.model.name:
+        if (family := identity(source.config.model.name)) != identity(config.model.name):
             _change_family(config, source, given)
             log.warning(
-                f"{source.name} is a {family} model, and the recipe's learning rate and augmentation are for another. "
-                f"Those of --config={RECIPES.get(family)} may suit it better."
+                f"{source.name} is a {family} model, and the recipe's learning rate and augmentation are for another."
+                + (f" Those of --config={RECIPES[family]} may suit it better." if family in RECIPES else "")
             )
         theirs = dict(fields(source.config))
         architecture = _architecture(source, config, given)
@@ -82,6 +83,8 @@ def _architecture(source: StoredModel, config: ConfigDict, given: Mapping[str, G
     free = ["model.dropout"] + ["model.share_inputs"] * (CELLS[theirs.get("model.cell", "rnn")].gates > 1)
     names = [name for name in theirs if name.startswith(("model.", "features.")) and name not in free]
     names += [f"hybrid.{name}" for name in SPELLER_SIZES if source.config.hybrid.attention]
+    if identity(theirs["model.name"]) == identity(ours["model.name"]):
+        names.remove("model.name")
     if clashes := [name for name in names if name in given and ours[name] != theirs[name]]:
         lines = [f"  {given[name].flag}, but it has config.{name}={theirs[name]}" for name in clashes]
         headline = f"{source.name} is not the model that the flags describe."

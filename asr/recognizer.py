@@ -23,7 +23,7 @@ from asr.decoding import Decoder, Greedy, Hypothesis
 from asr.decoding.alignment import Word, align_words
 from asr.decoding.beam import BeamDecoder
 from asr.decoding.joint import NEVER, Texts, joint_search
-from asr.decoding.options import Joint, recipe_search
+from asr.decoding.options import Joint, checked, recipe_search
 from asr.decoding.stored import choose_joint, choose_search
 from asr.features import Frontend, build_frontend
 from asr.pretrained import model_folder, open_model
@@ -57,7 +57,7 @@ def restore(stored: StoredModel) -> tuple[Frontend, Network[models.Encoder]]:
 class Recognizer:
     def __init__(self, spec: str, hardware: Hardware, decoder: str = "auto", **search: Any) -> None:
         """`spec` and `decoder` are what `--model` and `--decoder` take. `search` has fields of `Search` or `Joint`."""
-        stored, folder = open_model(spec), model_folder(spec)
+        search, stored, folder = checked(search), open_model(spec), model_folder(spec)
         self.joint = choose_joint(decoder, folder, search, recipe_search(stored.config))
         options = None if self.joint else choose_search(decoder, folder, search)
         self._exact = stored.config.precision == "float32"

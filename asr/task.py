@@ -24,7 +24,7 @@ from asr.unpaired.objective import UnpairedLoss
 from asr.unpaired.sources import uses_sounds, uses_text
 from asr.unpaired.teacher import pseudo_labels
 from asr.vocabulary import Vocabulary
-from common import cluster
+from common import cluster, storage
 from common.console import clock, count, log
 from common.errors import Refusal
 from common.examples import ExampleIndex
@@ -33,6 +33,7 @@ from common.network import Weights
 from common.optim import run_length
 from common.stored import StoredModel
 from common.task import Batches, Losses, Rows
+from common.workdir import read_model_file
 
 
 def model_subsampling(config: ConfigDict) -> int:
@@ -53,7 +54,7 @@ def check_data(config: ConfigDict, inherited: Vocabulary | None = None, *, hold_
     return load_data(config, output_frames, inherited, hold_out=hold_out)
 
 
-def _refuse_conflicts(config: ConfigDict) -> None:
+def refuse_conflicts(config: ConfigDict) -> None:
     weights, manifests = config.data.train_weights, config.data.train_manifest
     if weights and len(weights) != len(manifests):
         raise Refusal(
@@ -67,12 +68,6 @@ def _refuse_conflicts(config: ConfigDict) -> None:
             "--unpaired_text trains an attention decoder, and this model has none. Use --config=configs/semi_an4.py, "
             "add --config.hybrid.attention=0.5, or make a language model of it with --config.decoder.lm=transcripts."
         )
-    has_sounds = config.unpaired.speech or config.unpaired.paired_share < 1
-    if has_sounds and config.unpaired.pseudo and not config.average.ema:
-        raise Refusal(
-            "the teacher of pseudo-labels is a moving average of the weights. "
-            "Add --config.average.ema=0.99, or --config.unpaired.pseudo=0."
-        )
     if config.data.mean_std_path and config.features.convention != "paddle":
         raise Refusal(
             "--mean_std_path is for Paddle's features, and this run's are standardised clip by clip. "
@@ -82,8 +77,14 @@ def _refuse_conflicts(config: ConfigDict) -> None:
 
 class SpeechTask:
     def __init__(self, config: ConfigDict, index: ExampleIndex) -> None:
-        _refuse_conflicts(config)
-        origin = pretrained.origin(config)
+        refuse_conflicts(config)
+        has_sounds = config.unpaired.speech or config.unpaired.paired_share < 1
+        if has_sounds and config.unpaired.pseudo and not config.average.ema:
+            raise Refusal(
+                "the teacher of pseudo-labels is a moving average of the weights. "
+                "Add --config.average.ema=0.99, or --config.unpaired.pseudo=0."
+            )
+        origin, resumes = pretrained.origin(config), bool(index.digest)
         same_size = origin and origin.config.tokens.size == config.tokens.size
         inherited = Vocabulary.from_assets(origin.assets) if origin and same_size else None
         data = check_data(config, inherited)
@@ -111,7 +112,7 @@ class SpeechTask:
             two_views=config.loss.consistency > 0,
         )
         self.summary = _summary(data, config.data.train_weights)
-        self.batches = self.sizing = self._with_unpaired(paired)
+        self.batches = self.sizing = self._with_unpaired(paired, resumes)
         self._loss = _objective(config, data.vocabulary.blank, paired.shapes[-1].rows)
         if config.decoder.lm:
             from asr.finishing import RecipeDecoder  # Numba takes a second to import.
@@ -142,21 +143,37 @@ class SpeechTask:
             log.warning(f"{stored.name} was trained with other feature statistics than --mean_std_path has.")
         return pretrained.transfer(stored, weights, self.vocabulary)
 
-    def _with_unpaired(self, paired: TrainingBatches) -> TrainingBatches | StreamBatches:
+    def _with_unpaired(self, paired: TrainingBatches, resumes: bool) -> TrainingBatches | StreamBatches:
         config, data = self._config, self._data
         sounds = [*itertools.chain(*data.sounds.values())] * uses_sounds(config, bool(data.sentences))
         sentences = [one.text for one in itertools.chain(*data.sentences.values())] * uses_text(config, bool(sounds))
-        for kind, found, used in ("speech", data.sounds, sounds), ("text", data.sentences, sentences):
-            if found and not used:
-                self.summary.append(f"The unpaired {kind} is not used: no term that needs it has a weight.")
-        if config.unpaired.domain and bool(sounds) != bool(sentences):
-            self.summary.append("There is no inter-domain loss, which needs both unpaired speech and unpaired text.")
+        self.summary += _unused(config, data, bool(sounds), bool(sentences))
         if not (sounds or sentences):
             return paired
-        self.findings.facts["unpaired"] = len(sounds) + len(sentences)
-        start = int(config.unpaired.start * run_length(config, len(paired)))
+        self.findings.facts["unpaired_clips"] = len(sounds) * bool(config.unpaired.speech)
+        # A run that is made longer keeps its step, or it might go back to supervised training.
+        earlier = (
+            cluster.from_leader(lambda: read_model_file(storage.open_path(config.workdir)).get("kept", {}))
+            if resumes
+            else {}
+        )
+        share, start = earlier.get("unpaired_start", (None, 0))
+        if share != config.unpaired.start:
+            start = int(config.unpaired.start * run_length(config, len(paired)))
+        self.kept = {"unpaired_start": (config.unpaired.start, start)}
         options = dict(speeds=config.augment.speeds, for_teacher=config.unpaired.pseudo > 0, seed=config.seed)
         return StreamBatches(paired, sounds, sentences, start=start, maskings=config.unpaired.maskings, **options)
+
+
+def _unused(config: ConfigDict, data: SpeechData, uses_sounds: bool, uses_text: bool) -> list[str]:
+    lines = []
+    if config.unpaired.domain and bool(data.sounds) != bool(data.sentences):
+        lines.append("There is no inter-domain loss, which needs both unpaired speech and unpaired text.")
+    if data.sounds and not uses_sounds:
+        lines.append("The unpaired speech is not used. --config.unpaired.pseudo=1 would give it pseudo-labels.")
+    if data.sentences and not uses_text:
+        lines.append("The unpaired text trains nothing. That takes a hybrid, and a weight in config.unpaired.text.")
+    return lines
 
 
 def _objective(config: ConfigDict, blank: int, batch: int) -> UnpairedLoss:

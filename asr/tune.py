@@ -70,6 +70,8 @@ def main(_: list[str]) -> command.Outcome:
     lines.append(f"Best of {len(trials)}: WER {best['wer']:.2%}, against {greedy['wer']:.2%} greedily.")
     if best["wer"] > greedy["wer"]:
         log.warning("the language model only does harm on this set. Use --decoder=greedy, or one of text more like it.")
+    if recognizer.config.hybrid.attention:
+        log.warning(stored.REPLACES_JOINT)
     if folder:
         stored.write_search(folder, decoder.options, {"tuned_on": manifest, "wer": best["wer"], "cer": best["cer"]})
         lines.append(

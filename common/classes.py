@@ -17,25 +17,18 @@ CLASS_FIELDS = "name", "backbone"  # Of `config.model`.
 
 def build(table: Mapping[str, Any], name: str, field: str, *arguments: Any, **options: Any) -> Any:
     """An instance of the class that `name`, the value of the config's `field`, stands for."""
-    if ":" not in name:
-        return choose(table, name, field)(*arguments, **options)
-    from flax import nnx
-
-    source, _, attribute = name.rpartition(":")
-    classes = {
-        name: value
-        for name, value in vars(_module(source, field)).items()
-        if isinstance(value, type) and issubclass(value, nnx.Module)
-    }
-    if attribute not in classes:
-        raise Refusal(
-            f"config.{field} names {attribute}, which is no nnx.Module in {source}. {suggest(attribute, classes)}"
-        )
+    kind = _users_class(name, field) if ":" in name else choose(table, name, field)
     try:
-        inspect.signature(classes[attribute].__init__).bind(None, *arguments, **options)
+        inspect.signature(kind.__init__).bind(None, *arguments, **options)
     except TypeError as error:
         raise Refusal(f"{name} doesn't take the fields of config.model: {error}. Make the two agree.") from error
-    return classes[attribute](*arguments, **options)
+    return kind(*arguments, **options)
+
+
+def identity(name: str) -> str:
+    """Without the folder of a class's file, so that a project that has moved has the same model."""
+    source, _, attribute = name.rpartition(":")
+    return f"{Path(source).stem}:{attribute}" if source.endswith(".py") else name
 
 
 def class_name(value: type | str, recipe: Path) -> str:
@@ -57,10 +50,23 @@ def refuse_bundled_code(folder: Any, model: Mapping[str, Any]) -> None:
                 )
 
 
+def _users_class(name: str, field: str) -> Any:
+    from flax import nnx
+
+    source, _, attribute = name.rpartition(":")
+    members = vars(_module(source, field)).items()
+    classes = {name: value for name, value in members if isinstance(value, type) and issubclass(value, nnx.Module)}
+    if attribute not in classes:
+        hint = suggest(attribute, classes) if classes else "Name one that is."
+        raise Refusal(f"config.{field} names {attribute}, which is no nnx.Module in {source}. {hint}")
+    return classes[attribute]
+
+
 @functools.cache
 def _module(source: str, field: str) -> ModuleType:
-    """A file that has gone, as on another machine, is looked for as a module of its name."""
+    """A file that has gone, as on another machine, is looked for in the working folder and then as a module."""
     path, is_file = Path(source), source.endswith(".py")
+    path = path if path.is_file() else Path(path.name).absolute()
     try:
         if not (is_file and path.is_file()):
             return importlib.import_module(path.stem if is_file else source)

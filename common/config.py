@@ -5,6 +5,7 @@ recipe or read a bare `a,b` list, so fields are set here.
 """
 
 import ast
+import importlib
 import inspect
 import json
 import math
@@ -16,7 +17,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from common.classes import CLASS_FIELDS, class_name
+from common.classes import CLASS_FIELDS, class_name, identity
 from common.errors import Refusal, suggest
 from common.upgrades import upgraded
 
@@ -43,6 +44,9 @@ def load_recipe(spec: str) -> ConfigDict:
         known = [f"configs/{p.name}" for p in PACKAGED.glob("*.py") if p.stem not in ("__init__", "base")]
         raise Refusal(f"there is no recipe {spec}. {suggest(spec, known)}")
     try:
+        # The user's own configs/ may be a package, which would hide the recipes that theirs derive from.
+        if str(PACKAGED) not in (folders := importlib.import_module("configs").__path__):
+            folders.append(str(PACKAGED))
         get_config = runpy.run_path(str(path)).get("get_config")
         if get_config is None:
             raise Refusal(f"{path} is not a recipe: it has no get_config(). See configs/ds2.py for one.")
@@ -109,8 +113,12 @@ def require(config: ConfigDict, rules: Mapping[str, Rule]) -> None:
 
 def differences(old: Mapping[str, Any] | ConfigDict, new: ConfigDict) -> dict[str, str]:
     """For each field that both have and that differs, a line that shows how."""
-    before = {name: json.dumps(value) for name, value in fields(old)}
-    after = {name: json.dumps(value, default=str) for name, value in fields(new)}
+
+    def texts(config: Mapping[str, Any] | ConfigDict) -> dict[str, str]:
+        classes = {f"model.{field}" for field in CLASS_FIELDS}
+        return {name: json.dumps(identity(x) if name in classes else x, default=str) for name, x in fields(config)}
+
+    before, after = texts(old), texts(new)
     changed = [name for name in after if name in before and before[name] != after[name]]
     return {name: f"  config.{name}: {before[name]} -> {after[name]}" for name in changed}
 

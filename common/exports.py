@@ -32,7 +32,7 @@ def export(model: str, output_dir: str, kind: str, as_folder: Writer, as_onnx: W
     """What both tasks' commands do. An earlier export is replaced, and no other file is."""
     if not isinstance(folder := storage.open_path(output_dir), Path):
         raise Refusal(f"--output_dir={output_dir} is not on disk. Export to a folder, and copy that.")
-    taken = [name for name in (MODEL, CONFIG, "decoder", "checkpoints") if (folder / name).exists()]
+    taken = [name for name in (MODEL, CONFIG, WEIGHTS, "decoder", "checkpoints") if (folder / name).exists()]
     if kind != "onnx" and taken and not is_export(folder):
         raise Refusal(f"{folder} holds a {taken[0]} that is not an export's. Choose another --output_dir.")
     claim_output(folder / MODEL, [], "--output_dir")
@@ -50,7 +50,7 @@ def write_export(
     """`paths` are the fields that name the user's files. They are emptied, since an export is for others."""
     config, values = ConfigDict(config.to_dict()), dict(fields(config))
     config.update_from_flattened_dict({name: type(values[name])() for name in (*_OF_THE_RUN, *paths) if name in values})
-    weights = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
+    weights = safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()})
     record = {"format": FORMAT, "weights_sha256": hashlib.sha256(weights).hexdigest(), "assets": assets}
     # The record goes first, so that a folder which is cut short is known for an export, and for a damaged one.
     files = {MODEL: json.dumps(record, indent=1).encode(), CONFIG: json.dumps(config.to_dict(), indent=1).encode()}

@@ -108,6 +108,7 @@ class Task(Protocol):
     """It may also have these:
 
     - `teach(teacher, rows, mode)` gives more arrays for the rows of a step, from the model with averaged weights.
+    - `kept` is JSON for `model.json`, which the task can read back when the run resumes.
     - `gallery` is a `Gallery`.
     - `finish(hardware)` completes the trained model, and returns an `Outcome` to print.
     """

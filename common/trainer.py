@@ -83,7 +83,8 @@ class Trainer:
             journal.Journal(self.workdir, self.config, first, owed) as record,
             self.memory.explaining(self.task.sizing),
         ):
-            self.workdir.write_run(assets=self.task.assets, total_steps=self.total_steps, memory=self.memory.to_json())
+            facts = dict(assets=self.task.assets, total_steps=self.total_steps, memory=self.memory.to_json())
+            self.workdir.write_run(**facts, kept=getattr(self.task, "kept", {}))
             if owed:
                 record.amend(first, notes := self._notes | self._evaluate(first, record, stop))
                 self.reporter.refresh(first, notes["metrics"], record.best)

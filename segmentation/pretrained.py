@@ -6,6 +6,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from common import hub, stored
+from common.classes import identity
 from common.config import fields, from_json
 from common.console import log
 from common.errors import Refusal
@@ -55,7 +56,7 @@ def warm_start(config: ConfigDict, labels: Labels, weights: Weights, source: str
     if bool(model.config.model.auxiliary) != bool(config.model.auxiliary):
         fresh.append("auxiliary.")
         notes.append("the auxiliary head " + ("starts afresh" if config.model.auxiliary else "is dropped"))
-    if model.config.model.name != config.model.name:
+    if identity(model.config.model.name) != identity(config.model.name):
         fresh.append("head.")
         notes.append(f"its head is {model.config.model.name}, so this one starts afresh")
     weights = replace_weights(weights, model.arrays, model.name, fresh=tuple(fresh))

@@ -52,6 +52,10 @@ def test_a_file_and_its_samples_in_any_form_give_one_text(speech, tmp_path):
     for bad, message in (np.stack([pcm, pcm]), "time, channels"), (pcm * np.nan, "finite"), ("gone.wav", "missing"):
         with pytest.raises(Refusal, match=message):
             model.transcribe(bad)
+    with pytest.raises(Refusal, match="int64"):
+        model.transcribe(pcm.astype(int))
+    with pytest.raises(Refusal, match="Did you mean beam"):
+        asr.load(speech, bem=3)
 
 
 def test_an_image_and_its_pixels_give_one_prediction(keel, scenes, tmp_path):
@@ -79,8 +83,9 @@ def test_an_export_takes_the_decoder_along_and_replaces_only_an_export(keel, spe
     keel(export, f"--model={speech}", flag)
     assert str(asr.load(tmp_path / "out").decoder) == "greedy"
 
-    (tmp_path / "config.json").write_text("mine")
-    assert "not an export's" in keel(export, f"--model={speech}", f"--output_dir={tmp_path}", status=2).err
+    for name in "weights.safetensors", "config.json":
+        (tmp_path / name).write_text("mine")
+        assert f"{name} that is not" in keel(export, f"--model={speech}", f"--output_dir={tmp_path}", status=2).err
     assert "holds an exported model" in keel(train, f"--workdir={tmp_path / 'out'}", status=2).err
     assert (tmp_path / "config.json").read_text() == "mine"
 
@@ -110,7 +115,10 @@ def test_the_manuals_own_model_trains_ships_and_loads_without_a_trace(keel, tmp_
     keel(export, "--model=runs/my_recipe", "--output_dir=out")
     keel(export, "--model=out", "--output_dir=out", "--format=onnx")
     assert "clips.jsonl" not in (tmp_path / "out/config.json").read_text()
-    assert "doesn't fit" not in keel(train, "--init_from_pretrained_model=out", *data, "--dry_run").err
+    (tmp_path / "moved").mkdir()
+    moved = shutil.copy("my_recipe.py", "moved")
+    assert "Already trained" in keel(train, f"--config={moved}", *data, "--total_step=2").err
+    assert "Starting from out" in keel(train, "--init_from_pretrained_model=out", *data, "--dry_run").err
 
     # Elsewhere, the class is found beside the program, but never inside the export.
     (away := tmp_path / "away").mkdir()

@@ -15,23 +15,28 @@ _OWN_LISTS = ("metadata.csv", "metadata.jsonl", "tarred_audio_manifest.json")  #
 _LIST_SUFFIXES = (".jsonl", ".json", ".jsonl.gz", ".json.gz", ".csv", ".tsv", ".list", ".fileids", "/wav.scp")
 
 
-def read_corpus(manifest: str, data_root: str = "", allow_commands: bool = False) -> list[Utterance]:
-    """Every entry of the list or folder `manifest`, in order. One that can't be used has a `fault`."""
+def read_corpus(
+    manifest: str, data_root: str = "", allow_commands: bool = False, *, transcribed: bool = True
+) -> list[Utterance]:
+    """Every entry of the list or folder `manifest`, in order. One that can't be used has a `fault`.
+
+    Unless it is to be `transcribed`, a list needs no text.
+    """
     if not manifest:
         raise Refusal("a manifest's name is empty. Name a list or a folder.")
     path = Path(manifest).expanduser()
     read = _read_folder if path.is_dir() else _read_file
-    if not (utterances := list(read(path, data_root, allow_commands))):
+    if not (utterances := list(read(path, data_root, allow_commands, transcribed))):
         raise Refusal(f"{manifest} lists no utterances.")
     return utterances
 
 
-def _read_file(path: Path, data_root: str, allow_commands: bool) -> Iterator[Utterance]:
+def _read_file(path: Path, data_root: str, allow_commands: bool, transcribed: bool) -> Iterator[Utterance]:
     if is_audio_name(path.name):
         raise Refusal(f"{path} is audio, not a list. Name a manifest, or a folder of audio and transcripts.")
     top = [line.strip() for _, line in itertools.islice(read_lines(path), 5)]
     if path.name in ("wav.scp", "text", "segments") and path.with_name("wav.scp").exists():
-        return kaldi.read(path.parent, data_root, allow_commands)
+        return kaldi.read(path.parent, data_root, allow_commands, transcribed)
     if path.suffix in (".fileids", ".transcription"):
         return sphinx.read(path, data_root)
     if path.name.endswith(".trans.txt"):
@@ -41,13 +46,13 @@ def _read_file(path: Path, data_root: str, allow_commands: bool) -> Iterator[Utt
     if top[0] in ("[", "{") or top[0].replace(" ", "").startswith("[{"):
         raise Refusal(f"{path} is one JSON document. Put one object on each line, as jq -c '.[]' does.")
     if any(line.startswith("{") and '"' in line and ":" in line for line in top) or top[0].startswith("{"):
-        return jsonl.read(path, data_root, allow_commands)
-    return table.read(path, data_root)
+        return jsonl.read(path, data_root, allow_commands, transcribed)
+    return table.read(path, data_root, transcribed)
 
 
-def _read_folder(folder: Path, data_root: str, allow_commands: bool) -> Iterator[Utterance]:
+def _read_folder(folder: Path, data_root: str, allow_commands: bool, transcribed: bool) -> Iterator[Utterance]:
     if (folder / "wav.scp").exists():
-        return kaldi.read(folder, data_root, allow_commands)
+        return kaldi.read(folder, data_root, allow_commands, transcribed)
     lists = [str(folder / name) for name in _OWN_LISTS if (folder / name).exists()]
     if not lists:
         files = folders.walk(folder)
@@ -57,7 +62,7 @@ def _read_folder(folder: Path, data_root: str, allow_commands: bool) -> Iterator
             return folders.read_sidecars(folder, files)
         lists = [file for file in files if file.lower().endswith(_LIST_SUFFIXES)]
     if len(lists) == 1:
-        return _read_file(Path(lists[0]), data_root, allow_commands)
+        return _read_file(Path(lists[0]), data_root, allow_commands, transcribed)
     if lists:
         shown = "".join(f"\n  {name}" for name in lists[:8]) + ("\n  ..." if lists[8:] else "")
         raise Refusal(f"{folder} holds {len(lists):,} lists. Name the one that you mean:{shown}")

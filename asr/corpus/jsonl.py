@@ -14,7 +14,8 @@ from common.lists import read_lines
 _decode = json.JSONDecoder(parse_int=str, parse_float=str, strict=False).decode
 
 
-def read(path: Path, data_root: str, allow_commands: bool) -> Iterator[Utterance]:
+def read(path: Path, data_root: str, allow_commands: bool, transcribed: bool = True) -> Iterator[Utterance]:
+    stand_in = {} if transcribed else {"text": ""}
     records, name = Records(path, data_root), str(path)
     for number, line in read_lines(path):
         where = f"{name}:{number}"
@@ -28,9 +29,12 @@ def read(path: Path, data_root: str, allow_commands: bool) -> Iterator[Utterance
             yield Utterance(name, where=where).failed("malformed line", reason)
             continue
         if "supervisions" not in record and "tracks" not in record:
-            yield records.utterance(record, where)
+            yield records.utterance(record | stand_in, where)
             continue
         try:
+            if not transcribed and "tracks" not in record:
+                spans = record["supervisions"] or [{"start": 0, "duration": record["duration"]}]
+                record["supervisions"] = [span | stand_in for span in spans]
             yield from list(_cut(record, records, where, allow_commands))
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             why = f"it has no {error}." if isinstance(error, KeyError) else error

@@ -18,8 +18,8 @@ class _Entry(NamedTuple):
     where: str
 
 
-def read(folder: Path, data_root: str, allow_commands: bool) -> Iterator[Utterance]:
-    if not (folder / "text").exists():
+def read(folder: Path, data_root: str, allow_commands: bool, transcribed: bool = True) -> Iterator[Utterance]:
+    if transcribed and not (folder / "text").exists():
         raise Refusal(f"{folder} has a wav.scp but no file named text. Add one, of `id transcript` lines.")
     records = Records(folder / "wav.scp", data_root)
     recordings, segments, speakers, durations = (
@@ -54,6 +54,9 @@ def read(folder: Path, data_root: str, allow_commands: bool) -> Iterator[Utteran
         return found
 
     untranscribed = dict(segments if segmented else recordings)
+    if not transcribed:
+        yield from (utterance(key, "", entry.where) for key, entry in untranscribed.items())
+        return
     for key, entry in _entries(folder / "text"):
         untranscribed.pop(key, None)
         yield utterance(key, *entry)

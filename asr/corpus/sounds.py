@@ -15,7 +15,10 @@ def read_sounds(source: str, data_root: str = "", allow_commands: bool = False) 
     """From one audio file, a folder of them, a list of one path a line, or any manifest."""
     path = Path(source).expanduser().absolute()
     if path.is_dir():
-        if not (files := list(filter(is_audio_name, folders.walk(path)))):
+        files = list(filter(is_audio_name, folders.walk(path)))
+        if (path / "wav.scp").exists() and ((path / "segments").exists() or not files):
+            return read_corpus(source, data_root, allow_commands, transcribed=False)
+        if not files:
             raise Refusal(f"{source} holds no audio files. Name a folder that does, or a list of them.")
         return list(map(Utterance, files))
     if is_audio_name(path.name):
@@ -26,5 +29,5 @@ def read_sounds(source: str, data_root: str = "", allow_commands: bool = False) 
         return [Utterance(locate(line.strip()), where=f"{path}:{number}") for number, line in read_lines(path)]
     return [
         dataclasses.replace(sound, fault=None) if sound.fault and sound.fault.kind == "no transcript" else sound
-        for sound in read_corpus(source, data_root, allow_commands)
+        for sound in read_corpus(source, data_root, allow_commands, transcribed=False)
     ]

@@ -18,10 +18,11 @@ _MAX_ROW_LINES = 20
 _AUDIO_CELL = re.compile(rf"(?:{'|'.join(map(re.escape, AUDIO_SUFFIXES))})\"? *(?:[{_DELIMITERS}]|$)", re.I)
 
 
-def read(path: Path, data_root: str) -> Iterator[Utterance]:
+def read(path: Path, data_root: str, transcribed: bool = True) -> Iterator[Utterance]:
     lines = read_lines(path)
     top = list(itertools.islice(lines, _MAX_TITLE_LINES))
-    delimiter, header, skip = _layout(path, top)
+    delimiter, header, skip = _layout(path, top, {"audio", "text"} if transcribed else {"audio"})
+    stand_in = {} if transcribed else {"text": ""}
     records, needed = Records(path, data_root, decimal_commas=delimiter != ","), roles(tuple(header))
     narrowest = 1 + max(header.index(needed[role]) for role in needed if role != "speaker")
     named = 1 + max(index for index, name in enumerate(header) if name.strip())
@@ -33,7 +34,7 @@ def read(path: Path, data_root: str) -> Iterator[Utterance]:
         # Some programs end every row but the header with a delimiter. The first row shows it.
         widest = widest or len(header) + (len(cells) == len(header) + 1 and not cells[-1])
         if narrowest <= len(cells) <= widest and not any(map(str.strip, cells[named:])):
-            yield records.utterance(dict(zip(header, cells, strict=False)), where)
+            yield records.utterance(dict(zip(header, cells, strict=False)) | stand_in, where)
         else:
             file = next((records.locate(cell) for cell in cells if is_audio_name(cell)), str(path))
             size = count(len(cells), "cell")
@@ -41,11 +42,11 @@ def read(path: Path, data_root: str) -> Iterator[Utterance]:
             yield Utterance(file, where=where).failed("malformed line", reason)
 
 
-def _layout(path: Path, top: list[tuple[int, str]]) -> tuple[str, list[str], int]:
+def _layout(path: Path, top: list[tuple[int, str]], wanted: set[str]) -> tuple[str, list[str], int]:
     """The delimiter, the columns' names, and how many of the `top` lines come before the first row."""
     for (index, (number, line)), delimiter in itertools.product(enumerate(top), _DELIMITERS):
         header = _cells(line, delimiter)
-        if {"audio", "text"} <= (found := roles(tuple(header))).keys():
+        if wanted <= (found := roles(tuple(header))).keys():
             names = [plain_name(name) for name in header]
             if twice := [name for name in found.values() if names.count(plain_name(name)) > 1]:
                 raise Refusal(f"{path}:{number} has two columns named {twice[0].strip()}. Rename one.")

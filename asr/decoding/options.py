@@ -9,7 +9,7 @@ from typing import Any
 from absl import flags
 from ml_collections import ConfigDict
 
-from common.errors import Refusal
+from common.errors import Refusal, suggest
 
 LM_WORDS = "lm"  # As a lexicon.
 GRID = {  # What tuning tries.
@@ -101,6 +101,14 @@ def define_flags(values: flags.FlagValues) -> None:
     for name, (define, about) in _FLAGS.items():
         usual = f" By default the stored decoder's, or {default:g}." if (default := getattr(Search, name, 0)) else ""
         define(name, None, about + usual, flag_values=values)
+
+
+def checked(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A caller's own, where hot words may be written as for the flag."""
+    for name in changes.keys() - _FLAGS.keys():
+        raise Refusal(f"a search has no setting {name}. {suggest(name, _FLAGS)}")
+    words = changes.get("hotwords")
+    return {**changes, **({"hotwords": tuple(words.split(","))} if isinstance(words, str) else {})}
 
 
 def given(values: flags.FlagValues) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from common.errors import Refusal
 from common.files import cache_dir, claim_output
 
 FOLDER, RECORD = "decoder", "decoder.json"
+REPLACES_JOINT = "a stored decoder takes the place of this hybrid's joint search. Compare it with --decoder=joint."
 _FORMAT = 1
 _FILES = {"lm": "arpa", "lexicon": "txt"}
 

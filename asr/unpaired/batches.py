@@ -82,11 +82,15 @@ class StreamBatches:
         maskings: int,
         seed: int,
     ) -> None:
-        self._paired, self._sounds, self._sentences = paired, sounds, sentences
+        self._paired, self._sounds, self._sentences = (
+            paired,
+            [dataclasses.replace(one, text="") for one in sounds],
+            sentences,
+        )
         self._start, self._speeds, self._seed = start, speeds, seed
         self.load, self._frontend = BundleReader(paired.reader, for_teacher, maskings), paired.reader.frontend
         shares = np.zeros(len(paired.shapes))
-        for plan in map(paired.plan, range(len(paired))):
+        for plan in map(paired.plan, range(len(paired), 2 * len(paired))):  # The first epoch may be sorted.
             shares[self._bucket(plan)] += len(plan.items)
         self._by_frames = _Strata([self._frontend.frames(one.duration / min(*speeds, 1)) for one in sounds], shares)
         self._by_labels = _Strata([len(paired.reader.vocabulary.split(text)) for text in sentences], shares)

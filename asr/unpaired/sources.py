@@ -1,11 +1,11 @@
 """Reads and checks the unpaired sets, or makes them from a paired corpus for an experiment.
 
-A sound is an `Utterance` with no text, and a sentence is one with no duration, whose `file` is its list.
+Both kinds are `Utterance`s. A sentence from a file has no duration, and its `file` is that list.
 """
 
-import dataclasses
 import hashlib
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -40,11 +40,13 @@ def read_sentences(
     path, normalize = Path(source).expanduser().absolute(), Normalizer(**config.text)
     if path.is_dir() or is_audio_name(path.name):
         raise Refusal(f"--unpaired_text takes a text file of one sentence a line, and {source} is not one.")
+    top = [line for _, line in itertools.islice(read_lines(path), 5)]
+    is_kaldis = path.name == "text" and path.with_name("wav.scp").exists()
+    if is_kaldis or any(line.startswith('{"') or any(map(is_audio_name, re.split(r'[\s,;|"]', line))) for line in top):
+        raise Refusal(f"{source} looks like a manifest. --unpaired_text takes one plain sentence a line.")
     advice = "Mend the sentence, or the vocabulary if it comes from --vocab_path."
     usable, problems = list[Utterance](), list[Finding]()
     for number, line in read_lines(path):
-        if number == 1 and (line.startswith('{"') or any(map(is_audio_name, line.replace(",", " ").split()))):
-            raise Refusal(f"{source} looks like a manifest. --unpaired_text takes one plain sentence a line.")
         sentence = Utterance(str(path), normalize(line), where=f"{path}:{number}")
         if not sentence.text:
             problems.append(sentence.finding("empty sentence", f"nothing is left of {line[:40]!r} once normalised."))
@@ -55,26 +57,21 @@ def read_sentences(
     if not usable and not problems:
         findings.refusals.append(f"{source} is empty. --unpaired_text takes one sentence a line.")
     findings.problems += problems
-    if not usable:  # Otherwise `short_enough` judges the set, once the vocabulary is known.
-        findings.limit_unusable(source, problems, len(problems), config.data.max_unusable)
+    findings.limit_unusable(source, problems, len(usable) + len(problems), config.data.max_unusable)
     return usable
 
 
-def short_enough(
-    name: str, sentences: list[Utterance], vocabulary: Vocabulary, config: ConfigDict, findings: Findings
-) -> list[Utterance]:
-    """The attention over a sentence takes memory by the square of its length. This also judges the set as a whole."""
-    most, kept = config.unpaired.max_labels, []
-    files = {sentence.file for sentence in sentences}
-    earlier, problems = [problem for problem in findings.problems if problem.file in files], []
+def short_enough(sentences: list[Utterance], vocabulary: Vocabulary, most: int, findings: Findings) -> list[Utterance]:
+    """Those of at most so many labels. Like clips over --max_duration, the others don't count against their set."""
+    kept = []
     for sentence in sentences:
         if (labels := len(vocabulary.split(sentence.text))) <= most:
             kept.append(sentence)
         else:
             advice = f"Put one sentence on a line, or raise config.unpaired.max_labels from {most}."
-            problems.append(sentence.finding("long sentence", f"it has {labels:,} labels. {advice}"))
-    findings.problems += problems
-    findings.limit_unusable(name, earlier + problems, len(earlier) + len(sentences), config.data.max_unusable)
+            findings.problems.append(sentence.finding("long sentence", f"it has {labels:,} labels. {advice}"))
+    if sentences and not kept:
+        findings.refusals.append(f"every unpaired sentence is too long; last: {findings.problems[-1]}")
     return kept
 
 
@@ -95,6 +92,7 @@ def withhold(sets: Sets, share: float) -> tuple[Sets, list[Utterance], list[Utte
     """(paired sets, sounds, sentences, a note): `share` of the speakers stay paired, and the rest are dealt in turn.
 
     As with a held-out dev set, the choice doesn't depend on the seed. Without speakers, it is of utterances.
+    Each stays whole, so that a resumed run knows it in any role. The batches take only its audio or its text.
     """
     everything = list(itertools.chain(*sets.values()))
     by_speaker = all(one.speaker for one in everything) and len({one.speaker for one in everything}) >= 3
@@ -102,8 +100,8 @@ def withhold(sets: Sets, share: float) -> tuple[Sets, list[Utterance], list[Utte
     groups = sorted(set(map(key, everything)), key=lambda name: hashlib.sha256(name.encode(errors="replace")).digest())
     kept = max(round(share * len(groups)), 1)
     paired, heard, read = set(groups[:kept]), set(groups[kept::2]), set(groups[kept + 1 :: 2])
-    sounds = [dataclasses.replace(one, text="") for one in everything if key(one) in heard]
-    sentences = [Utterance(one.file, one.text, where=one.where) for one in everything if key(one) in read and one.text]
+    sounds = [one for one in everything if key(one) in heard]
+    sentences = [one for one in everything if key(one) in read and one.text]
     sets = {name: [one for one in utterances if key(one) in paired] for name, utterances in sets.items()}
     if lost := [name for name, utterances in sets.items() if not utterances]:
         raise Refusal(f"config.unpaired.paired_share={share:g} leaves nothing of {lost[0]} paired. Raise it.")

@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 from common import storage
+from common.checkpoint import Checkpoints
 from common.config import fields
 from common.errors import Refusal
 from common.pages.charts import Points
@@ -14,8 +15,7 @@ from common.upgrades import upgraded
 from common.workdir import CONFIG, DATA_REPORT, MODEL, read_json, read_model_file
 from common.writers import METRICS
 
-# The metrics of Keel's tasks that are rates, in the order of their importance, and whether higher is better.
-RATES = {"wer": False, "cer": False, "miou": True, "pixel_accuracy": True}
+RATES = "wer", "cer", "miou", "pixel_accuracy"  # The metrics that are shown as percentages.
 TITLES = {"wer": "WER", "cer": "CER", "miou": "mIoU", "pixel_accuracy": "Pixel accuracy", "loss": "Dev loss"}
 
 
@@ -26,6 +26,7 @@ class Run:
     model: dict[str, Any]  # model.json.
     lines: list[dict[str, Any]]  # metrics.jsonl.
     data: dict[str, Any]  # data_report.json.
+    best_step: int | None
 
     @property
     def step(self) -> int:
@@ -53,10 +54,8 @@ class Run:
         return [name for name in RATES if name in logged] or [name for name in logged if name not in ("step", "loss")]
 
     def best(self) -> dict[str, Any]:
-        """The best line of the first dev set, by its first rate. Without a rate, the last."""
-        lines, goal = self.of("eval", *self.sets[:1])[::-1], next(iter(self.metrics), "")
-        scored = [line for line in lines if goal in RATES and is_number(line.get(goal))]
-        return (max if RATES[goal] else min)(scored, key=lambda line: line[goal]) if scored else next(iter(lines), {})
+        """The best checkpoint's line on the first dev set. Nothing, if none has been scored."""
+        return next((line for line in self.lines if line["split"] == "eval" and line["step"] == self.best_step), {})
 
 
 def read_run(spec: str) -> Run:
@@ -71,7 +70,8 @@ def read_run(spec: str) -> Run:
             if is_number((line := json.loads(text))["step"]) and line["split"]:
                 lines.append(line)
     data = read_json(path / DATA_REPORT) if (path / DATA_REPORT).exists() else {}
-    return Run(spec, dict(fields(upgraded(read_json(path / CONFIG)))), read_model_file(path), lines, data)
+    config, best_step = dict(fields(upgraded(read_json(path / CONFIG)))), next(iter(Checkpoints(path).scored()), None)
+    return Run(spec, config, read_model_file(path), lines, data, best_step)
 
 
 def is_number(value: Any) -> bool:

@@ -1,4 +1,8 @@
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -95,3 +99,12 @@ def test_every_recipe_loads_from_any_folder_and_survives_json(recipe, tmp_path, 
     config = load_recipe(f"configs/{recipe}")
     assert config.workdir == f"runs/{recipe.removesuffix('.py')}"
     assert from_json(json.loads(json.dumps(config.to_dict()))).to_dict() == config.to_dict()
+
+
+def test_a_users_own_configs_package_does_not_hide_the_packaged_recipes(tmp_path):
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs/__init__.py").touch()
+    (tmp_path / "configs/mine.py").write_text("from configs.ds2_an4 import get_config")
+    program = "from common.config import load_recipe; print(load_recipe('configs/mine.py').task)"
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=env, text=True) == "asr\n"

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import json
 import shutil
 
 import numpy as np
@@ -9,12 +10,16 @@ import pytest
 
 from asr import check, demo, train
 from asr.corpus import Utterance
+from asr.corpus.sounds import read_sounds
 from asr.task import SpeechTask
 from asr.unpaired.sources import withhold
 from asr.unpaired.teacher import greedy_labels
 from common.config import load_recipe
 from common.examples import ExampleIndex
 from tests.asr.test_commands import CLIPS, manifest
+
+SOURCE = {"type": "file", "channels": [0], "source": "{0}"}
+CUT = json.dumps({"start": 0, "duration": 1.5, "supervisions": [], "recording": {"sources": [SOURCE]}})
 
 
 @pytest.fixture
@@ -39,12 +44,28 @@ def test_audio_gets_the_checks_of_paired_clips_as_a_folder_or_a_manifest(keel, p
         assert [one["utterances"] for one in report["sets"] if one["split"] == "unpaired_speech"] == [4]
 
 
+@pytest.mark.parametrize(
+    ("files", "source", "length"),
+    [
+        ({"list.csv": "path,duration\n{0},9"}, "list.csv", None),
+        ({"wav.scp": "a {0}"}, "wav.scp", None),
+        ({"wav.scp": "a {0}", "segments": "u a 0 1.5"}, "", 1.5),
+        ({"cuts.jsonl": CUT}, "cuts.jsonl", 1.5),
+    ],
+)
+def test_a_list_of_audio_needs_no_text(tmp_path, files, source, length):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text.replace("{0}", CLIPS[0]["audio_filepath"]))
+    (sound,) = read_sounds(str(tmp_path / source))
+    assert (sound.file, sound.length, sound.fault) == (CLIPS[0]["audio_filepath"], length, None)
+
+
 def test_text_is_normalised_and_checked_line_by_line(keel, paired, tmp_path):
     (vocabulary := tmp_path / "symbols.txt").write_text("\n".join(["<space>", *"'abcdefghijklmnopqrstuvwxyz"]))
     lines = ["One, two; three FOUR!", "", "?!", "naïve", "on " * 200, "one two three four", "so it goes"]
     (text := tmp_path / "text.txt").write_text("\r\n".join(lines), "utf-16")
     flags = f"--manifest={paired}", f"--unpaired_text={text}", f"--vocab_path={vocabulary}", "--json"
-    assert "3 of 6 examples" in keel(check, *flags, "--config=configs/semi_an4.py", status=2).err
+    assert "2 of 6 examples" in keel(check, *flags, "--config=configs/semi_an4.py", status=2).err
     report = keel(check, *flags, "--config=configs/semi_an4.py", "--config.data.max_unusable=0.6").json
     found = {one["where"].rpartition(":")[2]: one["kind"] for one in report["problems"] + report["warnings"]}
     assert found == {
@@ -60,6 +81,7 @@ def test_text_is_normalised_and_checked_line_by_line(keel, paired, tmp_path):
     [
         (["--unpaired_text={}/empty.txt"], "is empty"),
         (["--unpaired_text={}/paired.jsonl"], "looks like a manifest"),
+        (["--unpaired_text={}/table.tsv"], "looks like a manifest"),
         (["--unpaired_text={}"], "takes a text file"),
         (["--unpaired_text={}/gone.txt"], "does not exist"),
         (["--unpaired_speech={}"], "holds no audio"),
@@ -70,6 +92,7 @@ def test_text_is_normalised_and_checked_line_by_line(keel, paired, tmp_path):
 )
 def test_a_slip_is_refused_before_the_first_step(keel, paired, tmp_path, flags, message):
     (tmp_path / "empty.txt").touch()
+    (tmp_path / "table.tsv").write_text("path\tsentence\na.mp3\thello")
     run = "--config=configs/semi_an4.py", f"--train_manifest={paired}", f"--workdir={tmp_path / 'run'}"
     assert message in keel(train, *run, *(flag.format(tmp_path) for flag in flags), status=2).err
 
@@ -79,7 +102,6 @@ def test_withholding_deals_whole_speakers_and_no_utterance_twice():
     paired, sounds, sentences, _ = withhold({"all": corpus}, 0.25)
     speakers = [{int(one.file[:-4]) % 16 for one in part} for part in (paired["all"], sounds, sentences)]
     assert list(map(len, speakers)) == [4, 6, 6] and len(set.union(*speakers)) == 16
-    assert not any(one.text for one in sounds) and not any(one.duration for one in sentences)
     assert set(withhold({"all": corpus[::-1]}, 0.25)[1]) == set(sounds)
     assert len(withhold({"all": [dataclasses.replace(one, speaker="") for one in corpus]}, 0.25)[0]["all"]) == 20
 
@@ -92,6 +114,7 @@ def test_streams_are_a_function_of_the_step_fit_their_shapes_and_draw_every_exam
     assert not any(item.sound or item.sentence for step in range(40) for item in task.batches.plan(step).items)
     plans = [task.batches.plan(step) for step in range(40, 640)]
     assert again.batches.plan(77).items == plans[37].items
+    assert not any(item.sound.utterance.text for item in plans[0].items)
     assert len({id(plan.blank) for plan in plans}) <= 3
     for plan in plans:
         for item in plan.items:

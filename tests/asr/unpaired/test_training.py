@@ -13,6 +13,7 @@ from common.config import load_recipe, set_field
 from common.examples import ExampleIndex
 from common.mode import Mode
 from common.network import Network
+from common.stored import describe_model
 from tests import toy
 from tests.asr.test_commands import CLIPS, manifest
 
@@ -83,6 +84,12 @@ def test_changed_text_is_another_experiment(keel, flags, sources, run):
     sources[2].write_text(before.rpartition("\n")[0])
     assert "no longer used" in keel(train, *flags, f"--workdir={run}", status=2).err
     sources[2].write_text(before)
+
+
+def test_a_run_that_is_made_longer_does_not_go_back_to_supervised_training(run):
+    config = describe_model(str(run), "asr").config
+    config.total_step = 3000
+    assert SpeechTask(config, ExampleIndex("resumed", on_change=len)).batches.plan(270).items[0].sound
 
 
 def test_the_commands_and_an_export_search_jointly_unless_told(keel, run, sources, tmp_path):
