@@ -10,7 +10,7 @@ from asr.batches import Clip
 from asr.comparison import word_pairs
 from asr.features import Frontend
 from asr.scoring import SpeechScorer, edits, error_rates
-from common.pages.markup import Html, data_url, note, picture, tag
+from common.pages.markup import Html, data_url, file_heading, note, picture, tag
 from common.task import Row, Sums
 
 _RATE, _MOST_SECONDS, _RANGE_DB = 16000, 30, 70
@@ -42,8 +42,8 @@ class SpeechGallery:
         words = tag(
             "div", *pairs, note(f"The label is above the prediction. WER {rates['wer']:.0%}, CER {rates['cer']:.0%}.")
         )
-        name = utterance.file + f", from {utterance.offset:g} s" * bool(utterance.length)
-        return tag("article", tag("h3", name), tag("div", sound, words, class_="clip"))
+        heading = file_heading(utterance.file, f", from {utterance.offset:g} s" * bool(utterance.length))
+        return tag("article", heading, tag("div", sound, words, class_="clip"))
 
     def overview(self, totals: Sums) -> list[Html]:
         return []

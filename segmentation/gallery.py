@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from common.pages.charts import key
-from common.pages.markup import Html, note, picture, section, table, tag
+from common.pages.markup import Html, file_heading, note, picture, section, table, tag
 from common.task import Row, Sums
 from segmentation.labels import Labels
 from segmentation.metrics import class_iou
@@ -40,7 +40,7 @@ class SceneGallery:
         }
         figures = [picture(_small(pixels, cv2.INTER_NEAREST), caption) for caption, pixels in panels.items()]
         strip = tag("div", picture(_small(image, cv2.INTER_AREA), "image", "jpeg"), *figures, class_="strip")
-        return tag("article", tag("h3", item.file + ", one block" * hasattr(item, "block")), strip)
+        return tag("article", file_heading(item.file, ", one block" * hasattr(item, "block")), strip)
 
     def overview(self, totals: Sums) -> list[Html]:
         confusion, rows = np.asarray(totals["confusion"]), []

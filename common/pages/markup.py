@@ -32,6 +32,11 @@ def section(title: str, *children: Any) -> Html:
     return tag("section", tag("h2", title), *children)
 
 
+def file_heading(file: str, more: str = "") -> Html:
+    """The end of the path, and all of it under the pointer."""
+    return tag("h3", "/".join(file.split("/")[-3:]) + more, title=file)
+
+
 def note(text: str) -> Html:
     return tag("p", text, class_="note")
 
