@@ -59,7 +59,12 @@ def _lacking(what: str) -> Refusal:
 
 
 def _scan(graph: Graph, equation: Any, arguments: list[str], used: list[bool]) -> list[str]:
-    body, fixed, carried = equation.params["jaxpr"], equation.params["num_consts"], equation.params["num_carry"]
+    # JAX's versions record these counts differently, but what is scanned always has one more axis outside the body.
+    body = equation.params["jaxpr"]
+    carried = sum(one.aval.ndim == inner.ndim for one, inner in zip(equation.outvars, body.out_avals, strict=True))
+    fixed = (
+        sum(one.aval.ndim == inner.ndim for one, inner in zip(equation.invars, body.in_avals, strict=True)) - carried
+    )
     inputs = [declared(graph.name("each"), one) for one in body.in_avals[fixed:]]
     wanted, nodes = [True] * carried + used[carried:], list[Any]()
     with graph.adding_to(nodes):
