@@ -44,7 +44,7 @@ def translate(graph: Graph, traced: Any, inputs: Sequence[str], wanted: Sequence
             outputs = translate(graph, equation.params.get("jaxpr") or equation.params["call_jaxpr"], arguments, used)
         elif name == "scan":
             outputs = _scan(graph, equation, arguments, used)
-        elif name == "split":
+        elif name in ("split", "unstack"):
             outputs = _split(graph, equation, arguments[0], used)
         elif name in _RULES:
             outputs = [_RULES[name](graph, equation, *arguments)]
@@ -82,8 +82,13 @@ def _scan(graph: Graph, equation: Any, arguments: list[str], used: list[bool]) -
 
 
 def _split(graph: Graph, equation: Any, x: str, used: list[bool]) -> list[str]:
-    parts = graph.ops("Split", [x, graph.sizes(equation.params["sizes"])], len(used), axis=equation.params["axis"])
-    return [part for part, kept in zip(parts, used, strict=True) if kept]
+    sizes = equation.params.get("sizes") or [1] * len(used)
+    parts = graph.ops("Split", [x, graph.sizes(sizes)], len(used), axis=equation.params["axis"])
+    return [
+        graph.reshape(part, one.aval.shape)
+        for part, one, kept in zip(parts, equation.outvars, used, strict=True)
+        if kept
+    ]
 
 
 def _result(equation: Any) -> Any:
