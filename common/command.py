@@ -14,6 +14,7 @@ They import JAX inside `main`, so that `--help` and a mistyped flag answer at on
 """
 
 import json
+import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -91,7 +92,10 @@ def failure(status: int, message: str) -> Outcome:
 def show(outcome: Outcome, as_json: bool) -> None:
     if cluster.is_leader() and (text := _as_json(outcome.data) if as_json else outcome.text):
         encoding = sys.stdout.encoding or "utf-8"  # A file's name may not be in it.
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        try:
+            print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        except BrokenPipeError:  # A reader such as `head` has had enough. Python would try again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if outcome.error:
         log.error(outcome.error)
 

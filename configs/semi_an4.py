@@ -4,8 +4,8 @@
     python -m asr.train --config=configs/semi_an4.py --train_manifest=M --unpaired_speech=audio/ --unpaired_text=T
 
 With no unpaired data named, a quarter of the speakers stay paired, and the rest give only audio or only text.
-It adds text reconstruction and MMD to the supervised loss. The variants add `:text` alone, `:pseudo` labels alone, or
-nothing: `:supervised`.
+It adds text reconstruction and MMD to the supervised loss. `:supervised` has neither, `:text` has no MMD, and `:pseudo`
+has pseudo-labels in its place.
 """
 
 from ml_collections import ConfigDict
@@ -27,5 +27,5 @@ def get_config(variant: str = "") -> ConfigDict:
         variant,
         supervised=lambda config: config.unpaired.update(text=0.0, domain=0.0),
         text=lambda config: config.unpaired.update(domain=0.0),
-        pseudo=lambda config: config.unpaired.update(text=0.0, domain=0.0, pseudo=1.0),
+        pseudo=lambda config: config.unpaired.update(domain=0.0, pseudo=1.0, maskings=2),
     )

@@ -46,3 +46,13 @@ def test_help_shows_an_example_without_importing_jax(module):
     assert ran.returncode == 0
     assert f"python -m {module}" in ran.stdout and "--json" in ran.stdout
     assert "jaxlib" not in ran.stderr
+
+
+def test_a_reader_that_closes_the_pipe_causes_no_traceback():
+    program = "from common import command; input(); command.show(command.Outcome({}, 'text'), False)"
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, **pipes) as process:
+        process.stdout.close()
+        process.stdin.write(b"\n")
+        process.stdin.close()
+        assert process.stderr.read() == b"" and process.wait() == 0

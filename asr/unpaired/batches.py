@@ -1,7 +1,7 @@
 """Batches of three streams: beside its paired clip, each row has a clip with no text and a sentence with no audio.
 
-The clip is `sound`, with `sound_frames`. For a teacher it is also `clean`, with `clean_frames`: as it was recorded. The
-sentence is `sentence`, with `sentence_count`. Batches before the `start` step have neither.
+The clip is `sound`, with `sound_frames`. For a teacher it is also `clean`, with `clean_frames`: the same with no masks.
+The sentence is `sentence`, with `sentence_count`. Batches before the `start` step have neither.
 """
 
 import dataclasses
@@ -36,13 +36,10 @@ class BundleReader:
     def __call__(self, bundle: Bundle, rng: np.random.Generator) -> Row:
         row = self.clips(bundle.paired, rng)
         if bundle.sound:
-            sound, frontend, utterance = self.clips.hear(bundle.sound, rng), self.clips.frontend, bundle.sound.utterance
+            sound = clean = self.clips.hear(bundle.sound, rng)
             for _ in range(self.maskings):
                 sound = self.clips.mask(sound, bundle.sound, rng)
-            row |= _clip("sound", sound, len(sound))
-            if self.for_teacher:
-                clean = frontend(utterance.read(frontend.sample_rate))[: frontend.frames(utterance.duration)]
-                row |= _clip("clean", clean, len(clean))
+            row |= _clip("sound", sound, len(sound)) | (_clip("clean", clean, len(clean)) if self.for_teacher else {})
         if bundle.sentence:
             labels = np.array(self.clips.vocabulary.encode(bundle.sentence), np.int32)
             row |= _sentence(labels, len(labels))
@@ -92,7 +89,7 @@ class StreamBatches:
         shares = np.zeros(len(paired.shapes))
         for plan in map(paired.plan, range(len(paired), 2 * len(paired))):  # The first epoch may be sorted.
             shares[self._bucket(plan)] += len(plan.items)
-        self._by_frames = _Strata([self._frontend.frames(one.duration / min(*speeds, 1)) for one in sounds], shares)
+        self._by_frames = _Strata([self._frontend.frames(one.duration / min(speeds)) for one in sounds], shares)
         self._by_labels = _Strata([len(paired.reader.vocabulary.split(text)) for text in sentences], shares)
         none = [0] * len(shares)
         sizes = zip(paired.shapes, self._by_frames.sizes or none, self._by_labels.sizes or none, strict=True)

@@ -70,6 +70,5 @@ class UnpairedLoss:
         }
         labelled = {name: rows[source] for name, source in names.items()}
         student = mode.branch(_PSEUDO).keeping(rows["pseudo_count"] > 0)
-        # A label that the faster audio has too few frames for is left out there.
         terms = self.supervised(model, labelled, student, consistency=0.0).terms
         return {f"pseudo_{name}": term._replace(weight=self.pseudo * term.weight) for name, term in terms.items()}

@@ -14,7 +14,7 @@ from common.task import Rows
 
 
 def pseudo_labels(teacher: Any, rows: Rows, mode: Mode, *, blank: int, confidence: float, joint: Joint | None) -> Rows:
-    """`pseudo_labels` and `pseudo_count` for the rows' clean audio. The count is 0 where a label is rejected.
+    """`pseudo_labels` and `pseudo_count` for the rows' unmasked audio. The count is 0 where a label is rejected.
 
     A hybrid's are from a `joint` search. Greedy ones would teach its decoder CTC's misspellings.
     """
