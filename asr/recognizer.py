@@ -50,7 +50,7 @@ _PIECE_SECONDS = 90  # The most that one search goes through.
 def restore(stored: StoredModel) -> tuple[Frontend, Network[models.Encoder]]:
     config, symbols = stored.config, len(stored.assets["symbols"])
     frontend = build_frontend(**config.features, statistics=stored.assets.get("statistics"))
-    fields = dict(config.model, hybrid=config.hybrid, bins=frontend.bins, symbols=symbols)
+    fields: dict[str, Any] = dict(config.model, hybrid=config.hybrid, bins=frontend.bins, symbols=symbols)
     return frontend, Network(lambda rngs: models.build_model(**fields, rngs=rngs))
 
 

@@ -2,7 +2,7 @@
 
 python -m benchmarks.semi --baseline=supervised0.jsonl,supervised1.jsonl --other=pseudo0.jsonl,pseudo1.jsonl
 
-Each file is from `asr.evaluate --hypotheses`. Errors are averaged over a side's seeds, and the utterances are resampled.
+Each file is from `asr.evaluate --hypotheses`. Errors are averaged over a side's seeds, and utterances are resampled.
 """
 
 import json

@@ -67,7 +67,7 @@ def random_job(config: ConfigDict, batch: int, size: int) -> tuple[Callable, Cal
             "label_count": np.full(batch, label_count(size), np.int32),
         }
         terms = dict(config.loss, attention=config.hybrid.attention)
-        fields = dict(config.model, hybrid=config.hybrid, bins=bins, symbols=SYMBOLS)
+        fields: dict[str, Any] = dict(config.model, hybrid=config.hybrid, bins=bins, symbols=SYMBOLS)
         loss = functools.partial(speech_loss, per=config.loss_per, batch=batch, **terms)
         return lambda rngs: build_model(**fields, rngs=rngs), loss, rows
 

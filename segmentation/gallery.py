@@ -13,7 +13,7 @@ from segmentation.metrics import class_iou
 
 _SIDE = 400  # Pixels, at most.
 _MOST_CLASSES = 40  # In the matrix.
-_WRONG = 230, 40, 30
+_WRONG = np.array([230, 40, 30], np.uint8)
 
 
 class SceneGallery:
@@ -35,7 +35,7 @@ class SceneGallery:
             "truth": np.where(ignored[..., None], 0, self._labels.colours[np.where(ignored, 0, truth)]),
             "prediction": self._labels.colours[predicted],
             f"error: {wrong.sum() / max((~ignored).sum(), 1):.1%} of the labelled pixels": np.where(
-                wrong[..., None], np.uint8(_WRONG), grey.astype(np.uint8)
+                wrong[..., None], _WRONG, grey.astype(np.uint8)
             ),
         }
         figures = [picture(_small(pixels, cv2.INTER_NEAREST), caption) for caption, pixels in panels.items()]
