@@ -151,18 +151,20 @@ class SpeechTask:
         if not (sounds or sentences):
             return paired
         self.findings.facts["unpaired_clips"] = len(sounds) * bool(config.unpaired.speech)
-        # A run that is made longer keeps its step, or it might go back to supervised training.
-        earlier = (
-            cluster.from_leader(lambda: read_model_file(storage.open_path(config.workdir)).get("kept", {}))
-            if resumes
-            else {}
-        )
-        share, start = earlier.get("unpaired_start", (None, 0))
-        if share != config.unpaired.start:
-            start = int(config.unpaired.start * run_length(config, len(paired)))
+        start = _unpaired_start(config, len(paired), resumes)
         self.kept = {"unpaired_start": (config.unpaired.start, start)}
         options = dict(speeds=config.augment.speeds, for_teacher=config.unpaired.pseudo > 0, seed=config.seed)
         return StreamBatches(paired, sounds, sentences, start=start, maskings=config.unpaired.maskings, **options)
+
+
+def _unpaired_start(config: ConfigDict, epoch_steps: int, resumes: bool) -> int:
+    """A run that is made longer keeps its step, or it might go back to supervised training."""
+    if resumes:
+        kept = cluster.from_leader(lambda: read_model_file(storage.open_path(config.workdir)).get("kept", {}))
+        share, step = kept.get("unpaired_start", (None, 0))
+        if share == config.unpaired.start:
+            return step
+    return int(config.unpaired.start * run_length(config, epoch_steps))
 
 
 def _unused(config: ConfigDict, data: SpeechData, uses_sounds: bool, uses_text: bool) -> list[str]:
