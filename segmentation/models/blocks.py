@@ -64,6 +64,6 @@ def image_mean(x: jax.Array, inside: jax.Array | None) -> jax.Array:
         return x.mean((1, 2), keepdims=True)
     mask = inside[..., None]
     for axis, stride in enumerate(factors(x.shape[1:3], inside.shape[1:]), 1):
-        mask = mask.take(stride * jnp.arange(x.shape[axis]), axis, mode="clip")
+        mask = jnp.take(mask, stride * jnp.arange(x.shape[axis]), axis, mode="clip")
     total = jnp.sum(x * mask, (1, 2), jnp.float32, keepdims=True)
     return (total / jnp.maximum(mask.sum((1, 2), keepdims=True), 1)).astype(x.dtype)

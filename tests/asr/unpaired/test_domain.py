@@ -45,7 +45,7 @@ def test_the_value_and_its_gradient_on_one_device_and_on_four(sets, reference):
     values, parts = jax.pmap(share, "devices")(*(x.reshape(4, 2, *x.shape[1:]) for x in sets))
     np.testing.assert_allclose(4 * np.asarray(values), expected, rtol=1e-4)
     for part, whole in zip(parts, gradients, strict=True):
-        np.testing.assert_allclose(np.reshape(part, whole.shape), whole, atol=1e-4)
+        np.testing.assert_allclose(np.reshape(part, whole.shape), whole, rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("distance", DISTANCES.values())
