@@ -1,7 +1,7 @@
 """Chooses a dev set from the training data when the user names none."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from asr.corpus import Utterance
 from common.console import count
@@ -50,12 +50,17 @@ def _choose(utterances: list[Utterance], key: Callable[[Utterance], str], target
     for utterance in utterances:
         groups.setdefault(key(utterance), []).append(utterance)
     chosen: list[Utterance] = []
-    for name in sorted(groups, key=lambda name: hashlib.sha256(name.encode(errors="replace")).digest()):
+    for name in by_hash(groups):
         if len(chosen) >= target:
             break
         if len(chosen) + len(groups[name]) <= 1.5 * target:
             chosen += groups[name]
     return chosen
+
+
+def by_hash(names: Iterable[str]) -> list[str]:
+    """An order that looks random, and is the same for any seed, list order or machine."""
+    return sorted(names, key=lambda name: hashlib.sha256(name.encode(errors="replace")).digest())
 
 
 def identity(utterance: Utterance) -> str:

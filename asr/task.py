@@ -21,7 +21,7 @@ from asr.statistics import measure_statistics, read_statistics
 from asr.text import Normalizer
 from asr.unpaired.batches import StreamBatches
 from asr.unpaired.objective import UnpairedLoss
-from asr.unpaired.sources import uses_sounds, uses_text
+from asr.unpaired.sources import lacks_teacher, uses_sounds, uses_text
 from asr.unpaired.teacher import pseudo_labels
 from asr.vocabulary import Vocabulary
 from common import cluster, storage
@@ -78,8 +78,7 @@ def refuse_conflicts(config: ConfigDict) -> None:
 class SpeechTask:
     def __init__(self, config: ConfigDict, index: ExampleIndex) -> None:
         refuse_conflicts(config)
-        has_sounds = config.unpaired.speech or config.unpaired.paired_share < 1
-        if has_sounds and config.unpaired.pseudo and not config.average.ema:
+        if lacks_teacher(config):
             raise Refusal(
                 "the teacher of pseudo-labels is a moving average of the weights. "
                 "Add --config.average.ema=0.99, or --config.unpaired.pseudo=0."

@@ -50,6 +50,7 @@ def make_task(config: ConfigDict, index: "ExampleIndex") -> "Task":
 def configure() -> ConfigDict:
     config = CONFIG.read()
     from asr import effects, pretrained
+    from asr.unpaired.sources import lacks_teacher
 
     if config.init_from_pretrained_model and not FLAGS["config"].present:
         # The default workdir follows the recipe, so a run that resumes may be in any recipe's.
@@ -63,8 +64,7 @@ def configure() -> ConfigDict:
         config.data.dev_manifest = config.data.dev_manifest or (str(demo.DEV),)
     config.augment.effects = config.augment.effects and effects.inline_effects(config.augment.effects)
     pretrained.inherit(config, given := CONFIG.given())
-    has_sounds = config.unpaired.speech or config.unpaired.paired_share < 1
-    if has_sounds and config.unpaired.pseudo and not config.average.ema and "average.ema" not in given:
+    if lacks_teacher(config) and "average.ema" not in given:
         log.info(f"Note: the teacher of pseudo-labels is a moving average, so config.average.ema is {_TEACHER_DECAY}.")
         config.average.ema = _TEACHER_DECAY
     for field, (idle, why) in settings.IDLE.items():

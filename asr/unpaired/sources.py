@@ -3,7 +3,6 @@
 Both kinds are `Utterance`s. A sentence from a file has no duration, and its `file` is that list.
 """
 
-import hashlib
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +13,7 @@ from ml_collections import ConfigDict
 from asr import checks
 from asr.corpus import Utterance
 from asr.corpus.utterance import is_audio_name
-from asr.holdout import Sets, identity
+from asr.holdout import Sets, by_hash, identity
 from asr.text import Normalizer
 from asr.vocabulary import Vocabulary
 from common.console import count
@@ -23,6 +22,12 @@ from common.findings import Finding, Findings
 from common.lists import read_lines
 
 _TELLING_WORDS = 4  # A shorter sentence may well be in the text and the dev set by chance.
+
+
+def lacks_teacher(config: ConfigDict) -> bool:
+    """Whether there will be pseudo-labels to make, and no moving average to make them."""
+    has_sounds = config.unpaired.speech or config.unpaired.paired_share < 1
+    return bool(has_sounds and config.unpaired.pseudo and not config.average.ema)
 
 
 def uses_sounds(config: ConfigDict, has_text: bool) -> bool:
@@ -97,7 +102,7 @@ def withhold(sets: Sets, share: float) -> tuple[Sets, list[Utterance], list[Utte
     everything = list(itertools.chain(*sets.values()))
     by_speaker = all(one.speaker for one in everything) and len({one.speaker for one in everything}) >= 3
     key: Callable[[Utterance], str] = (lambda one: one.speaker) if by_speaker else identity
-    groups = sorted(set(map(key, everything)), key=lambda name: hashlib.sha256(name.encode(errors="replace")).digest())
+    groups = by_hash(set(map(key, everything)))
     kept = max(round(share * len(groups)), 1)
     paired, heard, read = set(groups[:kept]), set(groups[kept::2]), set(groups[kept + 1 :: 2])
     sounds = [one for one in everything if key(one) in heard]
