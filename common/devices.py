@@ -30,7 +30,9 @@ class Hardware(NamedTuple):
         return ", ".join(filter(None, [*parts, cluster.describe()])) + (f". {self.reason}" if self.reason else "")
 
 
-def start(platform: str = "auto", precision: str = "auto", chosen: Sequence[int] = ()) -> Hardware:
+def start(
+    platform: str = "auto", precision: str = "auto", chosen: Sequence[int] = (), deterministic: bool = False
+) -> Hardware:
     """Call it before anything else touches a device. `chosen` picks among those that this process sees."""
     choose(_BACKENDS, platform, "platform")
     dtype, reason = choose(_PRECISIONS, precision, "precision"), ""

@@ -25,6 +25,12 @@ def train(
     epilogue: Callable[[ConfigDict, "Hardware"], str] | None = None,
 ) -> command.Outcome:
     """`epilogue(config, hardware)` adds to what a finished run prints."""
+    if "target" in values and values.target is not None:
+        from common.rehearsal import rehearse
+
+        return rehearse(values.target, configure, make_task, values.hlo_file)
+    if "hlo_file" in values and values.hlo_file:
+        raise Refusal("--hlo_file writes what --target compiles. Add --target, as in --target=h100.")
     with StopRequest() as stop:
         # The processes meet first, so that whatever one of them refuses, all hear of it.
         if member := _membership(values):
@@ -34,7 +40,7 @@ def train(
 
         # The quick refusals come before the scan of the data, which can take minutes.
         tracking.require_wandb(config)
-        hardware = devices.start(config.platform, config.precision, config.devices)
+        hardware = devices.start(config.platform, config.precision, config.devices, config.deterministic)
         if config.batch_per_device:
             workdir.make_batch_global(config, len(hardware.devices))
         with workdir.Workdir(config, allow_change=values.allow_config_change) as folder:

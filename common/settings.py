@@ -62,6 +62,7 @@ _TRAINING: Flags = {
     "memory_limit": Short("memory_limit", "The most that a step may take on one device, as 4GiB."),
     "max_minutes": Short("max_minutes", "Save and exit with status 75 after this long."),
     "profile": Short("profile", "Write a trace of five steps to profile/ in the workdir.", flags.DEFINE_bool),
+    "deterministic": Short("deterministic", "Make a GPU's results repeat bit for bit.", flags.DEFINE_bool),
     "wandb_project": Short("wandb.project", "Also log to this Weights & Biases project."),
     **_HARDWARE,
     **DATA_ROOT,
@@ -76,7 +77,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(
         ["batch_size", "micro_batches", "learning_rate", "keep_checkpoints", "average.best", "slow.rate"], POSITIVE
     ),
-    **dict.fromkeys(["total_step", "num_epoch", "min_step", "max_minutes"], NOT_NEGATIVE),
+    **dict.fromkeys(["total_step", "num_epoch", "min_step", "max_minutes", "data.outage_seconds"], NOT_NEGATIVE),
     **dict.fromkeys(["log_every", "eval_every", "checkpoint_every", "checkpoint_minutes"], NOT_NEGATIVE),
     **dict.fromkeys(["eval_epochs", "checkpoint_epochs", "schedule.power", "schedule.period"], NOT_NEGATIVE),
     **dict.fromkeys(["optimizer.weight_decay", "optimizer.clip_norm", "optimizer.clip_value"], NOT_NEGATIVE),
@@ -168,6 +169,8 @@ def define_training_flags(
     config_flags = ConfigFlags(values, task, recipe, {**shorts, **_TRAINING}, rules)
     define: list[tuple[Any, str, Any, str]] = [
         (flags.DEFINE_bool, "dry_run", False, "Make every check, and take no step."),
+        (flags.DEFINE_string, "target", None, "A dry run with another machine's compiler, as h100x8 or v5ex4."),
+        (flags.DEFINE_string, "hlo_file", None, "With --target, write the largest train step's optimised HLO here."),
         (flags.DEFINE_bool, "allow_config_change", False, "Resume the workdir with other settings or data."),
         (flags.DEFINE_string, "coordinator_address", None, "HOST:PORT of process 0, where none is detected."),
         (flags.DEFINE_integer, "num_processes", None, "Processes in the job. 1 ignores any that are detected."),

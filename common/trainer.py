@@ -1,7 +1,5 @@
 """The one training loop: restore, step, log, evaluate, save."""
 
-import functools
-import statistics
 import time
 from typing import Any, NamedTuple
 
@@ -11,15 +9,14 @@ from ml_collections import ConfigDict
 
 from common import allocator, averaging, batches, cluster, journal, memory, optim, sharding, storage
 from common.checkpoint import Checkpoints, Damaged
-from common.console import Progress, count, log
+from common.console import Progress, log
 from common.devices import Hardware
 from common.errors import BadFile
-from common.evaluation import Evaluator
 from common.health import Health
-from common.network import Network
 from common.pages.reporter import Reporter
 from common.profiling import Profiler
-from common.step import State, initial_state, make_train_step
+from common.program import Program
+from common.step import State
 from common.stopping import StopRequest
 from common.task import Task
 from common.window import Window
@@ -46,32 +43,23 @@ class Trainer:
         self.task, self.config, self.devices, self.workdir = task, config, hardware.devices, workdir
         self.total_steps = optim.run_length(config, len(task.batches))
         workdir.check_same_run(task.assets, self.total_steps)
-        self.network = Network(task.build_model, config.freeze, config.freeze_statistics)
-        self.network.require_layers(config.slow.layers if config.slow.rate != 1 else (), "config.slow.layers")
-        rows = statistics.fmean(shape.rows for shape in task.sizing.shapes)
-        self.optimizer = optim.make_optimizer(config, self.total_steps, len(task.batches), rows)
-        self.evaluator = Evaluator(self.network, task.scorer, hardware)
+        program = Program(task, config, hardware)
+        self.network = program.network
+        self.optimizer = program.optimizer
+        self.evaluator = program.evaluator
         self.health = Health(task.findings, config.data.max_unusable, config.max_skipped_steps)
-        log.info("\n".join(self._summary(hardware, task.findings.summary())))
-        self.reporter = Reporter(task, config.workdir, self._summary(hardware, []), self.total_steps)
+        where = f"Workdir: {config.workdir}"
+        log.info("\n".join([*program.summary(task.findings.summary()), where]))
+        self.reporter = Reporter(task, config.workdir, [*program.summary([]), where], self.total_steps)
 
-        @functools.cache
-        def train_step(remat: bool) -> Any:
-            options = config.seed, hardware.dtype, remat, config.average.ema, getattr(task, "teach", None)
-            step = make_train_step(self.network, task.loss, self.optimizer, *options)
-            return sharding.parallel_step(step, self.devices)
-
-        shapes = jax.eval_shape(
-            lambda weights: initial_state(weights, self.optimizer, self.config.average.ema), self.network.shapes
-        )
-        planner = memory.Planner(task, config, hardware, shapes)
-        self.state, self._notes = self._first_state(shapes)
+        planner = memory.Planner(task, config, hardware, program.shapes)
+        self.state, self._notes = self._first_state(program)
         self.memory = planner.fit(
-            lambda remat, batch: train_step(remat).lower(self.state, batch).compile(),
+            lambda remat, batch: program.train_step(remat).lower(self.state, batch).compile(),
             lambda batch: self.evaluator.compile(self.state.weights, batch),
             workdir.stored.get("memory"),
         )
-        self.train_step = train_step(self.memory.plan.remat)
+        self.train_step = program.train_step(self.memory.plan.remat)
         if self.devices[0].platform == "cpu" and self.memory.has_plenty:
             self.train_step = allocator.reusing_scratch(self.train_step)
         self.dev_sets = task.dev_sets(len(self.devices), self.memory.plan.eval_share)
@@ -202,13 +190,13 @@ class Trainer:
         if self.health.report_broken(faults):
             self.workdir.write_report(self.task.findings)
 
-    def _first_state(self, shapes: State) -> tuple[State, dict[str, Any]]:
+    def _first_state(self, program: Program) -> tuple[State, dict[str, Any]]:
         """The leader makes it, or reads it with its notes, and hands it to the rest."""
         notes: dict[str, Any] = {}
         if not cluster.is_leader():
-            state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+            state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), program.shapes)
         elif self.workdir.stored:
-            state, notes = journal.restore(self.workdir, shapes)
+            state, notes = journal.restore(self.workdir, program.shapes)
             log.info(f"Resuming from step {state.step:,}." if state.step < self.total_steps else "Already trained.")
         else:
             weights = drawn = self.network.initial_weights(self.config.seed)
@@ -216,21 +204,6 @@ class Trainer:
                 weights = self.task.warm_start(weights, source)
             if idle := [n for n, array in drawn.stats.items() if n.endswith("kernel") and array is weights.stats[n]]:
                 log.warning(f"--freeze holds {idle[0]} at its random start, since no pretrained model supplies it.")
-            state = jax.device_get(
-                jax.jit(lambda weights: initial_state(weights, self.optimizer, self.config.average.ema))(weights)
-            )
+            state = jax.device_get(jax.jit(program.initial_state)(weights))
         notes = cluster.from_leader(lambda: notes)  # It also waits, however long the leader takes.
         return sharding.replicate(sharding.from_leader(state), self.devices), notes
-
-    def _summary(self, hardware: Hardware, findings: list[str]) -> list[str]:
-        config = self.config
-        frozen = f" to train, with {', '.join(map(str, config.freeze))} frozen" if config.freeze else ""
-        return [
-            f"Devices: {hardware}",
-            *self.task.summary,
-            *findings,
-            f"Model: {config.model.name}, {self.network.size:,} parameters{frozen}",
-            f"Global batch: {self.task.sizing.global_batch}",
-            f"Length: {count(self.total_steps, 'step')}, {self.total_steps / len(self.task.batches):.3g} epochs",
-            f"Workdir: {config.workdir}",
-        ]

@@ -7,6 +7,8 @@ from typing import Any
 _ADDED: dict[str, dict[str, Any]] = {
     "": {
         "average": dict(ema=0.0, best=1),
+        "data": dict(outage_seconds=60.0),
+        "deterministic": False,
         "freeze_statistics": [],
         "slow": dict(layers=[], rate=1.0),
         "wandb": dict(project=""),

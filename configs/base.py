@@ -15,6 +15,7 @@ def get_config() -> ConfigDict:
     config.platform = "auto"  # auto, cpu, gpu or tpu.
     config.devices = ()  # Which of the visible devices to use, by number. None means all.
     config.precision = "auto"  # float32, bfloat16, or auto: bfloat16 where the accelerator has it.
+    config.deterministic = False  # Make a GPU's results repeat bit for bit, which slows its steps.
     config.seed = 0
     config.init_from_pretrained_model = ""  # Where the first weights come from. Empty means at random.
     config.freeze = ()  # Layers that keep their weights and statistics, by the start of their names.
@@ -77,6 +78,7 @@ def get_config() -> ConfigDict:
     config.data = dict(
         root="",  # Where to look for files whose listed paths come from another machine.
         max_unusable=0.1,  # Refuse a set, or stop a run, when more than this share can't be used.
+        outage_seconds=60.0,  # Wait this long for data that has gone, then save and stop.
     )
     return config
 
