@@ -2,29 +2,33 @@
 
 `weights/` and `optimizer/` are flat dictionaries of named arrays, so reading one needs neither the
 classes that wrote it nor the same devices. With a moving average, `weights/` holds that, and `live/` what
-training goes on from. `checkpoint.json` has the format, their checksums and the trainer's notes. Only one
-process reads or writes them, since every process has the whole state.
+training goes on from. `checkpoint.json` has the format, their checksums and the trainer's notes. If the run's
+settings have changed since, `config.json` has those of its time. Only one process reads or writes them, since
+every process has the whole state.
 """
 
+import contextlib
 import json
 import math
 import uuid
 import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
 from common import storage
+from common.arrays import load_arrays, save_arrays
 from common.console import log
 from common.errors import Refusal
 from common.network import Arrays
 
 FORMAT = 1
 FOLDER, RECORD, LIVE = "checkpoints", "checkpoint.json", "live"
+_CONFIG = "config.json"
 
 
 class Checkpoint(NamedTuple):
@@ -55,6 +59,18 @@ class Checkpoints:
     def replace_notes(self, step: int, notes: dict[str, Any]) -> None:
         _write_record(self.folder / str(step), self._record(step)["checksums"], notes)
 
+    def own_config(self, step: int) -> storage.AnyPath | None:
+        """The file of the settings that it was trained with, if the workdir's have changed since."""
+        path = self.folder / str(step) / _CONFIG
+        with storage.reading(path):
+            return path if path.exists() else None
+
+    def keep_config(self, contents: bytes) -> None:
+        """Call it with the workdir's config.json before that changes."""
+        for step in self.steps():
+            if not self.own_config(step):
+                storage.write_file(self.folder / str(step) / _CONFIG, contents)
+
     def by_merit(self) -> list[int]:
         """The best first: the later of equals, and those without a score last."""
         return sorted(self.steps(), key=lambda step: (self.notes(step).get("score", -math.inf), step), reverse=True)
@@ -70,8 +86,8 @@ class Checkpoints:
                 continue
             path = self.folder / str(step) / item
             try:
-                with storage.reading(path), storage.local_copy(path) as folder, _orbax() as orbax:
-                    arrays[item] = orbax.restore(folder, args=ocp.args.StandardRestore())
+                with storage.reading(path), storage.local_copy(path) as folder:
+                    arrays[item] = load_arrays(folder)
             except (MemoryError, Refusal):
                 raise
             except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
@@ -100,7 +116,34 @@ class Checkpoints:
         storage.remove_drafts(self.folder)
         for later in self.steps():
             if later > step:
-                storage.move_folder(self.folder / str(later), f"damaged-{later}-{uuid.uuid4().hex[:6]}")
+                self.set_aside(later)
+
+    def set_aside(self, step: int) -> None:
+        storage.move_folder(self.folder / str(step), f"damaged-{step}-{uuid.uuid4().hex[:6]}")
+
+    def check_saving(self) -> None:
+        """Writes a small checkpoint where the real ones go, reads it back, and removes it."""
+        path = self.folder / f"{storage.DRAFT}trial"
+        arrays: Arrays = {"trial": np.arange(1024, dtype=np.float32)}
+        storage.remove_drafts(self.folder)
+        try:
+            _write_folder(path, {"weights": arrays}, {})
+            with storage.writing(self.folder):
+                try:
+                    with storage.local_copy(path / "weights") as folder:
+                        same = _checksum(load_arrays(folder)) == _checksum(arrays)
+                except (ValueError, LookupError, FileNotFoundError):
+                    same = False
+                finally:
+                    storage.remove_folder(path, RECORD)
+        finally:
+            if isinstance(self.folder, Path):
+                with contextlib.suppress(OSError):
+                    self.folder.rmdir()  # Only if it is empty.
+        if not same:
+            raise Refusal(
+                f"a checkpoint that is written in {self.folder} can't be read back. Choose another --workdir."
+            )
 
     def save(self, checkpoint: Checkpoint, keep: int, best: int = 1) -> None:
         """Writes in the background, and only then prunes: so a full disk loses nothing already saved."""
@@ -114,11 +157,7 @@ class Checkpoints:
             saving.result()
 
     def _write(self, checkpoint: Checkpoint, keep: int, best: int) -> None:
-        with storage.new_folder(self.folder / str(checkpoint.step), RECORD) as draft, _orbax() as orbax:
-            for item, arrays in checkpoint.items.items():
-                orbax.save(draft / item, args=ocp.args.StandardSave(arrays))
-            checksums = {item: _checksum(arrays) for item, arrays in checkpoint.items.items()}
-            _write_record(draft, checksums, checkpoint.notes)
+        _write_folder(self.folder / str(checkpoint.step), checkpoint.items, checkpoint.notes)
         for step in set(self.steps()[:-keep]) - set(self.scored()[:best]):
             storage.remove_folder(self.folder / str(step), RECORD)
 
@@ -145,15 +184,16 @@ def named_leaves(tree: Any) -> Iterator[tuple[str, Any]]:
         yield jax.tree_util.keystr(path, simple=True, separator="."), leaf
 
 
+def _write_folder(path: storage.AnyPath, items: dict[str, Arrays], notes: dict[str, Any]) -> None:
+    with storage.new_folder(path, RECORD) as draft:
+        for item, arrays in items.items():
+            save_arrays(draft / item, arrays)
+        _write_record(draft, {item: _checksum(arrays) for item, arrays in items.items()}, notes)
+
+
 def _write_record(folder: storage.AnyPath, checksums: dict[str, int], notes: dict[str, Any]) -> None:
     record = {"format": FORMAT, "checksums": checksums, "notes": notes}
     storage.write_file(folder / RECORD, json.dumps(record, indent=1).encode())
-
-
-def _orbax() -> ocp.Checkpointer:
-    me = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    return ocp.Checkpointer(ocp.StandardCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
 
 
 def _checksum(arrays: Arrays) -> int:

@@ -30,12 +30,22 @@ class Example(Protocol):
 
 E = TypeVar("E", bound=Example)
 
+_DEV_SETS = "dev", "val"  # How their names start.
+
 
 class ExampleIndex:
     def __init__(
-        self, digest: str = "", read: Callable[[], str] = str, on_change: Callable[[list[str]], None] = print
+        self,
+        digest: str = "",
+        read: Callable[[], str] = str,
+        on_change: Callable[[list[str]], None] = print,
+        allow_change: bool = False,
     ) -> None:
-        """For a run that resumes: the stored `digest`, a way to `read` the stored index, and a judge of changes."""
+        """For a run that resumes: the stored `digest`, a way to `read` the stored index, and a judge of changes.
+
+        With `allow_change`, the run lets go of dev examples that have broken, since it can't be scored with them.
+        """
+        self._allow_change = allow_change
         self.digest, self._read, self._on_change = digest, read, on_change
         self._sets: Mapping[str, list[Any]] = {}
 
@@ -75,6 +85,10 @@ class ExampleIndex:
         # A broken file may shift a held-out split, so only with none is a move the user's doing.
         if not (new or gone) and _places(sets) != _places(frozen):
             changes.append("  data: some examples are in another set, or are listed another number of times")
+        dev = {name: examples for name, examples in frozen.items() if name.startswith(_DEV_SETS)}
+        lost = [example for example in _each(dev) if _key(example) not in found]
+        if lost and self._allow_change:
+            changes.append(f"  data: {count(len(lost), 'dev example')} gone; first: {lost[0].file}")
         if changes or frozen.keys() != sets.keys():
             self._on_change(changes or ["  data: the sets have other names"])
             return None

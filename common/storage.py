@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import glob
 import os
 import shutil
 import tempfile
@@ -97,8 +98,7 @@ def new_folder(path: AnyPath, marker: str) -> Iterator[Path]:
                 draft.rename(path)
                 _sync(path.parent)
                 return
-            if path.exists():  # A killed job's half.
-                path.fs.rm(path.path, recursive=True)
+            _remove_objects(path)  # A killed job's half.
             files = [file for file in draft.rglob("*") if file.is_file() and file != draft / marker]
             path.fs.put(list(map(str, files)), [(path / file.relative_to(draft).as_posix()).path for file in files])
             (path / marker).write_bytes((draft / marker).read_bytes())
@@ -112,8 +112,13 @@ def local_copy(folder: AnyPath) -> Iterator[Path]:
         yield folder.absolute()
         return
     with tempfile.TemporaryDirectory() as parent:
-        folder.fs.get(folder.path, f"{parent}/copy", recursive=True)
-        yield Path(parent, "copy")
+        copy = Path(parent, "copy")
+        objects = _objects(folder)
+        files = [copy / name for name in objects.values()]
+        for file in files:
+            file.parent.mkdir(parents=True, exist_ok=True)
+        folder.fs.get(list(objects), list(map(str, files)))
+        yield copy
 
 
 def whole_folders(parent: AnyPath, marker: str) -> list[str]:
@@ -128,7 +133,9 @@ def move_folder(folder: AnyPath, name: str) -> None:
         if isinstance(folder, Path):
             folder.rename(folder.with_name(name))
         else:
-            folder.fs.mv(folder.path, folder.with_name(name).path, recursive=True)
+            for source, inner in _objects(folder).items():
+                folder.fs.cp_file(source, (folder.with_name(name) / inner).path)
+            _remove_objects(folder)
 
 
 def remove_folder(folder: AnyPath, marker: str) -> None:
@@ -138,7 +145,7 @@ def remove_folder(folder: AnyPath, marker: str) -> None:
             shutil.rmtree(folder.rename(_draft_beside(folder)), ignore_errors=True)
         else:
             (folder / marker).unlink(missing_ok=True)
-            folder.fs.rm(folder.path, recursive=True)
+            _remove_objects(folder)
 
 
 def remove_drafts(folder: AnyPath) -> None:
@@ -172,6 +179,20 @@ class Log:
         elif self._pending:
             write_file(self._path, bytes(self._contents))
             self._pending, self._uploaded = False, time.monotonic()
+
+
+def _objects(folder: UPath) -> dict[str, str]:
+    """Each object under a bucket's folder, with its name there. fsspec's `get` would glob the folder's name."""
+    top = folder.path.strip("/")
+    return {path: path.strip("/").removeprefix(f"{top}/") for path in folder.fs.find(folder.path)}
+
+
+def _remove_objects(folder: UPath) -> None:
+    if glob.has_magic(folder.path):  # As a pattern, it could match another run's folder.
+        for path in _objects(folder):
+            folder.fs.rm_file(path)
+    elif folder.exists():
+        folder.fs.rm(folder.path, recursive=True)
 
 
 def _draft_beside(path: Path) -> Path:

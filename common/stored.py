@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from common import averaging, exports, storage, workdir
+from common import averaging, changes, exports, storage, workdir
 from common.checkpoint import Checkpoints, Damaged
 from common.classes import refuse_bundled_code
 from common.config import differences, from_json
@@ -45,7 +45,19 @@ def has_checkpoint(folder: str) -> bool:
 
 
 def describe_model(spec: str, task: str) -> StoredModel:
-    """The model of a workdir or an export, without its arrays. It touches no device."""
+    """The model of a workdir or an export, without its arrays. It touches no device.
+
+    The config is that of the checkpoint that `spec` names.
+    """
+    model = describe_run(spec, task)
+    path, choice = _split(spec)
+    checkpoints = Checkpoints(path)
+    steps = _choices(checkpoints).get(choice) or checkpoints.by_merit()
+    return _as_trained(model, checkpoints, steps[0]) if steps else model
+
+
+def describe_run(spec: str, task: str) -> StoredModel:
+    """The same with the latest config, which is the one that a run goes on with."""
     path, _ = _split(spec)
     if not (path / workdir.MODEL).is_file():
         cause = f"it has no {workdir.MODEL}" if path.exists() else "there is no such folder"
@@ -64,19 +76,20 @@ def open_model(spec: str, task: str) -> StoredModel:
 
     `D` is `D:average` where that did as well on dev, and otherwise `D:best`.
     """
-    model, (path, choice) = describe_model(spec, task), _split(spec)
+    model, (path, choice) = describe_run(spec, task), _split(spec)
     if exports.is_export(path):
         if choice:
             raise Refusal(f"{path} is an export, which has one set of weights. Leave out :{choice}.")
         return model._replace(arrays=exports.read_weights(path))
     checkpoints = Checkpoints(path)
-    if not (steps := checkpoints.steps()):
+    if not checkpoints.steps():
         raise Refusal(f"{path} has no checkpoint yet. Let its training run for longer.")
     best = model.config.average.best
     if choice == "average":
         averaged = checkpoints.scored()[:best]
         if len(averaged) < 2:
             raise Refusal(f"{path} keeps only one best checkpoint to average. Train with --config.average.best=5.")
+        model = _as_trained(model, checkpoints, averaged[0])
         return model._replace(name=f"{path}:average", arrays=averaging.mean_of(checkpoints, averaged))
     if not choice and averaging.winning_steps(path, best):
         try:
@@ -84,11 +97,27 @@ def open_model(spec: str, task: str) -> StoredModel:
         except Damaged as fault:
             log.warning(f"{fault} Using one checkpoint, and not the mean of the best.")
     choice = choice or "best"
-    known = {"best": checkpoints.by_merit(), "last": steps[::-1]} | {str(step): [step] for step in steps}
+    known = _choices(checkpoints)
     if choice not in known:
         raise Refusal(f"{path} has no checkpoint {choice!r}. Choose from: {', '.join(known)}.")
     checkpoint = checkpoints.first_whole(known[choice], ["weights"])
+    model = _as_trained(model, checkpoints, checkpoint.step)
     return model._replace(name=f"{path}:{checkpoint.step}", arrays=checkpoint.items["weights"])
+
+
+def _choices(checkpoints: Checkpoints) -> dict[str, list[int]]:
+    """The steps to try for each name of a checkpoint."""
+    steps = checkpoints.steps()
+    return {"best": checkpoints.by_merit(), "last": steps[::-1]} | {str(step): [step] for step in steps}
+
+
+def _as_trained(model: StoredModel, checkpoints: Checkpoints, step: int) -> StoredModel:
+    """With the config that the checkpoint was trained with, if the run has gone on with another."""
+    own = checkpoints.own_config(step)
+    if own is None:
+        return model
+    trained = upgraded(workdir.read_json(own))
+    return model._replace(config=from_json(changes.as_trained(trained, model.config.to_dict())))
 
 
 def _split(spec: str) -> tuple[storage.AnyPath, str]:

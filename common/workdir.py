@@ -15,8 +15,8 @@ from ml_collections import ConfigDict
 
 from common import cluster, storage
 from common.accelerators import package_versions
+from common.changes import training_changes
 from common.checkpoint import FORMAT, Checkpoints, require_format
-from common.config import differences
 from common.console import count, log
 from common.errors import Refusal
 from common.examples import ExampleIndex
@@ -27,14 +27,6 @@ from common.upgrades import upgraded
 CONFIG, MODEL, DATA_REPORT, EXAMPLES = "config.json", "model.json", "data_report.json", "examples.jsonl.gz"
 REPORT = "report.html"
 WEIGHTS = "weights.safetensors"  # Only an export has it.
-
-# What may differ without making another experiment. The length and the examples are checked apart.
-_FREE_FIELDS = (
-    *("workdir", "platform", "devices", "memory_limit", "loader.", "max_minutes", "max_skipped_steps"),
-    *("log_every", "eval_", "checkpoint_", "keep_checkpoints", "data.root", "data.max_unusable"),
-    *("total_step", "num_epoch", "min_step", "profile", "kpis", "average.best", "decoder.", "inference."),
-    "wandb.",
-)
 
 
 class Workdir:
@@ -53,7 +45,8 @@ class Workdir:
         with contextlib.ExitStack() as cleanup:
             self.stored: dict[str, Any] = cluster.from_leader(lambda: self._open(cleanup))
             self._cleanup = cleanup.pop_all()
-        self.examples = ExampleIndex(self.stored.get("examples", ""), self._read_examples, self._refuse_changes)
+        digest = self.stored.get("examples", "")
+        self.examples = ExampleIndex(digest, self._read_examples, self._refuse_changes, self._allow_change)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -86,6 +79,11 @@ class Workdir:
     def write_run(self, **facts: Any) -> None:
         if contents := self.examples.contents():
             storage.write_file(self.path / EXAMPLES, contents)
+        self.write_model(**facts)
+
+    @cluster.leader_only
+    def write_model(self, **facts: Any) -> None:
+        """The two files that the model needs beside its checkpoints."""
         storage.write_file(self.path / MODEL, _encode({"format": FORMAT, "examples": self.examples.digest, **facts}))
         versions = {"python": platform.python_version(), **package_versions()}
         storage.write_file(self.path / CONFIG, _encode({**self._config.to_dict(), "versions": versions}))
@@ -126,8 +124,7 @@ class Workdir:
         return cluster.from_leader(read)
 
     def _training_changes(self, other: dict[str, Any]) -> list[str]:
-        changed = differences(other, self._config)
-        return [line for name, line in changed.items() if not name.startswith(_FREE_FIELDS)]
+        return list(training_changes(other, self._config).values())
 
     def _refuse_changes(self, lines: list[str]) -> None:
         if lines and not self._allow_change:
