@@ -9,6 +9,11 @@ from common.layers import Dense, LayerNorm, dropout, gelu
 from common.mode import Mode
 
 
+def similarities(query: jax.Array, key: jax.Array) -> jax.Array:
+    """`query @ key.mT` in float32. Rounded to bfloat16, a score of 100 could be off by a quarter."""
+    return jnp.matmul(query, key.mT, preferred_element_type=jnp.float32)
+
+
 class SelfAttention(nnx.Module):
     def __init__(self, width: int, heads: int, *, rngs: nnx.Rngs) -> None:
         if width % heads:
@@ -30,8 +35,8 @@ class SelfAttention(nnx.Module):
         return x.reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2)
 
     def scores(self, query: jax.Array, key: jax.Array) -> jax.Array:
-        """(rows, heads, positions, positions), before scaling."""
-        return query @ key.mT
+        """(rows, heads, positions, positions) in float32, before scaling."""
+        return similarities(query, key)
 
 
 class TransformerLayer(nnx.Module):

@@ -93,7 +93,7 @@ def test_segmentation(keel, tmp_path, monkeypatch, family):
     monkeypatch.setattr(xception, "_MIDDLE_BLOCKS", 2)
     monkeypatch.setattr("segmentation.models.resnet.ResNet50.depths", (1, 1, 1, 1))
     monkeypatch.setattr("segmentation.models.resnet.ResNet18.depths", (1, 1, 1, 1))
-    monkeypatch.setattr("jax.lax.platform_dependent", lambda *x, cpu, default: default(*x))  # It compiles faster.
+    monkeypatch.setattr("jax.lax.platform_dependent", lambda *x, default, **_: default(*x))  # It compiles faster.
     assets = {"labels": LABELS.to_json()}
     folder = random_model(tmp_path / "model", "deeplab", SCENES[family] | {"width": 8}, assets, segmenter.restore)
     session, model = exported(keel, segmentation_export, folder), segmentation.load(folder)

@@ -6,7 +6,7 @@ import numpy as np
 from flax import nnx
 
 from common.layers import Dense
-from common.transformer import SelfAttention
+from common.transformer import SelfAttention, similarities
 
 
 class RotaryAttention(SelfAttention):
@@ -19,7 +19,7 @@ class RotaryAttention(SelfAttention):
             first, second = jnp.split(x, 2, -1)
             return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
-        return turned(query) @ turned(key).mT
+        return similarities(turned(query), turned(key))
 
 
 class RelativeAttention(SelfAttention):
@@ -34,10 +34,11 @@ class RelativeAttention(SelfAttention):
         rows, heads, frames, size = query.shape
         content, distance = self.bias[...].astype(query.dtype)
         waves = jnp.concatenate(_waves(jnp.arange(frames, -frames, -1), heads * size, query.dtype), -1)
-        by_distance = jnp.einsum("rhtc,hdc->rhtd", query + distance, self.split(self.distance(waves)[None])[0])
+        distances = self.split(self.distance(waves)[None])[0]
+        by_distance = jnp.einsum("rhtc,hdc->rhtd", query + distance, distances, preferred_element_type=jnp.float32)
         # Read in lines that are one shorter, each query's distances move one place along, and line up with the keys.
         by_key = by_distance.reshape(rows, heads, -1)[..., frames:].reshape(rows, heads, frames, -1)[..., :frames]
-        return (query + content) @ key.mT + by_key
+        return similarities(query + content, key) + by_key
 
 
 ATTENTIONS = {"relative": RelativeAttention, "rotary": RotaryAttention}

@@ -22,7 +22,7 @@ _PIECE = 32  # Frames that a CPU extracts at a time, so that the first layers st
 
 
 class Strided(nnx.Module):
-    """A convolution with no padding, as a product with each window of x."""
+    """A convolution with no padding. On a CPU it is a product with each window of x."""
 
     def __init__(
         self, inputs: int, outputs: int, size: int, stride: int, *, bias: bool, norm: bool, rngs: nnx.Rngs
@@ -41,8 +41,13 @@ class Strided(nnx.Module):
         return jnp.concatenate([strides[:, n : n + frames] for n in range(spans)], -1)[..., : self.size * channels]
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = self.conv(self.windows(x))
-        return gelu(x if self.norm is None else self.norm(x))
+        y = by_platform(x, cpu=lambda: self.conv(self.windows(x)), default=lambda: self._convolve(x))
+        return gelu(y if self.norm is None else self.norm(y))
+
+    def _convolve(self, x: jax.Array) -> jax.Array:
+        kernel = self.conv.kernel[...].astype(x.dtype).reshape(self.size, x.shape[-1], -1)
+        y = jax.lax.conv_general_dilated(x, kernel, [self.stride], [(0, 0)], dimension_numbers=("NWC", "WIO", "NWC"))
+        return y if self.conv.bias is None else y + self.conv.bias[...].astype(x.dtype)
 
 
 class Extractor(nnx.Module):

@@ -34,14 +34,16 @@ def plain(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int) -> jax
     )
 
 
+@jax.jit  # So that layers of one shape are traced once.
 def pointwise(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    """`x @ matrix` as one flat product, whose gradient needs no transposed copy of x."""
-    return (x.reshape(-1, x.shape[-1]) @ matrix).reshape(*x.shape[:-1], -1)
+    """`x @ matrix`. On a CPU it is one flat product, whose gradient needs no transposed copy of x."""
+    return by_platform(x, cpu=lambda: _flat_product(x, matrix), default=lambda: x @ matrix)
 
 
 def dense(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int) -> jax.Array:
     if kernel.shape[:2] == (1, 1):
-        return pointwise(every(x, *stride), kernel[0, 0])
+        # As products, these abort XLA's CUDA compiler where it fuses them with their neighbours.
+        return _on_cpu(_strided_product, x, kernel, stride, dilation)
     if kernel[..., 0].size <= _FEW_INPUTS:
         return plain(x, kernel, stride, dilation)
     return _on_cpu(tiled_conv.convolve, x, kernel, stride, dilation)
@@ -78,6 +80,14 @@ def _on_cpu(
         return tuned(x.astype(jnp.float32), kernel.astype(jnp.float32), stride, dilation).astype(x.dtype)
 
     return by_platform(x, cpu=in_float32, default=lambda: plain(x, kernel, stride, dilation))
+
+
+def _flat_product(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    return (x.reshape(-1, x.shape[-1]) @ matrix).reshape(*x.shape[:-1], -1)
+
+
+def _strided_product(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int) -> jax.Array:
+    return _flat_product(every(x, *stride), kernel[0, 0])
 
 
 def _margins(kernel: jax.Array, dilation: int) -> list[tuple[int, int]]:

@@ -15,9 +15,9 @@ def is_free(*sizes: Any) -> bool:
     return any(map(jax.export.is_symbolic_dim, sizes))
 
 
-def by_platform(x: jax.Array, *, cpu: Callable[[], Any], default: Callable[[], Any]) -> Any:
-    """What is tuned for a CPU needs to know the shape of x, so a free one gets the default."""
-    return default() if is_free(*x.shape) else jax.lax.platform_dependent(cpu=cpu, default=default)
+def by_platform(x: jax.Array, *, default: Callable[[], Any], **tuned: Callable[[], Any]) -> Any:
+    """Runs the form `tuned` for this platform, `cpu` or `cuda`. Those need the shape of x, so a free one gets none."""
+    return default() if is_free(*x.shape) else jax.lax.platform_dependent(**tuned, default=default)
 
 
 def every(x: jax.Array, *steps: int) -> jax.Array:

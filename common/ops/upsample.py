@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from common.ops.resize import by_taps
 from common.ops.shapes import by_platform, typical
 
 Size = tuple[int, ...]
@@ -39,8 +40,16 @@ def upsample(x: jax.Array, size: Size, aligned: bool = False) -> jax.Array:
     They copy one matrix for each line, which is small beside x only if x has many channels.
     """
     return by_platform(
-        x, cpu=lambda: _upsample(x, x.shape[1:3], size, aligned), default=lambda: plain(x, size, aligned)
+        x,
+        cpu=lambda: _upsample(x, x.shape[1:3], size, aligned),
+        cuda=lambda: _by_taps(x, size, aligned),
+        default=lambda: plain(x, size, aligned),
     )
+
+
+def upsample_logits(x: jax.Array, size: Size, aligned: bool = False) -> jax.Array:
+    """The same for an x with few channels."""
+    return by_platform(x, cuda=lambda: _by_taps(x, size, aligned), default=lambda: plain(x, size, aligned))
 
 
 def phases(x: jax.Array, scale: list[int], aligned: bool = False) -> jax.Array:
@@ -65,6 +74,10 @@ def _weights(n: int, factor: int, aligned: bool) -> np.ndarray:
 def _matrices(small: Size, size: Size, aligned: bool) -> list[np.ndarray]:
     axes = zip(small, factors(small, size), size, strict=True)
     return [_weights(n, factor, aligned)[:full] for n, factor, full in axes]
+
+
+def _by_taps(x: jax.Array, size: Size, aligned: bool) -> jax.Array:
+    return by_taps(x, *_matrices(x.shape[1:3], size, aligned))
 
 
 def _product(matrix: np.ndarray, x: jax.Array) -> jax.Array:

@@ -68,7 +68,8 @@ class SegmentationModel(nnx.Module):
 
         `inside` is (rows, height, width), and False for the padding of a whole image.
         """
-        return upsample.plain(self.coarse_logits(images, mode, inside), images.shape[1:3], self.head.align_corners)
+        coarse = self.coarse_logits(images, mode, inside)
+        return upsample.upsample_logits(coarse, images.shape[1:3], self.head.align_corners)
 
     def coarse_logits(self, images: jax.Array, mode: Mode, inside: jax.Array | None = None) -> jax.Array:
         """The same before they are upsampled, at the head's stride."""

@@ -9,6 +9,7 @@ from flax import nnx
 
 from common.layers import Dense, LayerNorm, random_kernel
 from common.mode import Mode
+from common.ops.resize import resize
 from common.transformer import TransformerLayer
 
 _TAPS = 4  # Layers whose features the head gets.
@@ -76,8 +77,8 @@ class Dinov2(nnx.Module):
         if inside is not None:
             corners = [jnp.arange(n) * side // n for n, side in zip(grid, x.shape[1:3], strict=True)]
             mask = jnp.pad(inside, margins).take(corners[0], 1, mode="clip").take(corners[1], 2, mode="clip")
-        features = self.features(_resized(x, [n * patch for n in grid]), mode, mask)
-        return [_resized(one, [side // stride for side in x.shape[1:3]]) for one in features]
+        features = self.features(resize(x, tuple(n * patch for n in grid)), mode, mask)
+        return [resize(one, tuple(side // stride for side in x.shape[1:3])) for one in features]
 
     def features(self, x: jax.Array, mode: Mode, mask: jax.Array | None = None) -> list[jax.Array]:
         """(rows, patches down, patches across, width) from each tap, normalised. `mask` marks the real patches."""
@@ -90,10 +91,6 @@ class Dinov2(nnx.Module):
             if number in self.taps:
                 features.append(self.norm(tokens[:, 1:]).reshape(x.shape[0], down, across, -1))
         return features
-
-
-def _resized(x: jax.Array, size: list[int]) -> jax.Array:
-    return jax.image.resize(x, (x.shape[0], *size, x.shape[-1]), "bilinear")
 
 
 def _patches(side: int, per_pixel: float) -> int:
