@@ -16,6 +16,9 @@ from common.files import cache_dir
 # JAX's own "gpu" also demands ROCm. Libraries expect the CPU to be there beside any accelerator.
 _BACKENDS = {"auto": "", "cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 _PRECISIONS = {"auto": None, "float32": jnp.float32, "bfloat16": jnp.bfloat16}
+_TPU_HOST_BOUNDS = {1: "1,1,1", 4: "2,2,1", 8: "2,4,1"}  # How a host's chips are laid out.
+
+GPU_POOL = 0.9  # The share of a GPU's memory that JAX gets. CUDA's own code and NCCL's buffers take from the rest.
 
 
 class Hardware(NamedTuple):
@@ -35,7 +38,8 @@ def start(
 ) -> Hardware:
     """Call it before anything else touches a device. `chosen` picks among those that this process sees."""
     choose(_BACKENDS, platform, "platform")
-    dtype, reason = choose(_PRECISIONS, precision, "precision"), ""
+    choose(_PRECISIONS, precision, "precision")
+    reason = ""
     if platform != "cpu":
         machine = accelerators.inspect()
         platform, reason = choose_platform(platform, machine)
@@ -45,7 +49,12 @@ def start(
         # JAX's CUDA plugin would otherwise wake the driver as it loads, to check its versions.
         os.environ.update(CUDA_VISIBLE_DEVICES="", JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")
         jax.config.update("jax_cpu_enable_async_dispatch", False)  # See `allocator`.
+    elif platform == "tpu" and cluster.size() == 1:
+        _keep_to_this_host(machine.tpu_chips)
     elif platform == "gpu":
+        _widen_gpu_pool()
+        if deterministic:
+            make_deterministic()
         # Picking before JAX starts keeps it from reserving memory on the others.
         visible = machine.visible_gpus()
         places = _pick(list(range(len(visible))), chosen) if visible else []
@@ -53,13 +62,24 @@ def start(
             jax.config.update("jax_cuda_visible_devices", ",".join(map(str, mine)))
             chosen = ()
 
-    if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
-        jax.config.update("jax_compilation_cache_dir", str(cache_dir("compiled")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    _start_compilation_cache(platform)
     jax.config.update("jax_platforms", _BACKENDS[platform])
     cluster.start_jax()
-    devices = _job_devices(platform, chosen)
-    return Hardware(devices, dtype or (jnp.bfloat16 if has_bfloat16(devices[0]) else jnp.float32), reason)
+    return choose_numerics(_job_devices(platform, chosen), precision)._replace(reason=reason)
+
+
+def choose_numerics(devices: list[jax.Device], precision: str) -> Hardware:
+    """These devices, with the activations' type. It also makes float32 mean float32 on an accelerator."""
+    dtype = choose(_PRECISIONS, precision, "precision") or (jnp.bfloat16 if has_bfloat16(devices[0]) else jnp.float32)
+    if dtype == jnp.float32 and devices[0].platform != "cpu" and not jax.config.jax_default_matmul_precision:
+        # By default, a GPU rounds the factors of a product to TF32, and a TPU to bfloat16.
+        jax.config.update("jax_default_matmul_precision", "highest")
+    return Hardware(devices, dtype)
+
+
+def make_deterministic() -> None:
+    """Has XLA choose a GPU's kernels without timing them, and only those that add in a fixed order."""
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops=true".strip()
 
 
 def as_found() -> Hardware:
@@ -91,6 +111,31 @@ def has_bfloat16(device: jax.Device) -> bool:
         major = str(getattr(device, "compute_capability", "")).partition(".")[0]
         return major.isdigit() and int(major) >= 8
     return device.platform == "tpu"
+
+
+def _widen_gpu_pool() -> None:
+    """JAX would take 75% of a GPU. It refuses to start if both of these are set."""
+    if not (os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")):
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(GPU_POOL)
+
+
+def _keep_to_this_host(chips: int) -> None:
+    """On one host of a slice, libtpu would wait for all the others to start."""
+    if chips in _TPU_HOST_BOUNDS and "TPU_PROCESS_BOUNDS" not in os.environ:
+        os.environ.update(TPU_PROCESS_BOUNDS="1,1,1", TPU_CHIPS_PER_PROCESS_BOUNDS=_TPU_HOST_BOUNDS[chips])
+
+
+def _start_compilation_cache(platform: str) -> None:
+    if platform == "gpu" and cluster.size() > 1:
+        # GPU processes autotune together, and only process 0 writes the cache. One that found a step there
+        # would leave those that didn't waiting for it for ever.
+        jax.config.update("jax_enable_compilation_cache", False)
+        return
+    if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
+        jax.config.update("jax_compilation_cache_dir", str(cache_dir("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    # JAX forgives a full or damaged cache of its own. XLA's autotuning cache would fail the compilation.
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 def _job_devices(platform: str, chosen: Sequence[int]) -> list[jax.Device]:

@@ -1,12 +1,17 @@
 """The ways in which Keel says no, and the exit statuses."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
 
 DONE, CRASHED, REFUSED, STOPPED_EARLY, INTERRUPTED = 0, 1, 2, 75, 130
+
+_OUT_OF_MEMORY = re.compile(
+    r"out[ _]of[ _]memory|RESOURCE_EXHAUSTED.*(allocat|hbm|exceeds the base limit|reserve .* memory)", re.IGNORECASE
+)
 
 
 class Refusal(Exception):
@@ -35,9 +40,9 @@ class Stopped(BaseException):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    text = str(error).lower()
-    by_xla = isinstance(error, RuntimeError | ValueError) and ("resource_exhausted" in text or "out of memory" in text)
-    return by_xla or isinstance(error, MemoryError)
+    """XLA's status RESOURCE_EXHAUSTED doesn't tell: a full disk, a quota and too many open files have it too."""
+    by_xla = isinstance(error, RuntimeError | ValueError) and _OUT_OF_MEMORY.search(str(error))
+    return bool(by_xla) or isinstance(error, MemoryError)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -7,18 +7,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from common import allocator, cluster, sharding, workers
 from common.batches import Batch, blank_batch
 from common.capacity import Room, format_size, host_room, parse_size
+from common.compiling import compile_or_refuse
 from common.console import count, log
 from common.devices import Hardware
 from common.errors import Refusal, is_out_of_memory
 from common.step import State
 from common.task import Plan, Row, Sizing, Task
 
-_HEADROOM = 0.9  # Of the memory that is measured: allocators fragment, and later shapes must be compiled.
+HEADROOM = 0.9  # Of the memory that is measured: allocators fragment, and later shapes must be compiled.
 _AIM = 0.9  # Of the room, when guessing a size that will fit.
 _RETREAT = 0.7  # Of a need that proved too much.
 
@@ -35,6 +37,7 @@ class Fit(NamedTuple):
     room: Room
     training_need: int
     workers: int  # For the loader.
+    peak: int = 0  # The compiler's own figure for the largest step, without what lies beside it.
 
     def __str__(self) -> str:
         return f"about {format_size(self.need)} a device, of {self.room}"
@@ -78,13 +81,20 @@ def tree_bytes(tree: Any) -> int:
 class Planner:
     """Every process runs it, on the same numbers, and so reaches the same plan."""
 
-    def __init__(self, task: Task, config: ConfigDict, hardware: Hardware, state: State) -> None:
-        """`state` gives only shapes. It refuses here what needs no compiling to refuse."""
+    def __init__(
+        self, task: Task, config: ConfigDict, hardware: Hardware, state: State, elsewhere: Room | None = None
+    ) -> None:
+        """`state` gives only shapes. It refuses here what needs no compiling to refuse.
+
+        `elsewhere` is the room on a device of another machine. Nothing is then measured or allocated on this one.
+        """
+        self._elsewhere = elsewhere
+        self._peaks: dict[int, int] = {}  # For each need that was worked out, the compiler's part of it.
         self._task, self._sizing, self._config, self._devices = task, task.sizing, config, hardware.devices
         self._state_bytes, self._gradient_bytes = tree_bytes(state), tree_bytes(state.weights.params)
         self._most_rows, self._neighbours = max(shape.rows for shape in task.sizing.shapes), cluster.neighbours()
         self._workers = config.loader.workers
-        if self._workers < 0:
+        if self._workers < 0 and not elsewhere:
             self._workers = workers.suitable_count(sharding.local(self._devices), self._neighbours)
         self._resident = 0  # Bytes a device that are already allocated when the room is measured.
         room = self._room()
@@ -113,7 +123,8 @@ class Planner:
             log.info(f"A step needs {self._size(need)} a device, and there is {room}. Making it fit.")
             plan, need = self._fit_training(plan, need, room)
         share, eval_need = self._fit_evaluation(room)
-        fit = Fit(plan._replace(eval_share=share), max(need, eval_need), room, need, self._workers)
+        peak = max(self._peaks.get(one, 0) for one in (need, eval_need))
+        fit = Fit(plan._replace(eval_share=share), max(need, eval_need), room, need, self._workers, peak)
         self._explain(fit, stored)
         return fit
 
@@ -180,8 +191,8 @@ class Planner:
         ahead = self._config.loader.prefetch * self._batch_bytes(row)
 
         def need(shape: Plan) -> int:
-            batch = functools.partial(blank_batch, shape, self._devices, plan.micro_batches)
-            return self._need(lambda: self._compile_step(plan.remat, batch()), beside=ahead)
+            batch = functools.partial(self._blank, shape, plan.micro_batches)
+            return self._need(lambda: self._compile_step(plan.remat, batch()), "the train step", beside=ahead)
 
         return max(map(need, _extremes(self._shapes(row), len(self._devices) * plan.micro_batches)))
 
@@ -192,11 +203,20 @@ class Planner:
 
     def _inference_need(self, plan: Plan) -> int:
         optimizer = self._state_bytes - self._gradient_bytes
-        return self._need(lambda: self._compile_inference(blank_batch(plan, self._devices)), beside=optimizer)
+        return self._need(lambda: self._compile_inference(self._blank(plan)), "evaluation", beside=optimizer)
 
-    def _need(self, compile_it: Callable[[], Any], beside: int) -> int:
+    def _blank(self, plan: Plan, micro_batches: int = 1) -> Batch:
+        if not self._elsewhere:
+            return blank_batch(plan, self._devices, micro_batches)
+        grid = sharding.row_grid(plan.rows, len(self._devices), micro_batches)
+        rows = {name: jax.ShapeDtypeStruct(grid.shape + row.shape, row.dtype) for name, row in plan.blank.items()}
+        return Batch(rows, np.zeros(grid.shape, bool), grid)
+
+    def _need(self, compile_it: Callable[[], Any], what: str, beside: int) -> int:
         try:
-            need = step_bytes(compile_it()) + beside
+            peak = step_bytes(compile_or_refuse(compile_it, what, self._devices[0].platform))
+            need = peak + beside
+            self._peaks[need] = peak
         except Exception as error:  # A TPU's compiler refuses a step that is too large, and a GPU's may.
             if not is_out_of_memory(error):
                 raise
@@ -219,13 +239,19 @@ class Planner:
         return self._state_bytes + self._gradient_bytes + batches
 
     def _room(self) -> Room:
+        rooms = [self._elsewhere] if self._elsewhere else self._measure_rooms()
+        if self._config.memory_limit:
+            rooms.append(Room(parse_size(self._config.memory_limit), "--memory_limit"))
+        return min(Room(*room) for room in cluster.gather(min(rooms, default=Room(2**62, "no known limit"))))
+
+    def _measure_rooms(self) -> list[Room]:
         allocator.release_freed_memory()  # The compiler leaves much of it.
         local, host = sharding.local(self._devices), host_room()
         on_host = local[0].platform == "cpu"
         # The host also holds the batches read ahead, and a checkpoint's copy of the state with its encoding.
         batches = (self._config.loader.prefetch + 2) * len(local) * self._batch_bytes(self._sizing.largest)
         batches += self._workers * workers.BYTES
-        spare = _HEADROOM * host.size / self._neighbours - 2 * self._state_bytes - batches
+        spare = HEADROOM * host.size / self._neighbours - 2 * self._state_bytes - batches
         if spare <= 0:
             raise Refusal(
                 f"reading batches and saving checkpoints need {format_size(2 * self._state_bytes + batches)} "
@@ -234,10 +260,7 @@ class Planner:
             )
         rooms = [Room(int(spare / len(local)) + self._resident, host.source)] if on_host else []
         limits = [(device.memory_stats() or {}).get("bytes_limit") for device in local]
-        rooms += [Room(int(_HEADROOM * limit), "the device's memory") for limit in limits if limit]
-        if self._config.memory_limit:
-            rooms.append(Room(parse_size(self._config.memory_limit), "--memory_limit"))
-        return min(Room(*room) for room in cluster.gather(min(rooms, default=Room(2**62, "no known limit"))))
+        return rooms + [Room(int(HEADROOM * limit), "the device's memory") for limit in limits if limit]
 
     def _explain(self, fit: Fit, stored: Mapping[str, Any] | None) -> None:
         plan, rows = fit.plan, self._most_rows
