@@ -1,0 +1,166 @@
+"""Compiles every recipe, family and option for real accelerators, on a machine with none, and prints a table.
+
+    PYTHONPATH=.compilers/cuda:.compilers/tpu python -m benchmarks.matrix [--only=REGEX] [--jobs=2]
+
+Each row is a trainer's own command with --target, on made-up data of the recipe's sizes, without pretrained weights.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+from absl import flags
+
+from benchmarks import made_up
+from common import command, deviceless
+from common.config import PACKAGED, load_recipe, set_field
+from common.console import log
+from common.errors import CRASHED, DONE
+from common.targets import parse_target
+
+FLAGS = command.new_flags()
+flags.DEFINE_string("only", "", "Compile only the rows whose names match this regular expression.", flag_values=FLAGS)
+flags.DEFINE_integer("jobs", 1, "Rows to compile at once.", lower_bound=1, flag_values=FLAGS)
+
+PRECISIONS = "bfloat16", "float32"
+FAMILIES = {
+    "ds2": "ds2.py",
+    "conformer": "conformer.py",
+    "wav2vec2": "wav2vec2.py",
+    "hybrid": "semi_an4.py:pseudo",
+    "resnet": "deeplab.py",
+    "xception": "deeplab_cityscapes.py",
+    "dinov2": "dinov2_camvid.py",
+}
+ODD_SIZES = {"asr": "batch_size=7 data.max_duration=7.77", "segmentation": "batch_size=5 augment.crop_size=333"}
+SHORT_OF_MEMORY = "remat=true micro_batches=2"
+OPTIONS = [
+    ("ds2.py", "model.cell=rnn"),
+    ("ds2.py", "model.cell=paddle_gru"),
+    ("ds2.py", "deterministic=true"),
+    ("conformer.py", "hybrid.attention=0.3"),
+    ("wav2vec2.py", "model.conv_norm=layer model.conv_bias=true model.norm_first=true freeze="),
+    ("semi_an4.py", "unpaired.distance=gaussian_kl"),
+    ("semi_an4.py:pseudo", "hybrid.attention=0"),
+    ("deeplab.py", "loss.ohem=0.7 loss.label_smoothing=0.1 loss.balance=median"),
+    ("deeplab.py", "loss.dice=1 loss.lovasz=1"),
+    ("deeplab.py", "model.norm=gn"),
+    ("deeplab.py", "model.name=unet model.backbone=resnet34"),
+    ("deeplab.py", "model.name=mlp model.auxiliary=0.4"),
+    ("deeplab.py", "deterministic=true"),
+    ("dinov2_camvid.py", "model.name=mlp freeze="),
+    ("dinov2_camvid.py", "model.name=deeplabv3plus"),
+]
+
+
+class Row(NamedTuple):
+    recipe: str
+    target: str
+    precision: str
+    changes: str = ""  # Fields, as name=value with spaces between.
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, self))
+
+
+def recipes() -> list[str]:
+    """Every packaged recipe, and each of its variants."""
+    from configs import base
+
+    names = []
+    for path in sorted(PACKAGED.glob("*.py")):
+        if path.stem in ("__init__", "base"):
+            continue
+        with mock.patch.object(base, "with_variant", wraps=base.with_variant) as offered:
+            load_recipe(str(path))
+        # A recipe that has variants offers them last, after those of the recipe that it derives from.
+        variants = offered.call_args.kwargs if "with_variant(" in path.read_text() else {}
+        names += [path.name, *(f"{path.name}:{variant}" for variant in variants)]
+    return names
+
+
+def rows() -> Iterator[Row]:
+    for recipe in recipes():
+        # A global batch of hundreds is meant for a whole node.
+        target = "h100x8" if recipe.startswith("conformer_librispeech") else "h100"
+        yield from (Row(recipe, target, precision) for precision in PRECISIONS)
+    for recipe in FAMILIES.values():
+        yield Row(recipe, "h100x8", "bfloat16", SHORT_OF_MEMORY)
+        yield Row(recipe, "t4", "float32")
+        yield Row(recipe, "a100x2", "bfloat16", ODD_SIZES[load_recipe(f"configs/{recipe}").task])
+        yield Row(recipe, "v5ex4", "bfloat16")
+    for recipe, changes in OPTIONS:
+        yield Row(recipe, "l4", "bfloat16", changes)
+
+
+def command_of(row: Row, folder: Path) -> list[str]:
+    """The row's training command, with the data that it names written in `folder`."""
+    config = load_recipe(f"configs/{row.recipe}")
+    changes = [f"precision={row.precision}", "init_from_pretrained_model=", *row.changes.split()]
+    for change in changes:
+        set_field(config, *change.split("="))
+    if config.task == "asr":
+        data = made_up.speech(folder, config)
+    else:
+        data = made_up.images(folder, config)
+    fields = [f"--config.{change}" for change in changes]
+    return [f"{config.task}.train", f"--config=configs/{row.recipe}", f"--target={row.target}", *fields, *data]
+
+
+def compile_row(row: Row) -> dict[str, Any]:
+    result: dict[str, Any] = row._asdict()
+    if not deviceless.has_compiler(parse_target(row.target).chip):
+        return result | {"error": "its compiler is not installed"}
+    with tempfile.TemporaryDirectory() as folder:
+        module = Path(folder, "step.hlo")
+        arguments = [*command_of(row, Path(folder)), f"--hlo_file={module}", "--json"]
+        began = time.monotonic()
+        ran = subprocess.run([sys.executable, "-m", *arguments], capture_output=True, text=True)
+        result["seconds"] = round(time.monotonic() - began)
+        if ran.returncode:
+            said = json.loads(ran.stdout)["error"] if ran.stdout else ran.stderr.strip().rpartition("\n")[2]
+            return result | {"error": f"status {ran.returncode}: {said.partition(chr(10))[0]}"}
+        convolutions = module.read_text().count('custom_call_target="__cudnn$conv')
+    return result | json.loads(ran.stdout)["target"] | {"cudnn_convolutions": convolutions}
+
+
+def as_line(result: dict[str, Any]) -> str:
+    cells = [result[name] for name in ("recipe", "changes", "target", "precision")]
+    if "error" in result:
+        return f"| {' | '.join(cells)} | NOT COMPILED: {result['error']} | | | |"
+    plan = ["remat"] if result["remat"] else []
+    if result["micro_batches"] > 1:
+        plan.append(f"{result['micro_batches']} micro-batches")
+    cells += [f"{result['peak_bytes'] / 1e9:.2f}", ", ".join(plan)]
+    cells += [f"{result[name]:,}" if "launches" in result else "" for name in ("launches", "cudnn_convolutions")]
+    return f"| {' | '.join(cells)} |"
+
+
+def main(_: list[str]) -> command.Outcome:
+    chosen = [row for row in rows() if re.search(FLAGS.only, str(row))]
+    results = []
+    with ThreadPoolExecutor(FLAGS.jobs) as pool:
+        for result in pool.map(compile_row, chosen):
+            results.append(result)
+            log.info(f"{len(results)}/{len(chosen)} in {result.get('seconds', 0)} s {as_line(result)}")
+    failures = sum("error" in result for result in results)
+    lines = [
+        "| recipe | changes | target | precision | peak, GB | plan | launches | cuDNN convolutions |",
+        "|---|---|---|---|---|---|---|---|",
+        *map(as_line, results),
+        "",
+        f"{len(results) - failures} of {len(results)} compiled.",
+    ]
+    return command.Outcome({"rows": results}, "\n".join(lines), CRASHED if failures else DONE)
+
+
+if __name__ == "__main__":
+    sys.exit(command.run(main, FLAGS, __doc__))
