@@ -53,11 +53,11 @@ _RENAMES = {
 def is_huggingface(spec: str) -> bool:
     path = Path(spec).expanduser()
     if hub.is_hub_name(spec):
-        return not path.parent.is_dir()  # `runs/mispelt` is no reason to ask the hub.
-    if path.suffix == ".safetensors":
+        return not Path(path.parts[0]).is_dir()  # `runs/mispelt` is no reason to ask the hub.
+    if path.suffix in hub.WEIGHT_SUFFIXES and not path.is_dir():
         return path.is_file()
     is_keel = (path / workdir.MODEL).exists() or (path / "checkpoints").exists()
-    return not is_keel and any((path / name).is_file() for name in ("config.json", "model.safetensors"))
+    return not is_keel and any((path / name).is_file() for name in ("config.json", *hub.WEIGHT_FILES))
 
 
 def open_wav2vec2(spec: str, *, weights: bool = True, to_fine_tune: bool = False) -> StoredModel:
@@ -82,7 +82,7 @@ def open_wav2vec2(spec: str, *, weights: bool = True, to_fine_tune: bool = False
         config.features.update(kind=kind, sample_rate=rate, window_ms=1000 * reach / rate)
     except (KeyError, TypeError, ValueError) as error:
         raise Refusal(f"the config.json of {spec} is incomplete or damaged, at {error}. Copy it again.") from error
-    arrays = _convert(hub.read_safetensors(spec)) if weights else {}
+    arrays = _convert(hub.read_weights(spec)) if weights else {}
     if vocabulary is None:
         vocabulary = Vocabulary((BLANK,))
         arrays |= {"output.kernel": np.zeros((config.model.width, 1)), "output.bias": np.zeros(1)} if weights else {}

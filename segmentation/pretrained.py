@@ -15,7 +15,7 @@ from common.origin import find_origin, follow
 from common.settings import Given
 from common.stored import StoredModel
 from segmentation.labels import Labels
-from segmentation.models.timm import read_backbone
+from segmentation.models.timm import read_backbone, read_config
 
 _VIT = {"width": "hidden_size", "layers": "num_hidden_layers", "heads": "num_attention_heads", "patch": "patch_size"}
 _ADDED = "head.", "detail.", "auxiliary."  # To a backbone.
@@ -68,12 +68,7 @@ def _describe(source: str) -> StoredModel:
     """For others' weights, a config of only the fields that their files give."""
     if stored.is_workdir(source):
         return stored.describe_model(source, "segmentation")
-    try:
-        theirs = hub.read_settings(source, "config.json")
-    except Refusal:
-        if not hub.has_cached_weights(source):  # With them, a node that is offline can go on.
-            raise
-        theirs = {}
+    theirs = read_config(source)
     model: dict[str, Any] = {}
     try:
         if theirs.get("model_type") == "dinov2":

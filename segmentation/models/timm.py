@@ -2,16 +2,32 @@
 
 import collections
 import re
+from typing import Any
 
 import numpy as np
 
+from common import hub
+from common.console import log
 from common.errors import Refusal
-from common.hub import read_safetensors
 from segmentation.models.resnet import RESNETS, BasicBlock, Bottleneck
 
 _OTHERS = "Keel reads timm's ResNet-18, 34, 50, 101 and Xception-65, the DINOv2 of transformers, and its own workdirs."
 _LEAVES = {"weight": "scale", "running_mean": "mean", "running_var": "variance"}
 _LEAVES |= {"cls_token": "summary", "position_embeddings": "positions"}
+
+# The architectures that Keel builds, with the prefixes and suffix that timm once gave to other weights for them.
+_ARCHITECTURES = re.compile(rf"(tv_|ssl_|swsl_|gluon_)?({'|'.join(RESNETS)})(_v1b)?|xception65|dinov2")
+# The arguments of timm's models that leave the meaning of a backbone's weights as it is.
+_HARMLESS_ARGUMENTS = {
+    "num_classes",
+    "in_chans",
+    "global_pool",
+    "output_stride",
+    "drop_rate",
+    "drop_path_rate",
+    "drop_block_rate",
+    "zero_init_last",
+}
 
 # For each backbone, what is replaced in the name of a layer, in turn.
 _RENAMES: dict[str, dict] = {
@@ -55,12 +71,42 @@ _RENAMES: dict[str, dict] = {
 }
 
 
+def read_config(source: str) -> dict[str, Any]:
+    """The config.json that comes with the weights, or nothing. It refuses an architecture that Keel doesn't build.
+
+    The arrays can't tell: those of timm's resnetaa50 and resnetblur50 have ResNet-50's names and shapes.
+    """
+    try:
+        config = hub.read_settings(source, "config.json")
+    except Refusal:
+        if not hub.has_cached_weights(source):  # With them, a node that is offline can go on.
+            raise
+        return {}
+    architecture = _architecture(config)
+    if architecture and not _ARCHITECTURES.fullmatch(architecture):
+        raise Refusal(f"{source} has the architecture {architecture!r} in its config.json. {_OTHERS}")
+    arguments = config.get("model_args")
+    if isinstance(arguments, dict) and (changed := sorted(arguments.keys() - _HARMLESS_ARGUMENTS)):
+        raise Refusal(
+            f"{source} changes {changed[0]} in the model_args of its config.json. Name weights for the plain model."
+        )
+    return config
+
+
+def _architecture(config: dict[str, Any]) -> str:
+    """As timm or `transformers` names it, without the tag of its weights."""
+    return str(config.get("architecture") or config.get("model_type") or "").partition(".")[0].lower()
+
+
 def read_backbone(source: str, backbone: str) -> dict[str, np.ndarray]:
     """Names are relative to the backbone. The ImageNet classifier is dropped."""
-    saved = read_safetensors(source)
+    config = read_config(source)
+    saved = hub.read_weights(source)
     if (kind := _kind(saved)) != backbone:
         fix = f"For these, add --config.model.backbone={kind}." if kind else _OTHERS
         raise Refusal(f"{source} does not hold weights for the backbone {backbone}. {fix}")
+    if backbone in RESNETS and not _architecture(config):
+        log.info(f"Nothing with {source} names its architecture, so it is taken for a plain {backbone}.")
     arrays, stacks = {}, collections.defaultdict[str, dict](dict)
     for name, array in saved.items():
         layer, _, leaf = name.rpartition(".")

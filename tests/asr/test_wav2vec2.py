@@ -10,6 +10,7 @@ import safetensors.numpy
 
 from asr import demo, evaluate, models, train, transcribe
 from asr.audio import read_audio
+from asr.pretrained import open_model as open_pretrained
 from asr.recognizer import Recognizer
 from common.devices import Hardware
 from common.mode import Mode
@@ -60,6 +61,16 @@ def test_logits_equal_those_of_transformers_whatever_is_in_the_batch(transformer
     np.testing.assert_allclose(run(ours.weights)[0, : len(expected)], expected, atol=1e-3)
     np.testing.assert_allclose(ours.emissions(SAMPLES), jax.nn.log_softmax(expected), atol=1e-3)
     assert len(ours.emissions(SAMPLES[:50])) == 1 and ours.vocabulary.blank == 1
+
+
+def test_pytorchs_own_file_gives_the_same_model(saved, tmp_path):
+    import torch
+
+    folder, theirs = saved["layer"]
+    copy = shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(theirs.state_dict(), copy / "pytorch_model.bin")
+    for spec in copy, copy / "pytorch_model.bin":
+        np.testing.assert_equal(open_pretrained(str(spec)).arrays, open_pretrained(str(folder)).arrays)
 
 
 def test_evaluate_hears_in_a_batch_what_transcribe_hears_alone(keel, saved, tmp_path):

@@ -1,5 +1,6 @@
 """The deeper ResNets and DINOv2 against PyTorch, and every head on every kind of backbone."""
 
+import contextlib
 import json
 
 import jax
@@ -17,7 +18,7 @@ from segmentation import pretrained
 from segmentation.labels import Labels
 from segmentation.models import BACKBONES, HEADS, SegmentationModel
 from segmentation.models.dinov2 import Dinov2
-from segmentation.models.timm import read_backbone
+from segmentation.models.timm import read_backbone, read_config
 from tests.toy import assert_close, some_weights
 
 RNG = np.random.default_rng(0)
@@ -56,6 +57,34 @@ def test_resnets_equal_timms_at_each_stage(timm, request, tmp_path, name, stride
         np.testing.assert_allclose(ours, one.permute(0, 2, 3, 1), atol=1e-3)
     with pytest.raises(Refusal, match=f"backbone={name}"):
         read_backbone(source, "resnet18")
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "cause"),
+    [("resnetblur18", {}, "architecture 'resnetblur18'"), ("resnet18", {"act_layer": "gelu"}, "changes act_layer")],
+)
+def test_a_variant_with_the_same_names_and_shapes_is_refused(timm, tmp_path, name, arguments, cause):
+    from timm.models._hub import save_for_hf
+
+    plain = timm.create_model("resnet18")
+    variant = timm.create_model(name, **arguments)
+    shapes = [{key: value.shape for key, value in model.state_dict().items()} for model in (plain, variant)]
+    assert shapes[0] == shapes[1]
+    save_for_hf(plain, tmp_path / "plain", model_args={"drop_rate": 0.1}, safe_serialization=False)
+    kernel = read_backbone(str(tmp_path / "plain"), "resnet18")["stem.conv1.kernel"]
+    np.testing.assert_array_equal(kernel, plain.conv1.weight.detach().permute(2, 3, 1, 0))
+    save_for_hf(variant, tmp_path / "variant", model_args=arguments, safe_serialization=False)
+    with pytest.raises(Refusal, match=cause):
+        read_backbone(str(tmp_path / "variant"), "resnet18")
+
+
+def test_of_all_timms_architectures_only_those_that_keel_builds_pass(timm, tmp_path):
+    passed = set()
+    for name in timm.list_models():
+        (tmp_path / "config.json").write_text(json.dumps({"architecture": name}))
+        with contextlib.suppress(Refusal):
+            passed.add(read_config(str(tmp_path))["architecture"])
+    assert passed == BACKBONES.keys() - {"dinov2"}
 
 
 @pytest.mark.parametrize("size", [(70, 101)])
