@@ -28,6 +28,8 @@ _ALONE = Membership("", 0, 1, "")
 _member = _ALONE
 _channel: channel.Channel | None = None
 _ending = threading.Lock()
+_hosts: list[str] = []  # By rank.
+_allowed_cores: list[list[int]] = []  # By rank.
 
 
 def join(member: Membership, timeout: float, report: Callable[[int, str], None]) -> None:
@@ -46,6 +48,13 @@ def join(member: Membership, timeout: float, report: Callable[[int, str], None])
     _member, _channel = member, channel.Channel(member.address, member.rank, member.size, timeout, abort)
     if not is_leader():
         log.setLevel(logging.ERROR)
+    _hosts[:] = gather(socket.gethostname())
+    _allowed_cores[:] = gather(_affinity())
+
+
+def _affinity() -> list[int]:
+    """The cores that this process may run on."""
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 
 def rank() -> int:
@@ -85,12 +94,32 @@ def leader_only(action: Callable[P, None]) -> Callable[P, None]:
 
 def neighbours() -> int:
     """How many of the processes, this one included, share this host's memory."""
-    return gather(socket.gethostname()).count(socket.gethostname())
+    return len(_ranks_here())
+
+
+def core_sharers() -> int:
+    """How many of the processes, this one included, may run on its cores. 1 if a launcher gave it its own."""
+    if not _channel:
+        return 1
+    mine = set(_allowed_cores[rank()])
+    return sum(not mine.isdisjoint(_allowed_cores[number]) for number in _ranks_here())
+
+
+def _ranks_here() -> list[int]:
+    if not _channel:
+        return [rank()]
+    return [number for number, host in enumerate(_hosts) if host == _hosts[rank()]]
 
 
 def own_gpus(visible: Sequence[str]) -> list[int]:
     """Which of the GPUs with these UUIDs are this process's, by their places in `visible`."""
-    return share_gpus(gather(list(visible)), rank())
+    everyones = gather(list(visible))
+    if _member.launcher == "SLURM" and any(everyones[number] != list(visible) for number in _ranks_here()):
+        log.warning(
+            "SLURM hides each task's GPUs from the others on its node, and NCCL may then fail or run slowly. "
+            "Ask for them with --gres or --gpus-per-node in place of --gpus-per-task, or add --gpu-bind=none."
+        )
+    return share_gpus(everyones, rank())
 
 
 def share_gpus(visible: Sequence[Sequence[str]], rank: int) -> list[int]:

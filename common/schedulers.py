@@ -90,8 +90,18 @@ def _kubernetes(env: Mapping[str, str]) -> Membership | None:
 
 
 def _tpu_pod(env: Mapping[str, str]) -> Membership | None:
-    hosts = env.get("TPU_WORKER_HOSTNAMES", "").split(",")
-    if len(hosts) == 1:
+    """As GKE describes it. A job may have several slices, and each lists and numbers only its own hosts."""
+    listed = env.get("TPU_PROCESS_ADDRESSES") or env.get("TPU_WORKER_HOSTNAMES")
+    if not listed:
         return None
-    address = f"{hosts[0].partition(':')[0]}:{_port('tpu')}"
-    return Membership("Cloud TPU", int(env["TPU_WORKER_ID"]), len(hosts), address)
+    hosts = listed.split(",")
+    slices = int(env.get("MEGASCALE_NUM_SLICES") or 1)
+    if slices * len(hosts) == 1:
+        return None
+    rank = int(env["TPU_WORKER_ID"])
+    leader = hosts[0]
+    if slices > 1:
+        rank += int(env["MEGASCALE_SLICE_ID"]) * len(hosts)
+        leader = env["MEGASCALE_COORDINATOR_ADDRESS"]
+    address = f"{leader.partition(':')[0]}:{_port('tpu')}"
+    return Membership("Cloud TPU", rank, slices * len(hosts), address)

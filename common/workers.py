@@ -18,7 +18,9 @@ from typing import Any
 
 import numpy as np
 
+from common import cluster
 from common.capacity import cores, host_room
+from common.console import log
 from common.errors import BadFile, Refusal
 from common.stopping import SIGNALS
 
@@ -35,7 +37,19 @@ def suitable_count(devices: Sequence[Any], neighbours: int) -> int:
     if devices[0].platform == "cpu":
         return 0
     affordable = int(_MEMORY_SHARE * host_room().size / neighbours / BYTES)
-    return max(min(_FOR_A_DEVICE * len(devices), cores() // neighbours - 1, affordable), 0)
+    spare_cores = _own_cores(neighbours) - 1  # One drives the devices.
+    if spare_cores < 2:
+        log.warning(
+            "this process has too few cores to read data for an accelerator, which may wait for it. "
+            "Give srun more --cpus-per-task, or mpirun --bind-to none."
+        )
+    return max(min(_FOR_A_DEVICE * len(devices), spare_cores, affordable), 0)
+
+
+def _own_cores(neighbours: int) -> int:
+    """A launcher may bind each process to its own cores, several to one socket, or none to anything."""
+    is_unbound = cores() == os.cpu_count()
+    return cores() // (neighbours if is_unbound else cluster.core_sharers())
 
 
 def read_here(load: Load, jobs: Sequence[Job]) -> list[Any]:

@@ -51,6 +51,9 @@ spec:
             limits: {nvidia.com/gpu: 4, memory: 64Gi}
           volumeMounts:
             - {name: data, mountPath: /data}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
         - name: data
           persistentVolumeClaim: {claimName: YOUR_CLAIM}
+        - name: shm  # NCCL needs more shared memory than a container's 64 MB.
+          emptyDir: {medium: Memory, sizeLimit: 8Gi}
