@@ -1,5 +1,6 @@
 """What this machine says about its GPUs and TPUs, without starting JAX on them, and why one can't be used."""
 
+import ctypes
 import dataclasses
 import importlib.metadata
 import os
@@ -9,12 +10,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from common.console import count
+from common.console import count, log
 
 _OLDEST_DRIVER = {12: 525, 13: 580}  # By the CUDA version that JAX's plugin was built for.
 _SLURM_GRANTS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE", "SLURM_GPUS", "SLURM_GPUS_PER_NODE")
 _NVIDIA, _GOOGLE = "0x10de", "0x1ae0"  # PCI vendors.
-_SMI_SECONDS = 10
+_SMI_SECONDS = 120  # Without persistence mode, it has to wake each GPU first.
 
 
 class Gpu(NamedTuple):
@@ -40,6 +41,8 @@ class Machine:
     device_files: bool = False  # A driver can work without nvidia-smi.
     driverless_cards: int = 0  # NVIDIA GPUs on the bus, with no driver in the kernel.
     tpu_chips: int = 0
+    driver_cuda: int = 0  # The newest major version that libcuda runs. A forward-compatibility package raises it.
+    driver_is_slow: bool = False  # nvidia-smi gave no answer in time, so nothing is known of the GPUs.
 
     @property
     def granted(self) -> bool:
@@ -52,7 +55,7 @@ class Machine:
 
     @property
     def expects_gpu(self) -> bool:
-        return bool(self.gpus or self.device_files or self.driverless_cards or self.granted)
+        return bool(self.gpus or self.device_files or self.driverless_cards or self.granted or self.driver_is_slow)
 
     def visible_gpus(self) -> list[str]:
         """The UUIDs of those that CUDA_VISIBLE_DEVICES leaves, in its order."""
@@ -62,7 +65,11 @@ class Machine:
 
     def gpu_faults(self) -> list[Fault]:
         """Each cause that applies, the nearest to the user first."""
-        return [fault for fault in (self._job(), self._visibility(), self._driver(), self._plugin()) if fault]
+        if self.driver_is_slow:
+            faults = [self._plugin()]  # The others go by the list of GPUs. JAX will say if there is none.
+        else:
+            faults = [self._job(), self._visibility(), self._driver(), self._plugin()]
+        return [fault for fault in faults if fault]
 
     def tpu_faults(self) -> list[Fault]:
         chips = Fault("No TPU is attached to this machine.", "Run on a Cloud TPU VM.")
@@ -108,11 +115,13 @@ class Machine:
             return Fault(card or "No NVIDIA driver was found.", fix)
         driver = re.match(r"\d+", self.gpus[0].driver) if self.gpus else None
         cuda = min(self._cuda_versions(), default=min(_OLDEST_DRIVER))
-        if driver and int(driver[0]) < (oldest := _OLDEST_DRIVER.get(cuda, 0)):
+        oldest = _OLDEST_DRIVER.get(cuda, 0)
+        if driver and int(driver[0]) < oldest and self.driver_cuda < cuda:
             older = [version for version, least in _OLDEST_DRIVER.items() if int(driver[0]) >= least]
             instead = f", or run `pip install 'jax[cuda{max(older)}]'` in place of this plugin" if older else ""
             cause = f"The NVIDIA driver, {self.gpus[0].driver}, is too old for CUDA {cuda}."
-            return Fault(cause, f"Update it to {oldest} or later{instead}.")
+            package = f"On a data-centre GPU, NVIDIA's cuda-compat-{cuda} package on LD_LIBRARY_PATH may also do."
+            return Fault(cause, f"Update it to {oldest} or later{instead}. {package}")
         return None
 
     def _plugin(self) -> Fault | None:
@@ -131,11 +140,28 @@ class Machine:
 
 
 def inspect(root: Path = Path("/")) -> Machine:
-    gpus, driver_error = _ask_driver()
+    driver_is_slow = False
+    try:
+        gpus, driver_error = _ask_driver()
+    except subprocess.TimeoutExpired:
+        log.warning(f"nvidia-smi gave no answer in {_SMI_SECONDS} s, so the GPUs are left for JAX to find.")
+        gpus = ()
+        driver_error = ""
+        driver_is_slow = True
     # With the driver in the kernel and no device files, this is a container that was given no GPU.
     cards = 0 if (root / "proc/driver/nvidia").exists() else _pci_devices(root, _NVIDIA, "0x03")
     device_files = any((root / "dev").glob("nvidia[0-9]*"))
-    return Machine(dict(os.environ), package_versions(), gpus, driver_error, device_files, cards, tpu_chips(root))
+    return Machine(
+        dict(os.environ),
+        package_versions(),
+        gpus=gpus,
+        driver_error=driver_error,
+        device_files=device_files,
+        driverless_cards=cards,
+        tpu_chips=tpu_chips(root),
+        driver_cuda=_driver_cuda() if gpus else 0,
+        driver_is_slow=driver_is_slow,
+    )
 
 
 def tpu_chips(root: Path = Path("/")) -> int:
@@ -151,12 +177,22 @@ def _ask_driver() -> tuple[tuple[Gpu, ...], str]:
     query = ["nvidia-smi", "--query-gpu=uuid,name,driver_version", "--format=csv,noheader"]
     try:
         ran = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=_SMI_SECONDS)
-    except (OSError, subprocess.TimeoutExpired):  # Being absent or slow proves nothing. JAX will say.
+    except OSError:  # Being absent proves nothing. JAX will say.
         return (), ""
     if ran.returncode:
         return (), (ran.stdout + ran.stderr).strip().partition("\n")[0] or f"exit status {ran.returncode}"
     rows = [[cell.strip() for cell in line.split(",")] for line in ran.stdout.splitlines() if line.strip()]
     return tuple(Gpu(row[0], ", ".join(row[1:-1]), row[-1]) for row in rows), ""
+
+
+def _driver_cuda() -> int:
+    """By the library that JAX will load, where nvidia-smi gives the kernel's driver. Asking it starts no GPU."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return 0
+    return version.value // 1000  # 13.0 is 13000.
 
 
 def _pci_devices(root: Path, vendor: str, kind: str = "") -> int:

@@ -2,6 +2,9 @@
 
 import dataclasses
 import os
+import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import jax
@@ -11,6 +14,7 @@ from common import accelerators, devices, doctor
 from common.accelerators import Gpu, Machine
 from common.errors import Refusal
 from tests import toy
+from tests.conftest import ROOT
 
 CUDA12 = {"jaxlib": "0.10.2", "jax-cuda12-plugin": "0.10.2", "jax-cuda12-pjrt": "0.10.2"}
 CUDA13 = {name.replace("12", "13"): version for name, version in CUDA12.items()}
@@ -26,6 +30,7 @@ NO_GPU = dict(gpus=(), device_files=False)
         (dict(gpus=(), driver_error="Driver/library version mismatch"), "version mismatch", "reboot"),
         (dict(gpus=(Gpu("GPU-a", "V100", "470.82"),)), "470.82, is too old for CUDA 12", "525 or later."),
         (dict(packages=CUDA13), "550.54.15, is too old for CUDA 13", "jax[cuda12]"),
+        (dict(packages=CUDA13, driver_cuda=12), "too old for CUDA 13", "cuda-compat-13"),
         (dict(packages={"jaxlib": "0.10.2"}), "CPU-only", "make install ACCELERATOR=cuda"),
         (dict(packages=CUDA12 | {"jax-cuda12-pjrt": "0.9.0"}), "jax-cuda12-pjrt is 0.9.0", "jax[cuda12]==0.10.2"),
         (dict(env={"CUDA_VISIBLE_DEVICES": ""}), "CUDA_VISIBLE_DEVICES is empty", "unset"),
@@ -49,6 +54,7 @@ def test_a_gpu_that_cannot_be_used_is_refused_with_its_cause_and_fix(changes, ca
         ({}, "gpu"),
         (dict(env={"CUDA_VISIBLE_DEVICES": "2,GPU-aaa", "SLURM_JOB_ID": "7"}), "gpu"),
         (dict(gpus=(), env={"CUDA_VISIBLE_DEVICES": "0"}), "gpu"),
+        (dict(packages=CUDA13, driver_cuda=13), "gpu"),
         (dict(env={"JAX_PLATFORMS": "cpu"}), "cpu"),
         (NO_GPU, "cpu"),
         (NO_GPU | dict(env={"SLURM_JOB_ID": "7", "SLURM_GPUS_ON_NODE": "0"}), "cpu"),
@@ -88,6 +94,24 @@ def test_the_doctor_and_training_give_the_same_diagnosis(keel, driver, tmp_path)
     assert "470.82, is too old" in report["gpu_faults"][0]["cause"]
     assert report["refusal"] in keel(toy.train, f"--workdir={tmp_path / 'run'}", status=2).err
     assert "too old" in keel(doctor, "--platform=gpu", status=2).out
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="it builds a library")
+def test_a_forward_compatibility_package_on_the_path_is_found(driver, tmp_path):
+    (tmp_path / "cuda.c").write_text("int cuDriverGetVersion(int *version) { *version = 13010; return 0; }")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", "libcuda.so.1", "cuda.c"], cwd=tmp_path, check=True)
+    program = "from common import accelerators; print(accelerators.inspect().driver_cuda)"
+    env = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=env) == b"13\n"
+
+
+@pytest.mark.parametrize("env", [{}, {"CUDA_VISIBLE_DEVICES": "0", "SLURM_JOB_ID": "7"}])
+def test_a_driver_that_is_slow_to_answer_is_not_taken_for_none(driver, tmp_path, monkeypatch, caplog, env):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nexec sleep 60\n")
+    monkeypatch.setattr(accelerators, "_SMI_SECONDS", 0.1)
+    machine = dataclasses.replace(accelerators.inspect(tmp_path), env=env, packages=CUDA12)
+    assert devices.choose_platform("auto", machine)[0] == "gpu"
+    assert "nvidia-smi gave no answer" in caplog.text
 
 
 def test_the_cpu_platform_never_asks_the_driver(keel, driver, tmp_path):
