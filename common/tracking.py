@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 import uuid
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -15,6 +16,7 @@ from common.errors import Refusal
 from common.writers import scalars
 
 _ID = "wandb_id.txt"  # So that a run that resumes goes on in the same place.
+_FINISH_SECONDS = 30  # Well within the two minutes that a scheduler gives a job to stop.
 
 
 def require_wandb(config: ConfigDict) -> None:
@@ -23,14 +25,20 @@ def require_wandb(config: ConfigDict) -> None:
 
 
 class Tracker:
+    """No failure of W&B stops the run, whose own log has everything."""
+
     def __init__(self, workdir: storage.AnyPath, config: ConfigDict) -> None:
         import wandb
 
         if not (workdir / _ID).exists():
             storage.write_file(workdir / _ID, uuid.uuid4().hex[:16].encode())
-        (folder := storage.local_folder(config.workdir, "wandb")).mkdir(parents=True, exist_ok=True)
+        folder = storage.local_folder(config.workdir, "wandb")
+        # By default, the end of a job waits for ever for a server that is down.
+        os.environ.setdefault("WANDB_FINISH_TIMEOUT", str(_FINISH_SECONDS))
+        self._run: Any = None
         try:
-            self._run: Any = wandb.init(
+            folder.mkdir(parents=True, exist_ok=True)
+            self._run = wandb.init(
                 project=config.wandb.project,
                 name=PurePath(config.workdir).name,
                 id=(workdir / _ID).read_text().strip(),
@@ -41,11 +49,12 @@ class Tracker:
             )
             # Steps are taken again after a crash, and W&B's own counter can't go back.
             self._run.define_metric("*", step_metric="step")
-        except Exception as error:  # Which kinds depends on its version.
-            raise Refusal(
-                f"Weights & Biases could not start: {str(error).partition(chr(10))[0]}\n"
-                "  Run `wandb login`, or set WANDB_MODE=offline, or leave out --wandb_project."
-            ) from error
+        except Exception as error:  # Which kinds depends on its version, and an outage can look like a bad key.
+            cause = str(error).partition("\n")[0]
+            log.warning(
+                f"Weights & Biases could not start, so this job logs only to its workdir: {cause}\n"
+                "  Unless the service is down, run `wandb login`, or set WANDB_MODE=offline."
+            )
 
     def write(self, step: int, split: str, values: dict[str, Any], set_name: str = "") -> None:
         with self._guarded():
