@@ -49,7 +49,11 @@ LIBRISPEECH = dict(
         _librispeech("dev-clean-2", 31, "6d7ab67ac6a1d2c993d050e16d61080d"),
         _librispeech("dev-clean", 12, "42e2234ba48799c1f50f24a7926300a1"),
         _librispeech("test-clean", 12, "32fa31d27d2e1cad72775fee3f4849a9"),
-        *map(_librispeech, ["train-clean-100", "train-clean-360", "train-other-500", "dev-other", "test-other"]),
+        _librispeech("train-clean-100", 12, "2a93770f6d5c6c964bc36631d331a522"),
+        _librispeech("train-clean-360", 12, "c0e676e450a7ff2f54aeade5171606fa"),
+        _librispeech("train-other-500", 12, "d1a0fd59409feb2c614ce4d30c387708"),
+        _librispeech("dev-other", 12, "c8d0bcc9cca99d4f8b62fcc847357931"),
+        _librispeech("test-other", 12, "fb5a50374b501bb3bac4815ee91d3135"),
     ]
 )
 

@@ -96,6 +96,12 @@ def test_a_wrong_checksum_leaves_nothing_behind(server, run, tmp_path):
     assert read_corpus(manifest)[0].text == "HI"
 
 
+@pytest.mark.parametrize("part", prepare.LIBRISPEECH)
+def test_every_part_of_librispeech_is_checked(server, run, part):
+    server.content = packed({f"LibriSpeech/{part}/1/2/1-2.trans.txt": b"1-2-0 HI"})
+    assert "was discarded" in run("librispeech", part)
+
+
 @pytest.mark.parametrize("member", ["../../escaped", "{}/escaped", "link"])
 def test_an_archive_cannot_write_outside_its_folder(server, run, tmp_path, member):
     link = {"an4/link": str(tmp_path), "an4/link/escaped": b"x"}
