@@ -107,11 +107,12 @@ class DeepLab(nn.Module):
         return F.interpolate(self.decoder(y), x.shape[2:], mode="bilinear")
 
 
-def torch_step(workload: Workload, platform: str) -> Step:
-    """On a GPU it gets what Keel has there: cuDNN's autotuning, TF32, a compiler and a fused optimiser."""
+def torch_step(workload: Workload, platform: str, eager: bool = False) -> Step:
+    """On a GPU it gets what Keel has there: cuDNN's autotuning, a fused optimiser and, unless `eager`, a compiler."""
     device, half = "cuda" if platform == "gpu" else "cpu", workload.precision == "bfloat16"
     torch.backends.cudnn.benchmark = True
-    torch.backends.cuda.matmul.allow_tf32 = True
+    torch.backends.cudnn.allow_tf32 = half  # Keel's float32 is not rounded to TF32 either.
+    torch.backends.cuda.matmul.allow_tf32 = half
     model, optimizer, x, criterion = _parts(workload, device)
     operations = _direct_operations(model, x)
 
@@ -119,7 +120,7 @@ def torch_step(workload: Workload, platform: str) -> Step:
         with torch.autocast(device, torch.bfloat16, enabled=half):
             return criterion(model(x))
 
-    forward = torch.compile(loss) if device == "cuda" else loss
+    forward = torch.compile(loss) if device == "cuda" and not eager else loss
 
     def run() -> list[float]:
         optimizer.zero_grad()

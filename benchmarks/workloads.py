@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
-from configs import deeplab, ds2
+from configs import conformer, deeplab, ds2
 
 CLASSES, SYMBOLS, BINS = 19, 29, 161
 
 
 class Workload(NamedTuple):
-    model: str  # ds2, or a backbone.
+    model: str  # ds2, conformer, or a backbone.
     batch: int
     size: int  # Hundredths of a second, or the side of a crop.
     width: int = 256  # Of a recurrent direction.
@@ -32,6 +32,7 @@ class Step(NamedTuple):
     parameters: int
     device_peak: Callable[[], int]  # In bytes. 0 on a CPU.
     operations: int = 0  # Floating-point ones, where they are counted.
+    predicted_peak: Callable[[], int] = lambda: 0  # In bytes, by the compiler. Only Keel has one.
 
 
 def label_count(frames: int) -> int:
@@ -39,7 +40,9 @@ def label_count(frames: int) -> int:
 
 
 def recipe(workload: Workload) -> ConfigDict:
-    """The task's `:large` recipe, at the peer's shapes."""
+    """The task's `:large` recipe, at the peer's shapes. The Conformer has no peer, and is its own recipe's."""
+    if workload.model == "conformer":
+        return conformer.get_config()
     if workload.model == "ds2":
         config = ds2.get_config("large")
         config.model.rnn_width = workload.width
@@ -90,7 +93,7 @@ def as_batch(rows: dict[str, np.ndarray], devices: int = 1, micro_batches: int =
 
 def keel_step(workload: Workload, platform: str) -> Step:
     """Put together as the trainer does it."""
-    from common import allocator, devices, optim, sharding
+    from common import allocator, devices, memory, optim, sharding
     from common.network import Network
     from common.step import initial_state, make_train_step
 
@@ -98,14 +101,20 @@ def keel_step(workload: Workload, platform: str) -> Step:
     build, loss, rows = random_job(config, workload.batch, workload.size)
     network, optimizer = Network(build), optim.make_optimizer(config, 1000)
     step = make_train_step(network, loss, optimizer, config.seed, hardware.dtype, config.remat)
-    step = sharding.parallel_step(step, hardware.devices)
-    step = allocator.reusing_scratch(step) if platform == "cpu" else step
+    parallel = sharding.parallel_step(step, hardware.devices)
+    take_step = allocator.reusing_scratch(parallel) if platform == "cpu" else parallel
     state = sharding.replicate(initial_state(network.initial_weights(config.seed), optimizer), hardware.devices)
     batch = sharding.split(as_batch(rows), hardware.devices)
 
     def run() -> list[float]:
         nonlocal state
-        state, report = step(state, batch)
+        state, report = take_step(state, batch)
         return [float(report.loss), float(report.grad_norm)]
 
-    return Step(run, network.size, lambda: (hardware.devices[0].memory_stats() or {}).get("peak_bytes_in_use", 0))
+    def device_peak() -> int:
+        return (hardware.devices[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
+
+    def predicted_peak() -> int:
+        return memory.step_bytes(parallel.lower(state, batch).compile())  # type: ignore[attr-defined]
+
+    return Step(run, network.size, device_peak, predicted_peak=predicted_peak)
