@@ -63,6 +63,9 @@ class Frontend:
         """Sparse, because a dense product would wake BLAS threads that fight the step for cores."""
         import librosa  # It takes a second, which linear features need not pay.
 
+        from common import numba_cache
+
+        numba_cache.make_optional()  # librosa loads its parts on first use.
         return scipy.sparse.csr_array(librosa.filters.mel(sr=self.sample_rate, n_fft=self.window, n_mels=self._mels))
 
 

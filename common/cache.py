@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import zipfile
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from common.files import cache_dir
 
 def cached_arrays(kind: str, digest: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     path = cache_dir(kind) / f"{digest[:32]}.npz"
-    with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(path) as stored:
+    with contextlib.suppress(Exception), np.load(path) as stored:  # A damaged archive raises many kinds.
         return dict(stored)
     arrays, packed = compute(), io.BytesIO()
     np.savez(packed, **arrays)

@@ -1,8 +1,12 @@
 """Where Keel keeps its caches, and the folders that commands write their results in."""
 
+import atexit
 import collections
 import contextlib
+import functools
 import os
+import shutil
+import stat
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -11,16 +15,51 @@ from common.errors import Refusal
 
 
 def cache_dir(name: str) -> Path:
-    """The folder `name` under `$KEEL_CACHE` (by default `~/.cache/keel`), made if need be."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("KEEL_CACHE") or home / "keel") / name
+    """The folder `name` under `$KEEL_CACHE` (by default `~/.cache/keel`), made if need be. It never fails.
+
+    Where that can't be written, it is under the system's temporary folder. Where nothing can, it is the first all the
+    same, so whoever writes there must be able to do without.
+    """
+    folder = cache_root() / name
+    if can_write(folder):
+        return folder
+    try:
+        spare = _spare_root(tempfile.gettempdir()) / name
+    except OSError:
+        return folder
+    return spare if can_write(spare) else folder
+
+
+def cache_root() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    root = os.path.expanduser(os.environ.get("KEEL_CACHE") or f"{home}/keel")  # noqa: PTH111
+    # A container's user may have no home at all. Nothing can be made under the null device.
+    return Path(os.devnull if root.startswith("~") else root)
+
+
+def can_write(folder: Path) -> bool:
+    """Makes the folder, and tries it with a byte, which a full disk refuses too."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise Refusal(
-            f"can't make the cache folder {folder}: {error.strerror}. Set KEEL_CACHE to a folder that you can write."
-        ) from error
-    return folder
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"\0")
+    except OSError:
+        return False
+    return True
+
+
+@functools.cache
+def _spare_root(parent: str) -> Path:
+    """It keeps its name, so that a run of the demo resumes. Caches hold code, so it must be this user's alone."""
+    root = Path(parent, f"keel-cache-{os.getuid()}")
+    with contextlib.suppress(FileExistsError):
+        root.mkdir(mode=0o700)
+    status = root.lstat()
+    if stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o077:
+        return root
+    own = tempfile.mkdtemp(prefix="keel-cache-", dir=parent)
+    atexit.register(shutil.rmtree, own, ignore_errors=True)
+    return Path(own)
 
 
 def walk(folder: Path) -> list[str]:
@@ -46,7 +85,9 @@ def expand_folders(arguments: Sequence[str], find: Callable[[Path], Iterable[str
     files = []
     for argument in arguments:
         folder = Path(argument).expanduser()
-        found = list(find(folder)) if argument and folder.is_dir() else [argument]
+        # Unlike pathlib's, this test doesn't raise, so a bad path is reported beside the other files' results.
+        is_folder = argument and os.path.isdir(folder)  # noqa: PTH112
+        found = list(find(folder)) if is_folder else [argument]
         if not found:
             raise Refusal(f"{argument} holds no {kind}. Name a folder that does, or the files themselves.")
         files += found

@@ -1,5 +1,6 @@
 """Synthetic street scenes, laid out as a Cityscapes download, so that the first run needs no data."""
 
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,7 +10,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from common.console import log
-from common.files import cache_dir
+from common.errors import Refusal
+from common.files import cache_dir, cache_root, can_write
 
 HEIGHT, WIDTH = 96, 192
 SPLITS = {"train": 240, "val": 40}
@@ -32,9 +34,14 @@ _Rgb = tuple[int, int, int]
 
 def make_demo() -> Path:
     """The demo's folder, drawn on first use. It appears whole or not at all."""
+    drawn = cache_root() / "demo" / _FOLDER
+    if os.access(drawn, os.R_OK | os.X_OK):  # A cache that has become read-only still serves.
+        return drawn
     folder = cache_dir("demo") / _FOLDER
     if folder.is_dir():
         return folder
+    if not can_write(folder.parent):
+        raise Refusal("there is no folder to draw the demo's images in. Set KEEL_CACHE to one that you can write.")
     log.info(f"Drawing {sum(SPLITS.values())} synthetic street scenes in {folder}")
     draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=folder.parent))
     try:

@@ -9,6 +9,9 @@ import numpy as np
 
 from asr.text import split_words
 from asr.vocabulary import Vocabulary
+from common import numba_cache
+
+numba_cache.make_optional()
 
 _MOST_CELLS, _NARROWEST = 2**27, 512  # Beyond so many (frame, state) pairs, only a band around the best is kept.
 

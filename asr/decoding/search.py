@@ -14,6 +14,7 @@ import numpy as np
 
 from asr.decoding.dictionary import Dictionary
 from asr.decoding.ngrams import Grams
+from common import numba_cache
 
 _SPACE = ord(" ")
 _MOST_TOKENS = 40  # Tried at each frame.
@@ -36,6 +37,7 @@ _PREFIX = np.dtype(
     align=True,
 )
 
+numba_cache.make_optional()
 _compiled = numba.njit(cache=True, nogil=True)
 
 
