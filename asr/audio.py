@@ -18,9 +18,11 @@ import soxr
 
 from asr import archives, headers
 from common.errors import BadFile, Refusal
+from common.heartbeat import Heartbeat
 
 MAX_SECONDS = 3600.0  # Of one clip. The recording that it is cut from may be longer.
-MAX_OVERSHOOT = 0.25  # Seconds by which a segment may end after its recording, as rounded times do.
+MIN_RATE, MAX_RATE = 1_000, 1_000_000  # Hz. Resampling from a wrong header's rate could fill the memory.
+MAX_OVERSHOOT = 0.5  # Seconds by which a segment may end after its recording, as Kaldi's extract-segments allows.
 
 _COMMAND_SECONDS = 600
 _BLOCK_SAMPLES = 1 << 20
@@ -62,7 +64,7 @@ def read_clip(clip: Clip, sample_rate: int) -> np.ndarray:
 def stream_clip(clip: Clip, sample_rate: int) -> Iterator[np.ndarray]:
     """`read_clip` a block at a time, and so with no limit on the length."""
     with _open(clip) as sound:
-        blocks = _blocks(sound, clip, limited=False)
+        blocks = _with_progress(_blocks(sound, clip, limited=False), sound, clip)
         if sound.samplerate == sample_rate:
             yield from blocks
             return
@@ -80,6 +82,8 @@ def from_array(samples: np.ndarray, their_rate: int, sample_rate: int) -> np.nda
         raise Refusal("the audio is int64, whose full scale can't be told. Give int16, int32, or floats in -1..1.")
     if not np.isfinite(array).all() or their_rate <= 0:
         raise Refusal("the audio must be finite, and its sample rate above 0.")
+    if not MIN_RATE <= their_rate <= MAX_RATE:
+        raise Refusal(f"the audio is given {_outside_rates(their_rate)}. Give sample_rate in Hz, as 16000.")
     scale = np.float32(1 if array.dtype.kind == "f" else -1 / np.iinfo(array.dtype).min)
     mono = array.reshape(len(array), -1).mean(1, np.float32) * scale
     resampled = mono if their_rate == sample_rate else soxr.resample(mono, their_rate, sample_rate)
@@ -118,6 +122,9 @@ def _open(clip: Clip) -> Iterator[_Sound]:
             except soundfile.LibsndfileError as error:
                 raise BadFile(clip.path, "not audio", headers.why_not_audio(head, error)) from error
             with sound:
+                if not MIN_RATE <= sound.samplerate <= MAX_RATE:
+                    reason = f"its header states {_outside_rates(sound.samplerate)}. Mend the header, or resample it."
+                    raise BadFile(clip.path, "impossible sample rate", reason)
                 sound.exact = headers.states_length(sound, head)
                 if reason := headers.why_truncated(sound, head, last_page):
                     raise BadFile(clip.path, "truncated audio", f"it is truncated: {reason}. Copy it again.")
@@ -206,6 +213,21 @@ def _blocks(sound: _Sound, clip: Clip, *, limited: bool = True) -> Iterator[np.n
         raise BadFile(clip.path, "segment past the end", reason)
     if not done:
         raise BadFile(clip.path, "empty audio", "it is empty: it holds no samples.")
+
+
+def _with_progress(blocks: Iterator[np.ndarray], sound: _Sound, clip: Clip) -> Iterator[np.ndarray]:
+    """A block counts as done when the next is asked for."""
+    seconds = clip.duration
+    if seconds is None and sound.exact:
+        seconds = sound.frames / sound.samplerate - clip.offset
+    heartbeat = Heartbeat(clip.path, round(seconds) if seconds else None, "s of audio")
+    for block in blocks:
+        yield block
+        heartbeat.advance(len(block) / sound.samplerate)
+
+
+def _outside_rates(rate: int) -> str:
+    return f"a sample rate of {rate:,} Hz, outside the limits of {MIN_RATE:,} to {MAX_RATE:,} Hz"
 
 
 def _too_long(clip: Clip) -> BadFile:

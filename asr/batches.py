@@ -56,6 +56,8 @@ class ClipReader:
         return _row(views, len(features), labels, len(labels))
 
     def hear(self, clip: Clip, rng: np.random.Generator) -> np.ndarray:
+        if fault := clip.utterance.fault:
+            raise BadFile(clip.file, fault.kind, fault.reason)
         features = self.frontend(self.effects.play(clip.utterance, self.frontend.sample_rate, clip.speed, rng))
         if abs(len(features) - clip.frames) > 2 + 0.01 * clip.frames:
             raise BadFile(clip.file, "changed", "its duration is no longer the one that was checked.")
@@ -87,7 +89,8 @@ class _Bucketed:
         self._frames = np.array([[frontend.frames(u.duration / speed) for u in utterances] for speed in speeds])
         lengths = self._frames.ravel()
         self.edges = fit_buckets(lengths, buckets) if isinstance(buckets, int) else given_buckets(lengths, buckets)
-        self._label_counts = np.array([len(vocabulary.split(u.text)) for u in utterances])
+        # A faulty reference is only counted, so its text, which may be of any length, needs no room.
+        self._label_counts = np.array([0 if u.fault else len(vocabulary.split(u.text)) for u in utterances])
         self._shortest = self._frames.min(0)
         self._blanks = [self._blank(edge) for edge in self.edges]
 

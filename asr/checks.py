@@ -19,6 +19,8 @@ from common.findings import Finding
 from common.scan import scan
 
 SILENCE = 1e-4  # A peak under -80 dB of full scale: 3 steps of 16-bit audio.
+# A transcript's limit, in characters. The fastest speech has about 30 a second.
+MAX_CHARACTERS, MAX_CHARACTERS_A_SECOND = 1000, 100
 _OVERLOAD = 100.0  # A peak that no gain explains: integer samples saved as floats without scaling.
 
 
@@ -42,6 +44,13 @@ def read_checked(
             return dataclasses.replace(listed, text=text).failed(result.kind, result.reason)
         seconds, rate, peak, digest = result
         found = dataclasses.replace(listed, text=text, duration=seconds, digest=digest)
+        most = MAX_CHARACTERS + round(MAX_CHARACTERS_A_SECOND * seconds)
+        if len(text) > most:
+            reason = (
+                f"its transcript has {len(text):,} characters, over the limit of {most:,} for {seconds:.2f} s of "
+                "audio. Check that it is this clip's alone."
+            )
+            return found.failed("transcript too long", reason)
         if listed.duration and abs(listed.duration - seconds) > tolerance:
             reason = (
                 f"the list states a duration of {listed.duration:g} s, but it lasts {seconds:.2f} s at "
@@ -67,7 +76,7 @@ def read_checked(
 
 def measure(clips: list[audio.Clip]) -> list[Any]:
     """For each, the fields of an `audio.Measurement`, or its BadFile."""
-    return scan(clips, audio.measure, files=_files, cache_name="audio-2", label="Checking audio")
+    return scan(clips, audio.measure, files=_files, cache_name="audio-3", label="Checking audio")
 
 
 def _files(clip: audio.Clip) -> list[str]:

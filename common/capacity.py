@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import resource
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,7 +53,20 @@ def cores() -> int:
 def host_room(root: Path = Path("/")) -> Room:
     """What this process could still allocate on the host."""
     free = Room(psutil.virtual_memory().available, "the host's free memory")
-    return min([free, *(Room(size, "the cgroup's limit") for size in _cgroup_rooms(root))])
+    cgroups = [Room(size, "the cgroup's limit") for size in _cgroup_rooms(root)]
+    return min([free, *cgroups, *_ulimit_rooms()])
+
+
+def _ulimit_rooms() -> list[Room]:
+    """These limits count address space, whether or not it has been touched."""
+    memory = psutil.Process().memory_info()
+    limits = [(resource.RLIMIT_AS, memory.vms, "-v"), (resource.RLIMIT_DATA, getattr(memory, "data", 0), "-d")]
+    rooms = []
+    for kind, used, option in limits:
+        limit, _ = resource.getrlimit(kind)
+        if limit != resource.RLIM_INFINITY:
+            rooms.append(Room(max(limit - used, 0), f"what `ulimit {option}` leaves"))
+    return rooms
 
 
 def _cgroup_rooms(root: Path) -> list[int]:

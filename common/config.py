@@ -29,9 +29,19 @@ NOT_NEGATIVE: Rule = (lambda value: value >= 0, "0 or more")
 SHARE: Rule = (lambda value: 0 <= value <= 1, "from 0 to 1")
 BELOW_ONE: Rule = (lambda value: 0 <= value < 1, "at least 0 and below 1")
 
+MOST_LAYERS, MOST_WIDTH = 1000, 1_000_000  # Far above any published model's. A typo would fill the memory.
+
 _BOOLEANS = dict.fromkeys(["true", "t", "yes", "y", "on", "1"], True)
 _BOOLEANS |= dict.fromkeys(["false", "f", "no", "n", "off", "0"], False)
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", tuple: "a list, such as 1,2"}
+
+
+def up_to(most: float) -> Rule:
+    return lambda value: 0 < value <= most, f"above 0 and at most {most:,}"
+
+
+def zero_to(most: float) -> Rule:
+    return lambda value: 0 <= value <= most, f"0 or more and at most {most:,}"
 
 
 def load_recipe(spec: str) -> ConfigDict:
@@ -115,8 +125,11 @@ def differences(old: Mapping[str, Any] | ConfigDict, new: ConfigDict) -> dict[st
     """For each field that both have and that differs, a line that shows how."""
 
     def texts(config: Mapping[str, Any] | ConfigDict) -> dict[str, str]:
-        classes = {f"model.{field}" for field in CLASS_FIELDS}
-        return {name: json.dumps(identity(x) if name in classes else x, default=str) for name, x in fields(config)}
+        values = dict(fields(config))
+        for field in CLASS_FIELDS:
+            if isinstance(values.get(f"model.{field}"), str):
+                values[f"model.{field}"] = identity(values[f"model.{field}"])
+        return {name: json.dumps(x, default=str) for name, x in values.items()}
 
     before, after = texts(old), texts(new)
     changed = [name for name in after if name in before and before[name] != after[name]]

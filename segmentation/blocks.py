@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 Area = tuple[slice, slice]
 
 _MOST_PIXELS, _MOST_VALUES = 2**23, 2**28  # Of an image, and of its logits.
+_LEAST_PADDED = 64  # As in `common.batches.padded_size`.
 
 
 class Block(NamedTuple):
@@ -33,7 +34,9 @@ class Blocks(NamedTuple):
         return Blocks(max(self.most_pixels / max(scale, 1) ** 2, side**2), side, context)
 
     def are_needed(self, height: int, width: int) -> bool:
-        return height * width > self.most_pixels
+        """A thin strip takes the memory of the size that it is padded to."""
+        least = min(_LEAST_PADDED, self.side)
+        return max(height, least) * max(width, least) > self.most_pixels
 
     def cut(self, height: int, width: int) -> list[Block]:
         side = self.side if self.are_needed(height, width) else max(height, width)

@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from common.errors import BadFile, Refusal
 
 MAX_PIXELS = 150_000_000
+MAX_SIDE = 200_000
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".ppm", ".pgm")
 
 # In a mask, a colour is the integer COLOUR | 0xRRGGBB, so that it can't be taken for a class number.
@@ -56,6 +57,9 @@ def from_array(image: np.ndarray) -> np.ndarray:
     pixels = np.atleast_3d(array := np.asarray(image))
     if array.ndim not in (2, 3) or pixels.shape[2] not in (1, 3, 4) or not array.size or array.dtype.kind not in "uif":
         raise Refusal(f"the image is {array.dtype} of shape {array.shape}. Give (height, width, 3) uint8 RGB.")
+    height, width = array.shape[:2]
+    if max(height, width) > MAX_SIDE:
+        raise Refusal(f"an image of {_too_long(width, height)}")
     if array.dtype != np.uint8:
         least, most = array.min(), array.max()
         if not 0 <= least <= most <= 255 or (array.dtype.kind == "f" and 0 < most <= 1):
@@ -135,6 +139,8 @@ def _opened(path: str) -> Iterator[Image.Image]:
                     "Cut it into tiles, or scale it down."
                 )
                 raise BadFile(path, "too large", reason)
+            if max(image.size) > MAX_SIDE:
+                raise BadFile(path, "too large", _too_long(image.width, image.height))
             if image.format == "TIFF" and _pages(image) > 1:
                 raise BadFile(path, "image stack", "it holds several pages. Save each as a file of its own.")
             yield image
@@ -150,6 +156,10 @@ def _opened(path: str) -> Iterator[Image.Image]:
             raise BadFile(path, "unreadable file", f"it can't be read: {error.strerror}.") from error
         reason = f"it is cut short or damaged ({error}). Copy it again."
         raise BadFile(path, "damaged image", reason) from error
+
+
+def _too_long(width: int, height: int) -> str:
+    return f"{width:,} x {height:,} is over the limit of {MAX_SIDE:,} pixels a side. Cut it into tiles."
 
 
 def _pages(image: Image.Image) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 import cv2
 import numpy as np
 
+from common.heartbeat import Heartbeat
 from segmentation.batches import padded_shape
 from segmentation.blocks import Blocks, starts
 
@@ -45,8 +46,17 @@ class Inference:
         """(height, width) int32 classes, and uint8 confidence in 0..255."""
         shape = image.shape[:2]
         best, confidence = np.zeros(shape, np.int32), np.zeros(shape, np.uint8)
-        for seen, kept, inner in self.blocks.cut(*shape):
-            probabilities = self.probabilities(run, image[seen])[inner]
+        blocks = self.blocks.cut(*shape)
+        passes = sum(self._passes(*image[block.seen].shape[:2]) for block in blocks)
+        heartbeat = Heartbeat(f"Image of {shape[1]:,} x {shape[0]:,}", passes, "passes")
+
+        def counted_run(view: np.ndarray, padded: tuple[int, int]) -> np.ndarray:
+            result = run(view, padded)
+            heartbeat.advance()
+            return result
+
+        for seen, kept, inner in blocks:
+            probabilities = self.probabilities(counted_run, image[seen])[inner]
             best[kept] = chosen = probabilities.argmax(-1)
             confidence[kept] = np.round(255 * np.take_along_axis(probabilities, chosen[..., None], -1)[..., 0])
         return best, confidence
@@ -57,7 +67,7 @@ class Inference:
         ways = (1, -1) if self.flip else (1,)
         total: Any = 0
         for scale, way in itertools.product(self.scales, ways):
-            view = _resized(image[:, ::way], max(round(height * scale), 1), max(round(width * scale), 1))
+            view = _resized(image[:, ::way], *_scaled(height, width, scale))
             seen = self._slide(run, view) if self.window else run(view, padded_shape(*view.shape[:2]))
             total += _resized(seen, height, width)[:, ::way]
         return total / np.float32(len(self.scales) * len(ways))
@@ -66,16 +76,31 @@ class Inference:
         """Every window has one shape, even over an image that is smaller, so one compilation serves all."""
         total: Any = None
         window, visits = (self.window[0], self.window[-1]), np.zeros((*image.shape[:2], 1), np.float32)
-        spans = [
-            [slice(start, start + side) for start in starts(length, side, max(round(side * (1 - self.overlap)), 1))]
-            for length, side in zip(image.shape, window, strict=False)
-        ]
-        for place in itertools.product(*spans):
+        for place in itertools.product(*self._spans(*image.shape[:2])):
             seen = run(image[place], window)
             total = np.zeros((*image.shape[:2], seen.shape[-1]), np.float32) if total is None else total
             total[place] += seen
             visits[place] += 1
         return np.divide(total, visits, out=total)
+
+    def _spans(self, height: int, width: int) -> list[list[slice]]:
+        """The windows' rows, and their columns."""
+        return [
+            [slice(start, start + side) for start in starts(length, side, max(round(side * (1 - self.overlap)), 1))]
+            for length, side in [(height, self.window[0]), (width, self.window[-1])]
+        ]
+
+    def _passes(self, height: int, width: int) -> int:
+        """How many times `probabilities` runs the model."""
+        passes = len(self.scales)
+        if self.window:
+            grids = [self._spans(*_scaled(height, width, scale)) for scale in self.scales]
+            passes = sum(len(rows) * len(columns) for rows, columns in grids)
+        return 2 * passes if self.flip else passes
+
+
+def _scaled(height: int, width: int, scale: float) -> tuple[int, int]:
+    return max(round(height * scale), 1), max(round(width * scale), 1)
 
 
 def _resized(x: np.ndarray, height: int, width: int) -> np.ndarray:

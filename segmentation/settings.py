@@ -5,12 +5,24 @@ from typing import Any
 from absl import flags
 from ml_collections import ConfigDict
 
-from common.config import BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHARE, Rule, require, set_field
+from common.config import (
+    BELOW_ONE,
+    MOST_LAYERS,
+    MOST_WIDTH,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SHARE,
+    Rule,
+    require,
+    set_field,
+    up_to,
+)
 from common.errors import Refusal
 from common.settings import Flags, Old, Short, unused
 from segmentation.balance import BALANCES
 
 RECIPE = "configs/deeplab.py"
+MAX_WINDOW = 4096  # Pixels a side. A smaller image is padded to the window.
 
 DATASET_FLAGS = {
     "dataset_path": Short("data.path", "The data set's folder. Its layout is detected."),
@@ -38,7 +50,10 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["augment.dominant", "augment.rare", "loss.ohem", "loss.ohem_keep"], SHARE),
     **dict.fromkeys(["loss.dice", "loss.lovasz"], NOT_NEGATIVE),
     **dict.fromkeys(["loss.label_smoothing", "inference.overlap"], BELOW_ONE),
-    **{f"model.vit.{name}": POSITIVE for name in ("width", "layers", "heads", "hidden", "patch", "grid", "epsilon")},
+    **{f"model.vit.{name}": POSITIVE for name in ("heads", "epsilon")},
+    **dict.fromkeys(["model.width", "model.vit.width", "model.vit.hidden"], up_to(MOST_WIDTH)),
+    **dict.fromkeys(["model.vit.patch", "model.vit.grid"], up_to(1000)),
+    "model.vit.layers": up_to(MOST_LAYERS),
     "model.zoom": (lambda zoom: 0.1 <= zoom <= 8, "from 0.1 to 8"),
     "loss.class_weights": (
         lambda w: not w or (0 <= min(w) <= max(w) < 1e6 and any(w)),
@@ -46,8 +61,8 @@ RULES: dict[str, Rule] = {
     ),
     "loss.balance": (lambda name: name in ("", *BALANCES), f"{', '.join(BALANCES)} or nothing"),
     "inference.window": (
-        lambda sides: len(sides) < 3 and all(type(side) is int and side >= 16 for side in sides),
-        "a side, or height,width, of 16 pixels or more",
+        lambda sides: len(sides) < 3 and all(type(side) is int and 16 <= side <= MAX_WINDOW for side in sides),
+        f"a side, or height,width, of 16 pixels or more and at most {MAX_WINDOW:,}",
     ),
     "inference.scales": (lambda scales: 0.1 <= min(scales) <= max(scales) <= 4, "one or more from 0.1 to 4"),
     "augment.scales": (
@@ -57,8 +72,7 @@ RULES: dict[str, Rule] = {
     "augment.colour": BELOW_ONE,
     "model.output_stride": (lambda stride: stride in (8, 16, 32), "8, 16 or 32"),
     "model.norm": (lambda norm: norm in ("bn", "gn"), "bn or gn"),
-    "model.width": POSITIVE,
-    "model.rates": (lambda rates: all(rate > 0 for rate in rates), "dilations above 0"),
+    "model.rates": (lambda rates: all(0 < rate <= 1000 for rate in rates), "dilations above 0 and at most 1,000"),
     "model.dropout": BELOW_ONE,
     "model.pixel_mean": (
         lambda rgb: len(rgb) == 3 and 0 <= min(rgb) <= max(rgb) <= 1,

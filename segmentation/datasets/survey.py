@@ -36,7 +36,7 @@ class Pair:
 def survey(samples: list[Sample], label: str) -> tuple[list[Pair], list[Finding]]:
     """The samples that can be read, and a finding for each of the others."""
     sources = [(sample.image, sample.mask) for sample in samples]
-    results = scan(sources, _probe, files=list, cache_name="pairs-1", label=label)
+    results = scan(sources, _probe, files=list, cache_name="pairs-2", label=label)
     pairs, problems = [], []
     for sample, result in zip(samples, results, strict=True):
         if isinstance(result, BadFile):

@@ -1,0 +1,136 @@
+"""Small inputs that would take gigabytes are refused by name, and long ones show progress."""
+
+import logging
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import soundfile
+from PIL import Image
+
+import asr
+import segmentation
+from asr import audio, check, train, transcribe
+from asr.batches import EvaluationBatches
+from asr.data import load_references
+from common import heartbeat
+from common.errors import Refusal
+from segmentation import evaluate, predict
+from segmentation import train as train_scenes
+from segmentation.blocks import Blocks
+from segmentation.inference import Inference
+from tests.asr.test_commands import CLIPS, manifest
+from tests.conftest import ROOT
+from tests.models import scenes_export, speech_export
+
+
+@pytest.fixture(scope="module")
+def speech(tmp_path_factory):
+    return speech_export(tmp_path_factory.mktemp("speech") / "model")
+
+
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    return scenes_export(tmp_path_factory.mktemp("scenes") / "model")
+
+
+def test_audio_that_claims_one_hertz(keel, speech, tmp_path):
+    soundfile.write(tmp_path / "slow.wav", np.zeros(30), 1)
+    error = keel(transcribe, f"--model={speech}", tmp_path / "slow.wav", status=2).err
+    assert "slow.wav: its header states a sample rate of 1 Hz, outside the limits of 1,000 to" in error
+    with pytest.raises(Refusal, match="sample rate of 16 Hz"):
+        asr.load(speech).transcribe(np.zeros(30), sample_rate=16)
+
+
+def test_a_transcript_that_no_one_could_say_in_the_time(keel, speech, tmp_path):
+    good = manifest(tmp_path / "train.jsonl", CLIPS[:2])
+    dev = manifest(tmp_path / "dev.jsonl", [CLIPS[2], CLIPS[3] | {"text": "ab" * 450_000}])
+    error = keel(check, f"--manifest={good}", f"--dev_manifest={dev}", status=2).err
+    assert "dev.jsonl:2" in error and "900,000 characters, over the limit of 1," in error
+
+    # Where a set may have one such, it is counted, but no batch makes room for it.
+    model = asr.load(speech)
+    utterances, _ = load_references(str(dev), model.config)
+    batches = EvaluationBatches(utterances, model.frontend, model.vocabulary, buckets=1, devices=1)
+    assert len(batches.plan(0).blank["labels"]) < 100
+
+
+def test_an_image_of_one_vast_side(keel, scenes, tmp_path):
+    Image.new("L", (3_000_000, 1)).save(tmp_path / "strip.png")
+    error = keel(predict, f"--model={scenes}", f"--output_dir={tmp_path / 'out'}", tmp_path / "strip.png", status=2).err
+    assert "strip.png: 3,000,000 x 1 is over the limit of 200,000 pixels a side" in error
+    with pytest.raises(Refusal, match="200,000 pixels a side"):
+        segmentation.load(scenes).predict(np.zeros((1, 200_001), np.uint8))
+
+
+def test_a_thin_image_goes_in_blocks_by_the_size_that_it_is_padded_to():
+    assert Blocks().are_needed(1, 200_000) and not Blocks().are_needed(1, 100_000)
+
+
+def test_a_vast_window(keel, scenes, tmp_path):
+    flags = f"--model={scenes}", "--window=100000"
+    assert "at most 4,096" in keel(predict, *flags, f"--output_dir={tmp_path}", "image.png", status=2).err
+    assert "--window=100000 can't be used" in keel(evaluate, *flags, f"--dataset_path={tmp_path}", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("command", "field"),
+    [
+        (train, "features.sample_rate"),
+        (train, "features.window_ms"),
+        (train, "features.mels"),
+        (train, "model.rnn_layers"),
+        (train, "data.buckets"),
+        (train_scenes, "inference.window"),
+        (train_scenes, "model.vit.layers"),
+        (train_scenes, "model.rates"),
+    ],
+)
+def test_a_vast_setting(keel, command, field):
+    error = keel(command, f"--config.{field}=1000000000", status=2).err
+    assert f"config.{field} must be" in error and "at most" in error
+
+
+@pytest.mark.parametrize(("limit", "used", "option"), [("RLIMIT_AS", "vms", "-v"), ("RLIMIT_DATA", "data", "-d")])
+def test_the_room_under_ulimit_is_what_can_be_allocated(limit, used, option):
+    program = f"""
+import mmap, resource, psutil
+from common.capacity import host_room
+
+most = psutil.Process().memory_info().{used} + 2**27
+resource.setrlimit(resource.{limit}, (most, most))
+room = host_room()
+mmap.mmap(-1, room.size - 2**22, mmap.MAP_PRIVATE).close()
+print(room.source)
+mmap.mmap(-1, room.size + 2**22, mmap.MAP_PRIVATE)
+"""
+    ran = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert f"ulimit {option}" in ran.stdout and "Cannot allocate memory" in ran.stderr
+
+
+@pytest.fixture
+def progress(monkeypatch, caplog):
+    monkeypatch.setattr(heartbeat, "QUIET_SECONDS", 0)
+    caplog.set_level(logging.INFO, "keel")
+    return caplog
+
+
+@pytest.mark.parametrize("window", [(), (16, 24)])
+def test_a_long_prediction_counts_its_passes(progress, window):
+    shapes = []
+
+    def run(image, shape):
+        shapes.append(shape)
+        return np.ones((*image.shape[:2], 2), np.float32)
+
+    inference = Inference(window, scales=(0.5, 1.0), flip=True, model=Blocks(5000, 64, 4))
+    inference.classify(run, np.zeros((70, 150, 3), np.uint8))
+    assert len(progress.messages) == len(shapes) > 8
+    assert progress.messages[-1] == f"Image of 150 x 70: {len(shapes)}/{len(shapes)} passes  ETA 0:00:00"
+
+
+def test_long_audio_counts_its_seconds(progress, tmp_path):
+    soundfile.write(tmp_path / "talk.wav", np.zeros(16000 * 100, np.int16), 16000)
+    list(audio.stream_clip(audio.Clip(str(tmp_path / "talk.wav")), 16000))
+    assert ["talk.wav: 66/100 s of audio" in line for line in progress.messages] == [True, False]
