@@ -7,11 +7,14 @@ if TYPE_CHECKING:
     from asr.recognizer import Recognizer
 
 
-def load(path: str | os.PathLike[str], decoder: str = "auto", **search: Any) -> "Recognizer":
-    """Whatever `--model` takes, on JAX's first device. `decoder` and `search` are as the flags of `asr.transcribe`."""
+def load(
+    path: str | os.PathLike[str], decoder: str = "auto", *, trust_code: bool = False, **search: Any
+) -> "Recognizer":
+    """Whatever `--model` takes, on JAX's first device. The other arguments are as the flags of `asr.transcribe`."""
+    from common import os_errors, trust
     from common.console import leaving_logging_alone
 
-    with leaving_logging_alone():
+    with leaving_logging_alone(), os_errors.as_refusals(), trust.trusting(trust_code):
         from asr.recognizer import Recognizer
         from common.devices import as_found
 

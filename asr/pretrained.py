@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
-from asr import huggingface, paddle
+from asr import huggingface, paddle, validation
 from asr.models import SPELLER_SIZES
 from asr.models.cells import CELLS
 from asr.settings import RECIPES
@@ -33,8 +33,10 @@ def open_model(spec: str, run: ConfigDict | None = None, *, weights: bool = True
         stand_ins = (run.data.vocab_path, run.data.mean_std_path) if run else ()
         return paddle.open_paddle(spec, *stand_ins, weights=weights)
     if huggingface.is_huggingface(spec):
-        return huggingface.open_wav2vec2(spec, weights=weights, to_fine_tune=run is not None)
-    return (stored.open_model if weights else stored.describe_model)(spec, "asr")
+        model = huggingface.open_wav2vec2(spec, weights=weights, to_fine_tune=run is not None)
+    else:
+        model = (stored.open_model if weights else stored.describe_model)(spec, "asr")
+    return validation.checked(model)
 
 
 def model_folder(spec: str) -> storage.AnyPath | None:
@@ -45,7 +47,8 @@ def model_folder(spec: str) -> storage.AnyPath | None:
 
 def origin(config: ConfigDict, workdirs: Sequence[str] = ()) -> StoredModel | None:
     """What a run starts from, less its arrays: its own workdir if it resumes, and else the pretrained model."""
-    return find_origin(config, lambda source: open_model(source, config, weights=False), workdirs)
+    found = find_origin(config, lambda source: open_model(source, config, weights=False), workdirs)
+    return validation.checked(found) if found else None
 
 
 def inherit(config: ConfigDict, given: Mapping[str, Given]) -> None:
@@ -80,7 +83,9 @@ def _change_family(config: ConfigDict, source: StoredModel, given: Mapping[str, 
 def _architecture(source: StoredModel, config: ConfigDict, given: Mapping[str, Given]) -> list[str]:
     """The fields that give its weights their meaning. It refuses flags that set them otherwise."""
     ours, theirs = dict(fields(config)), dict(fields(source.config))
-    free = ["model.dropout"] + ["model.share_inputs"] * (CELLS[theirs.get("model.cell", "rnn")].gates > 1)
+    free = ["model.dropout"]
+    if theirs["model.name"] == "deepspeech2" and CELLS[theirs["model.cell"]].gates > 1:
+        free.append("model.share_inputs")
     names = [name for name in theirs if name.startswith(("model.", "features.")) and name not in free]
     names += [f"hybrid.{name}" for name in SPELLER_SIZES if source.config.hybrid.attention]
     if identity(theirs["model.name"]) == identity(ours["model.name"]):

@@ -31,7 +31,7 @@ from asr.scoring import SpeechScorer
 from asr.text import Normalizer, join_words
 from asr.transcripts import Transcript
 from asr.vocabulary import Vocabulary, frames_needed
-from common import sharding
+from common import os_errors, sharding, validation
 from common.batches import padded_size
 from common.console import Progress
 from common.devices import Hardware
@@ -51,7 +51,8 @@ def restore(stored: StoredModel) -> tuple[Frontend, Network[models.Encoder]]:
     config, symbols = stored.config, len(stored.assets["symbols"])
     frontend = build_frontend(**config.features, statistics=stored.assets.get("statistics"))
     fields: dict[str, Any] = dict(config.model, hybrid=config.hybrid, bins=frontend.bins, symbols=symbols)
-    return frontend, Network(lambda rngs: models.build_model(**fields, rngs=rngs))
+    with validation.building(stored.name, config.model):
+        return frontend, Network(lambda rngs: models.build_model(**fields, rngs=rngs))
 
 
 class Recognizer:
@@ -98,6 +99,7 @@ class Recognizer:
     @overload
     def transcribe(self, samples: list[Any], sample_rate: int | None = None) -> list[str]: ...
 
+    @os_errors.as_refusals()
     def transcribe(self, samples: Audio | list[Any], sample_rate: int | None = None) -> str | list[str]:
         """The text of a file or an array, or of each in a list.
 
@@ -148,6 +150,7 @@ class Recognizer:
         words = align_words(emissions, tokens, vocabulary, np.searchsorted(used, np.arange(len(vocabulary))))
         return Transcript(text, list(self._timed(words, round(clip.offset / self.frame_seconds))))
 
+    @os_errors.as_refusals()
     def evaluate(self, manifest: str) -> tuple[Evaluation, Findings]:
         """The metrics include those of `comparison.summarise`. A long clip is heard in windows, and has no loss."""
         utterances, findings = load_references(manifest, self.config)

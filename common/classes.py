@@ -2,8 +2,10 @@
 
 import functools
 import importlib
+import importlib.machinery
 import importlib.util
 import inspect
+import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -39,15 +41,52 @@ def class_name(value: type | str, recipe: Path) -> str:
     return f"{Path(source).expanduser().resolve()}:{attribute}" if source.endswith(".py") else value
 
 
+def users_classes(model: Mapping[str, Any]) -> dict[str, str]:
+    """The fields of `config.model` that name a user's own class. Keel's have plain names."""
+    return {field: model[field] for field in CLASS_FIELDS if isinstance(model.get(field), str) and ":" in model[field]}
+
+
 def refuse_bundled_code(folder: Any, model: Mapping[str, Any]) -> None:
-    """An export may come from a stranger, so it must not be able to name code that came with it."""
-    if any(":" in str(model.get(field, "")) for field in CLASS_FIELDS):
-        for file in folder.rglob("*"):
-            if file.suffix in (".py", ".pyc", ".so"):
-                raise Refusal(
-                    f"{folder} names a model class, and holds code: {file.name}. Keel runs none from an export. "
-                    "If you trust it, move it to the folder that you work in."
-                )
+    """Refuses a stored `config.model` that would run untrusted code from inside its `folder`."""
+    from common.trust import admit_classes
+
+    admit_classes(folder, model)
+
+
+def files_imported(source: str) -> list[Path]:
+    """Where the code of `FILE.py` or `module` would come from, with that of its packages. It imports nothing."""
+    found = _locate(source)
+    if isinstance(found, Path):
+        return [found]
+    files = []
+    parts = found.split(".")
+    spec = _find_top_level(parts[0])
+    for part in [*parts[1:], None]:
+        if spec is None:
+            break
+        if spec.origin and spec.has_location:
+            files.append(Path(spec.origin))
+        folders = list(spec.submodule_search_locations or ())
+        spec = importlib.machinery.PathFinder.find_spec(part, folders) if part else None
+    return files
+
+
+def _find_top_level(name: str) -> importlib.machinery.ModuleSpec | None:
+    try:
+        return importlib.util.find_spec(name)
+    except ValueError:  # No name at all, or the running script.
+        return None
+
+
+def _locate(source: str) -> Path | str:
+    """A file or a module's name. A file that has gone is looked for in the working folder, and then as a module."""
+    if not source.endswith(".py"):
+        return source
+    path = Path(source)
+    for file in path, Path(path.name):
+        if os.path.isfile(file):  # noqa: PTH113 - It may be under another user's home, which can't be entered.
+            return file.absolute()
+    return path.stem
 
 
 def _users_class(name: str, field: str) -> Any:
@@ -64,13 +103,11 @@ def _users_class(name: str, field: str) -> Any:
 
 @functools.cache
 def _module(source: str, field: str) -> ModuleType:
-    """A file that has gone, as on another machine, is looked for in the working folder and then as a module."""
-    path, is_file = Path(source), source.endswith(".py")
-    path = path if path.is_file() else Path(path.name).absolute()
+    found = _locate(source)
     try:
-        if not (is_file and path.is_file()):
-            return importlib.import_module(path.stem if is_file else source)
-        spec: Any = importlib.util.spec_from_file_location(f"_keel_{path.stem}", path)
+        if isinstance(found, str):
+            return importlib.import_module(found)
+        spec: Any = importlib.util.spec_from_file_location(f"_keel_{found.stem}", found)
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         return module

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 from absl import flags
 
-from common import cluster
+from common import cluster, os_errors, trust
 from common.console import log, show_messages
 from common.errors import (
     CRASHED,
@@ -71,7 +71,9 @@ def run(
         arguments = _parse(values, argv)
         if arguments and not takes_arguments:
             raise Refusal(f"unexpected argument {arguments[0]!r}. Write flags as --name=value; see --help.")
-        outcome = main(arguments)
+        trust_code = "trust_code" in values and values.trust_code
+        with os_errors.as_refusals(), trust.trusting(trust_code):
+            outcome = main(arguments)
     except Refusal as refusal:
         outcome = failure(REFUSED, str(refusal))
     except Stopped as stop:

@@ -66,4 +66,7 @@ def read_weights(folder: storage.AnyPath) -> Arrays:
         raise Refusal(f"can't read {folder / WEIGHTS}: {error.strerror}. Copy or export the model again.") from error
     if hashlib.sha256(contents).hexdigest() != read_json(folder / MODEL)["weights_sha256"]:
         raise Refusal(f"{folder / WEIGHTS} is damaged, or is another model's. Copy or export the model again.")
-    return safetensors.numpy.load(contents)
+    try:
+        return safetensors.numpy.load(contents)
+    except (safetensors.SafetensorError, KeyError, TypeError) as error:  # The last two: a type that NumPy lacks.
+        raise Refusal(f"can't read {folder / WEIGHTS} as safetensors: {error}. Export the model again.") from error

@@ -1,6 +1,5 @@
 """Makes a run's config follow the model that it starts from, even once that model has gone."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from common.console import log
 from common.errors import Refusal
 from common.settings import Given
 from common.stored import StoredModel
+from common.trust import UntrustedCode
 
 
 def find_origin(
@@ -25,10 +25,14 @@ def find_origin(
 
     def find() -> Any:
         for workdir in workdirs or [config.workdir]:
-            with contextlib.suppress(Refusal):  # The workdir will say what is wrong with it.
-                own = stored.describe_model(workdir, config.task) if stored.has_checkpoint(workdir) else None
-                if own and source in ("", own.config.init_from_pretrained_model):
-                    return [own.name, own.config.to_dict(), own.assets]
+            try:
+                own = stored.describe_run(workdir, config.task) if stored.has_checkpoint(workdir) else None
+            except UntrustedCode:
+                raise
+            except Refusal:  # The workdir will say what is wrong with it.
+                continue
+            if own and source in ("", own.config.init_from_pretrained_model):
+                return [own.name, own.config.to_dict(), own.assets]
         model = describe(source) if source else None
         return model and [model.name, model.config.to_dict(), model.assets]
 
@@ -39,6 +43,11 @@ def find_origin(
 def follow(config: ConfigDict, source: str, values: Mapping[str, Any], given: Mapping[str, Given]) -> None:
     """Sets the fields in `values`, bar those that flags have `given`, and says which changed."""
     ours = dict(fields(config))
+    if unknown := sorted(values.keys() - ours.keys()):
+        raise Refusal(f"{source} has config.{unknown[0]}, which this recipe lacks. Use the recipe that trained it.")
     if changes := {name: value for name, value in values.items() if name not in given and ours[name] != value}:
-        config.update_from_flattened_dict(changes)
+        try:
+            config.update_from_flattened_dict(changes)
+        except TypeError as error:
+            raise Refusal(f"the config of {source} doesn't fit this recipe: {error}. Use its own recipe.") from error
         log.info(f"Following {source}: {', '.join(f'{name}={value}' for name, value in changes.items())}")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from absl import flags
 from ml_collections import ConfigDict
 
-from common import command
+from common import command, trust
 from common.capacity import parse_size
 from common.config import BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHARE, Rule, load_recipe, parse_as, require, set_field
 from common.console import log
@@ -107,6 +107,7 @@ class ConfigFlags:
         about = "The recipe, as FILE[:variant]. Change any field with --config.name=value."
         flags.DEFINE_string("config", recipe, about, flag_values=values)
         _define(values, shorts)
+        _define_trust(values)
 
     def read(self, recipe: str = "") -> ConfigDict:
         """`recipe` takes the place of the default one."""
@@ -124,6 +125,7 @@ class ConfigFlags:
                     raise
                 raise Refusal(f"{given.flag} can't be used: {refusal}") from refusal
         require(config, self._rules)
+        trust.vouch_for(config.get("model", {}))
         for name, old in self._shorts.items():
             if isinstance(old, Old) and self._values[name].value is not None and not self._fields(name):
                 log.info(f"Note: {self._spelling(name)} changes nothing. {old.help}")
@@ -187,6 +189,7 @@ def define_model_flags(values: flags.FlagValues, *, runs_it: bool = True) -> Non
     about = "A workdir D, or D:best, D:last, D:average or D:STEP; an export; or a wav2vec 2.0 or Paddle speech model."
     flags.DEFINE_string("model", None, about, required=True, flag_values=values)
     _define(values, _HARDWARE if runs_it else {})
+    _define_trust(values)
 
 
 def define_export_flags(values: flags.FlagValues) -> None:
@@ -203,6 +206,11 @@ def start_hardware(values: flags.FlagValues) -> "Hardware":
     config = ConfigDict({"devices": ()})
     set_field(config, "devices", values.devices or "")
     return devices.start(values.platform or "auto", "auto", config.devices)
+
+
+def _define_trust(values: flags.FlagValues) -> None:
+    about = "Run the Python code that came inside a model's folder, if its config.json names any."
+    flags.DEFINE_bool("trust_code", False, about, flag_values=values)
 
 
 def _define(values: flags.FlagValues, shorts: Flags) -> None:

@@ -6,12 +6,10 @@ from ml_collections import ConfigDict
 
 from common import averaging, changes, exports, storage, workdir
 from common.checkpoint import Checkpoints, Damaged
-from common.classes import refuse_bundled_code
 from common.config import differences, from_json
 from common.console import log
 from common.errors import Refusal
 from common.network import Arrays, Network, Weights, replace_weights
-from common.upgrades import upgraded
 
 
 class StoredModel(NamedTuple):
@@ -63,11 +61,9 @@ def describe_run(spec: str, task: str) -> StoredModel:
         cause = f"it has no {workdir.MODEL}" if path.exists() else "there is no such folder"
         raise Refusal(f"{path} is not a Keel model: {cause}. Name the --workdir of a training run, or an export.")
     assets = workdir.read_model_file(path)["assets"]
-    config = from_json(upgraded(workdir.read_json(path / workdir.CONFIG)))
+    config = from_json(workdir.read_config(path / workdir.CONFIG, path))
     if config.task != task:
         raise Refusal(f"{path} is a model for {config.task}, not {task}. Use the {config.task} commands.")
-    if exports.is_export(path):
-        refuse_bundled_code(path, config.model)
     return StoredModel(str(path), config, assets, {})
 
 
@@ -116,7 +112,7 @@ def _as_trained(model: StoredModel, checkpoints: Checkpoints, step: int) -> Stor
     own = checkpoints.own_config(step)
     if own is None:
         return model
-    trained = upgraded(workdir.read_json(own))
+    trained = workdir.read_config(own, checkpoints.folder.parent)
     return model._replace(config=from_json(changes.as_trained(trained, model.config.to_dict())))
 
 

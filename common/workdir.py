@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from ml_collections import ConfigDict
 
-from common import cluster, storage
+from common import cluster, storage, trust, validation
 from common.accelerators import package_versions
 from common.changes import training_changes
 from common.checkpoint import FORMAT, Checkpoints, require_format
@@ -95,9 +95,14 @@ class Workdir:
             _make_folder(self.path, cleanup)
         self.lock = cleanup.enter_context(Lock(self.path))
         storage.remove_drafts(self.path)
-        if Checkpoints(self.path).steps():
+        checkpoints = Checkpoints(self.path)
+        if steps := checkpoints.steps():
             stored = read_model_file(self.path)
-            config = upgraded(read_json(self.path / CONFIG))
+            with validation.checking(self.path / MODEL):
+                validation.check_run(stored)
+            config = read_config(self.path / CONFIG, self.path)
+            for earlier in filter(None, map(checkpoints.own_config, steps)):  # The end of the run may open any.
+                read_config(earlier, self.path)
             self._refuse_changes(self._training_changes(config))
             if (source := self._config.init_from_pretrained_model) not in ("", config["init_from_pretrained_model"]):
                 raise Refusal(
@@ -137,7 +142,7 @@ def make_batch_global(config: ConfigDict, devices: int) -> None:
 
     def first_devices() -> int:
         path = storage.open_path(config.workdir)
-        return read_json(path / CONFIG).get("batch_devices", devices) if Checkpoints(path).steps() else devices
+        return read_config(path / CONFIG, path).get("batch_devices", devices) if Checkpoints(path).steps() else devices
 
     devices = cluster.from_leader(first_devices)
     log.info(f"In this recipe --batch_size is for each device. The run is sized for {count(devices, 'device')}.")
@@ -147,18 +152,30 @@ def make_batch_global(config: ConfigDict, devices: int) -> None:
 
 def read_json(path: storage.AnyPath) -> dict[str, Any]:
     try:
-        data = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) else f"it is not JSON ({error})"
-        raise Refusal(f"can't read {path}: {cause}. Restore it from a copy of the workdir.") from error
-    if not isinstance(data, dict):
-        raise Refusal(f"{path} is not Keel's. Restore it from a copy of the workdir.")
-    return data
+        contents = path.read_bytes()
+    except OSError as error:
+        raise Refusal(f"can't read {path}: {error.strerror}. Restore it from a copy of the workdir.") from error
+    with validation.checking(path):
+        return validation.parse(contents)
+
+
+def read_config(path: storage.AnyPath, folder: storage.AnyPath) -> dict[str, Any]:
+    """A config.json of the model in `folder`: with today's fields, checked, and naming no code that may not run."""
+    config = upgraded(read_json(path))
+    with validation.checking(path):
+        validation.check_config(config)
+    config["model"] |= trust.admit_classes(folder, config["model"])
+    return config
 
 
 def read_model_file(workdir: storage.AnyPath) -> dict[str, Any]:
     stored = read_json(workdir / MODEL)
-    require_format(stored.get("format"), workdir)
+    with validation.checking(workdir / MODEL):
+        validation.require_like(stored, {"format": 0})
+        require_format(stored["format"], workdir)
+        validation.require_like(stored, {"assets": {}})
+        if (workdir / WEIGHTS).exists() and not Checkpoints(workdir).steps():
+            validation.require_like(stored, {"weights_sha256": ""})
     return stored
 
 

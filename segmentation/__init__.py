@@ -7,11 +7,12 @@ if TYPE_CHECKING:
     from segmentation.segmenter import Segmenter
 
 
-def load(path: str | os.PathLike[str]) -> "Segmenter":
-    """Whatever `--model` takes, on JAX's first device."""
+def load(path: str | os.PathLike[str], *, trust_code: bool = False) -> "Segmenter":
+    """Whatever `--model` takes, on JAX's first device. `trust_code` lets code inside the model's folder run."""
+    from common import os_errors, trust
     from common.console import leaving_logging_alone
 
-    with leaving_logging_alone():
+    with leaving_logging_alone(), os_errors.as_refusals(), trust.trusting(trust_code):
         from common.devices import as_found
         from segmentation.segmenter import Segmenter
 

@@ -13,24 +13,24 @@ from common.batches import padded_size
 from common.console import log
 from common.mode import Mode
 from common.network import Weights
-from common.stored import open_model
 from common.to_onnx import Signature, write_onnx
 from segmentation.inference import Inference
 from segmentation.metrics import answerable
 from segmentation.segmenter import restore
+from segmentation.validation import open_model
 
 _UNIT = 16  # Every padded side is a multiple of it.
 _SIDES = sorted({padded_size(side) for side in range(_UNIT, 2**16 + 1, _UNIT)})
 
 
 def as_folder(spec: str, folder: Path) -> list[Path]:
-    model = open_model(spec, "segmentation")
+    model = open_model(spec)
     weights = model.weights(restore(model)[2])
     return exports.write_export(folder, model.config, model.assets, weights.named(), ["data.path"])
 
 
 def as_onnx(spec: str, folder: Path) -> list[Path]:
-    model = open_model(spec, "segmentation")
+    model = open_model(spec)
     labels, padding, network = restore(model)
     if not (inference := Inference(**model.config.inference)).is_plain:
         log.info(f"Note: the file sees an image whole and once, where this model's own way is {inference}.")

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from common import sharding
+from common import os_errors, sharding, validation
 from common.console import Progress, count, log
 from common.devices import Hardware
 from common.errors import BadFile
@@ -19,7 +19,7 @@ from common.evaluation import Evaluation, Evaluator
 from common.findings import Finding, Findings
 from common.mode import Mode
 from common.network import Network, Weights
-from common.stored import StoredModel, open_model
+from common.stored import StoredModel
 from common.task import Row, Sums
 from segmentation.batches import EvaluationBatches, Padding, padded_shape
 from segmentation.blocks import Blocks
@@ -32,20 +32,22 @@ from segmentation.labels import Labels
 from segmentation.metrics import SceneScorer, answerable, best_class, breakdown
 from segmentation.models import SegmentationModel
 from segmentation.submission import Submission
+from segmentation.validation import open_model
 
 Picture = str | os.PathLike[str] | np.ndarray
 
 
 def restore(stored: StoredModel) -> tuple[Labels, Padding, Network[SegmentationModel]]:
     labels, fields = Labels.from_json(stored.assets["labels"]), stored.config.model
-    network = Network(lambda rngs: SegmentationModel(**fields, classes=len(labels.names), rngs=rngs))
+    with validation.building(stored.name, fields):
+        network = Network(lambda rngs: SegmentationModel(**fields, classes=len(labels.names), rngs=rngs))
     return labels, Padding(fields.pixel_mean, labels.ignore_index), network
 
 
 class Segmenter:
     def __init__(self, spec: str, hardware: Hardware) -> None:
         """`spec` is what `--model` takes."""
-        stored = open_model(spec, "segmentation")
+        stored = open_model(spec)
         self.name, self.config, self._hardware = stored.name, stored.config, hardware
         self.labels, self._padding, self.network = labels, _, network = restore(stored)
         self.weights = sharding.replicate(stored.weights(network), sharding.local(hardware.devices)[:1])
@@ -79,6 +81,7 @@ class Segmenter:
             return [self.predict(one) for one in image]
         return self.predict_with_confidence(image)[0]
 
+    @os_errors.as_refusals()
     def predict_with_confidence(self, image: Picture) -> tuple[np.ndarray, np.ndarray]:
         """The same, and the probability of each pixel's class as uint8, where 255 is 1."""
         image = read_image(str(Path(image).expanduser())) if isinstance(image, str | os.PathLike) else from_array(image)
@@ -93,12 +96,14 @@ class Segmenter:
         padded[:height, :width], inside[:height, :width] = image, True
         return jax.tree.map(lambda x: np.asarray(x)[:height, :width], self._look(self.weights, padded, inside, decide))
 
+    @os_errors.as_refusals()
     def evaluate(
         self, dataset_path: str, split: str, data_root: str = "", label_map: str = "auto"
     ) -> tuple[Evaluation, Findings]:
         self.config.data.update(path=dataset_path, root=data_root)
         return self._score(load_split(self.config, split, self.labels, label_map))
 
+    @os_errors.as_refusals()
     def submit(
         self, folder: str, dataset_path: str, split: str, data_root: str = "", label_map: str = "auto"
     ) -> tuple[int, tuple[Evaluation, Findings] | None]:

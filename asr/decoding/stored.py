@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from asr.decoding.options import LM_WORDS, WEIGHTS, Joint, Search
-from common import storage
+from common import storage, validation
 from common.errors import Refusal
 from common.files import cache_dir, claim_output
 
@@ -67,7 +67,7 @@ def read_search(folder: storage.AnyPath) -> Search | None:
                 fields[name] = str(_on_disk(folder / fields[name]))
         fields["hotwords"] = tuple(fields["hotwords"])
         return Search(**fields)
-    except (OSError, KeyError, TypeError, ValueError) as error:
+    except (OSError, ValueError, Refusal) as error:
         raise _damaged(folder, error) from error
 
 
@@ -88,37 +88,63 @@ def write_search(folder: storage.AnyPath, search: Search, notes: dict[str, Any])
     with storage.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         old = _files_named(folder)
-        for name, suffix in _FILES.items():
+        for name in _FILES:
             if fields[name] not in ("", LM_WORDS):
-                data = Path(fields[name]).expanduser().read_bytes()
-                fields[name] = f"{name}-{hashlib.sha256(data).hexdigest()[:12]}.{suffix}" + ".gz" * (
-                    data[:2] == b"\x1f\x8b"
-                )
-                storage.write_file(folder / fields[name], data)
+                fields[name] = _store_file(folder, name, _read_source(fields[name]))
         record = {"format": _FORMAT, "search": fields, "notes": notes}
         storage.write_file(folder / RECORD, json.dumps(record, indent=1).encode())
         for file in old - _files_named(folder):
             (folder / file).unlink(missing_ok=True)
 
 
+def store_lm(folder: storage.AnyPath, data: bytes) -> Path:
+    """Stores a language model ahead of the record that will name it. Returns its path, or that of a local copy."""
+    with storage.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    return _on_disk(folder / _store_file(folder, "lm", data))
+
+
+def _store_file(folder: storage.AnyPath, kind: str, data: bytes) -> str:
+    name = f"{kind}-{hashlib.sha256(data).hexdigest()[:12]}.{_FILES[kind]}"
+    if data.startswith(b"\x1f\x8b"):
+        name += ".gz"
+    storage.write_file(folder / name, data)
+    return name
+
+
+def _read_source(path: str) -> bytes:
+    try:
+        return Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise Refusal(f"can't read {path}: {error.strerror}. Put it back, then run the same command.") from error
+
+
 def _files_named(folder: storage.AnyPath) -> set[str]:
     try:
         fields = (_read_record(folder) or {})["search"]
         return {fields[name] for name in _FILES if fields[name].startswith(f"{name}-") and "/" not in fields[name]}
-    except (Refusal, KeyError, TypeError, AttributeError):
+    except (Refusal, KeyError):
         return set()
 
 
 def _read_record(folder: storage.AnyPath) -> dict[str, Any] | None:
     try:
-        record = json.loads((folder / RECORD).read_bytes())
+        record = validation.parse((folder / RECORD).read_bytes())
+        validation.require_like(record, {"format": 0})
         if record["format"] != _FORMAT:
             raise Refusal(f"{folder} has format {record['format']}, and this Keel reads {_FORMAT}. Upgrade Keel.")
+        _check(record)
         return record
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, validation.Invalid) as error:
         raise _damaged(folder, error) from error
+
+
+def _check(record: dict[str, Any]) -> None:
+    validation.require_like(record, {"search": {"lm": "", "lexicon": "", "hotwords": []}})
+    validation.require_like_where_given(record, {"notes": {}})
+    validation.require_arguments(record["search"], Search, "search")
 
 
 def _damaged(folder: storage.AnyPath, error: Exception) -> Refusal:
