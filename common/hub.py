@@ -4,7 +4,6 @@ A hub name is `owner/name`, or `owner/name@revision` with a branch, a tag or a c
 is used as it is, so that a compute node needs no network.
 """
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from common import files, validation
 from common.errors import Refusal
 from common.torch_files import read_state_dict
 
@@ -85,12 +85,9 @@ def _read_file(path: Path) -> dict[str, np.ndarray]:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        settings = json.loads(path.read_bytes())
+        return validation.parse(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise Refusal(f"can't read {path} as JSON: {error}. Copy it again.") from error
-    if not isinstance(settings, dict):
-        raise Refusal(f"{path} holds no JSON object. Copy it again.")
-    return settings
+        raise Refusal(f"can't read {path}: {error}. Copy it again.") from error
 
 
 def _shard_names(index: Path) -> list[str]:
@@ -153,7 +150,21 @@ def _from_cache(source: str, file: str) -> object:
     import huggingface_hub
 
     repository, revision = _split(source)
-    return huggingface_hub.try_to_load_from_cache(repository, file, revision=revision)
+    marker = None
+    for cache in _caches():
+        found = huggingface_hub.try_to_load_from_cache(repository, file, cache, revision)
+        if isinstance(found, str):
+            return found
+        marker = marker or found
+    return marker
+
+
+def _caches() -> list[Path]:
+    """The hub client's own, and Keel's if that is read-only. Downloads go to the last."""
+    from huggingface_hub import constants
+
+    usual = Path(constants.HF_HUB_CACHE)
+    return [usual] if files.can_write(usual) else [usual, files.cache_dir("hub")]
 
 
 def _has_appeared(source: str, file: str) -> bool:
@@ -175,7 +186,7 @@ def _download(source: str, file: str) -> Path | None:
 
     repository, revision = _split(source)
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision))
+        return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision, cache_dir=_caches()[-1]))
     except Exception as error:  # Which kinds depends on the hub client's HTTP library.
         if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
             return None

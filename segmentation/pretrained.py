@@ -14,6 +14,7 @@ from common.network import Weights, replace_weights
 from common.origin import find_origin, follow
 from common.settings import Given
 from common.stored import StoredModel
+from segmentation import validation
 from segmentation.labels import Labels
 from segmentation.models.timm import read_backbone, read_config
 
@@ -45,7 +46,7 @@ def warm_start(config: ConfigDict, labels: Labels, weights: Weights, source: str
         also = f", as do the {' and '.join(others)} layers" if others else ""
         log.info(f"The backbone starts from {source} (all {len(arrays)} of its arrays), and the head afresh{also}.")
         return weights
-    model = stored.open_model(source, "segmentation")
+    model = validation.open_model(source)
     model.require_same(config, "model.pixel_", "model.backbone", "model.norm", "model.align_corners", "model.vit.")
     fresh, notes = [], []
     if not (same := labels.may_equal(Labels.from_json(model.assets["labels"]))) or not config.load_classifier:
@@ -67,7 +68,7 @@ def warm_start(config: ConfigDict, labels: Labels, weights: Weights, source: str
 def _describe(source: str) -> StoredModel:
     """For others' weights, a config of only the fields that their files give."""
     if stored.is_workdir(source):
-        return stored.describe_model(source, "segmentation")
+        return validation.checked(stored.describe_model(source, "segmentation"))
     theirs = read_config(source)
     model: dict[str, Any] = {}
     try:

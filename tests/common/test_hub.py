@@ -132,6 +132,14 @@ def test_an_absent_file_is_asked_for_once_more_and_stays_absent_in_an_outage(ser
     assert hub.read_settings(NAME, "vocab.json") == {"a": 0}
 
 
+def test_a_cache_that_cannot_be_written_only_costs_a_download(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("KEEL_CACHE", str(tmp_path / "keel"))
+    (tmp_path / "hub").write_text("A file in the folder's place stops even root.")
+    server.revisions["main"] = {"model.safetensors": weights(1)}
+    assert hub.read_weights(NAME) == {"weight": 1}
+    assert hub.has_cached_weights(NAME)
+
+
 def test_shards_are_joined(server):
     index = json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}).encode()
     server.revisions["main"] = {"model.safetensors.index.json": index, "1.safetensors": weights(1, "a")}
