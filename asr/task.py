@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from asr import models, pretrained
 from asr.batches import EvaluationBatches, TrainingBatches
 from asr.data import SpeechData, choose_vocabulary, load_data
+from asr.decoding import stored
 from asr.decoding.options import Joint, recipe_search
 from asr.features import Statistics, build_frontend
 from asr.gallery import SpeechGallery
@@ -113,7 +114,7 @@ class SpeechTask:
         self.summary = _summary(data, config.data.train_weights)
         self.batches = self.sizing = self._with_unpaired(paired, resumes)
         self._loss = _objective(config, data.vocabulary.blank, paired.shapes[-1].rows)
-        if config.decoder.lm:
+        if config.decoder.lm or (resumes and _has_decoder(config.workdir)):
             from asr.finishing import RecipeDecoder  # Numba takes a second to import.
 
             self.finish = RecipeDecoder(config, data.texts, next(iter(data.dev.values())), data.vocabulary).store
@@ -137,10 +138,10 @@ class SpeechTask:
         return {name: EvaluationBatches(utterances, *shapes) for name, utterances in self._data.dev.items()}
 
     def warm_start(self, weights: Weights, source: str) -> Weights:
-        stored = pretrained.open_model(source, self._config)
-        if stored.assets.get("statistics") != self.assets.get("statistics"):
-            log.warning(f"{stored.name} was trained with other feature statistics than --mean_std_path has.")
-        return pretrained.transfer(stored, weights, self.vocabulary)
+        model = pretrained.open_model(source, self._config)
+        if model.assets.get("statistics") != self.assets.get("statistics"):
+            log.warning(f"{model.name} was trained with other feature statistics than --mean_std_path has.")
+        return pretrained.transfer(model, weights, self.vocabulary)
 
     def _with_unpaired(self, paired: TrainingBatches, resumes: bool) -> TrainingBatches | StreamBatches:
         config, data = self._config, self._data
@@ -154,6 +155,11 @@ class SpeechTask:
         self.kept = {"unpaired_start": (config.unpaired.start, start)}
         options = dict(speeds=config.augment.speeds, for_teacher=config.unpaired.pseudo > 0, seed=config.seed)
         return StreamBatches(paired, sounds, sentences, start=start, maskings=config.unpaired.maskings, **options)
+
+
+def _has_decoder(workdir: str) -> bool:
+    """If so, that is what the model will transcribe with, and so the run must say how it scores."""
+    return cluster.from_leader(lambda: (storage.open_path(workdir) / stored.FOLDER / stored.RECORD).exists())
 
 
 def _unpaired_start(config: ConfigDict, epoch_steps: int, resumes: bool) -> int:

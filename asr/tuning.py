@@ -17,8 +17,9 @@ from asr.decoding.options import GRID, WEIGHTS
 from asr.recognizer import Recognizer
 from asr.scoring import edits, error_rates
 from common.cache import cached_arrays
-from common.console import Progress, log
+from common.console import Progress
 from common.errors import BadFile
+from common.outages import DataLost, Outage
 
 
 class Heard(NamedTuple):
@@ -26,8 +27,11 @@ class Heard(NamedTuple):
     emissions: np.ndarray  # No frames, if the audio can't be read.
 
 
-def listen(recognizer: Recognizer, utterances: Sequence[Utterance]) -> list[Heard]:
-    """From the cache, if these weights have heard these samples before."""
+def listen(recognizer: Recognizer, utterances: Sequence[Utterance], outage_seconds: float = 0.0) -> list[Heard]:
+    """From the cache, if these weights have heard these samples before.
+
+    It waits `outage_seconds` for a clip that has broken since it was checked, and then raises DataLost.
+    """
     facts = [recognizer.config.to_dict()[name] for name in ("model", "features")]
     facts.append(recognizer.config.decoder.window_seconds)
     digest = hashlib.sha256(json.dumps([*facts, [one.digest for one in utterances]], sort_keys=True).encode())
@@ -35,20 +39,32 @@ def listen(recognizer: Recognizer, utterances: Sequence[Utterance]) -> list[Hear
         digest.update(np.asarray(array).tobytes())
 
     def compute() -> dict[str, np.ndarray]:
-        parts, nothing = [], [np.zeros((0, len(recognizer.vocabulary)), np.float32)]
+        parts = []
         with Progress("utterance", len(utterances)) as progress:
             for utterance in utterances:
-                try:
-                    parts.append(np.concatenate(nothing if utterance.fault else [*recognizer.listen(utterance.clip)]))
-                except BadFile as fault:  # It has broken since it was checked.
-                    log.warning(f"{fault} Its words count as errors.")
-                    parts += nothing
+                parts.append(_emissions(recognizer, utterance, outage_seconds))
                 progress.advance()
         return {"emissions": np.concatenate(parts), "ends": np.cumsum([len(part) for part in parts])}
 
-    arrays = cached_arrays("emissions-1", digest.hexdigest(), compute)
+    arrays = cached_arrays("emissions-2", digest.hexdigest(), compute)
     parts = np.split(arrays["emissions"], arrays["ends"][:-1])
     return [Heard(utterance.text, part) for utterance, part in zip(utterances, parts, strict=True)]
+
+
+def _emissions(recognizer: Recognizer, utterance: Utterance, outage_seconds: float) -> np.ndarray:
+    if utterance.fault:
+        return np.zeros((0, len(recognizer.vocabulary)), np.float32)
+    outage = Outage(outage_seconds)
+    while True:
+        try:
+            return np.concatenate(list(recognizer.listen(utterance.clip)))
+        except BadFile as fault:
+            outage.announce(fault)
+            if not outage.wait():
+                raise DataLost(
+                    f"{fault}\n  It passed the check at the start, and a decoder is tuned on the whole set. "
+                    "Put it back, then run the same command."
+                ) from fault
 
 
 def rates(decoder: Decoder, heard: Sequence[Heard]) -> dict[str, float]:

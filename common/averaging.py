@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from common import storage
+from common import storage, validation
 from common.checkpoint import Checkpoints
 from common.network import Arrays, Weights
 
@@ -45,7 +45,7 @@ def winning_steps(workdir: storage.AnyPath, best: int) -> list[int]:
     checkpoints = Checkpoints(workdir)
     steps = checkpoints.scored()[:best]
     try:
-        record = json.loads((workdir / RECORD).read_bytes())
+        record = validation.parse((workdir / RECORD).read_bytes())
         return steps if record["steps"] == steps and record["score"] >= checkpoints.notes(steps[0])["score"] else []
     except (OSError, ValueError, LookupError, TypeError):
         return []

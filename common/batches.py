@@ -1,6 +1,7 @@
 """From plans to padded batches on the devices, read by Grain while the previous step runs."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -68,15 +69,24 @@ def stream(
     threads: int = 2,
     prefetch: int = 4,
     workers: int = 0,
+    read: Reader | None = None,
 ) -> Iterator[Iterator[Loaded]]:
-    """The batches with these indices, in order, read ahead of their use."""
+    """The batches with these indices, in order, read ahead of their use.
+
+    It starts the `workers`, unless `read` is a reader that has them already.
+    """
     if not indices:
         yield iter(())
         return
+    if workers:
+        # A thread only waits for the workers, each of which reads one example at a time.
+        own_rows = batches.plan(indices.start).rows * len(sharding.local(devices)) / len(devices)
+        prefetch = max(prefetch, math.ceil(workers / own_rows))
+        threads = prefetch
     options = grain.ReadOptions(num_threads=min(threads, prefetch), prefetch_buffer_size=prefetch)
-    with reading(batches.load, workers) as read:
+    with contextlib.nullcontext(read) if read else reading(batches.load, workers) as reader:
         dataset = grain.MapDataset.range(indices.start, indices.stop).map(
-            lambda index: assemble(batches, index, devices, micro_batches, seed, read)
+            lambda index: assemble(batches, index, devices, micro_batches, seed, reader)
         )
         with contextlib.closing(iter(dataset.to_iter_dataset(options))) as iterator:
             yield iterator

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from common import storage
+from common import storage, validation
 from common.arrays import load_arrays, save_arrays
 from common.console import log
 from common.errors import Refusal
@@ -28,6 +28,7 @@ from common.network import Arrays
 
 FORMAT = 1
 FOLDER, RECORD, LIVE = "checkpoints", "checkpoint.json", "live"
+OWES_EVALUATION = "owes_evaluation"  # In the notes of a checkpoint that has yet to be scored.
 _CONFIG = "config.json"
 
 
@@ -164,8 +165,13 @@ class Checkpoints:
     def _record(self, step: int) -> dict[str, Any]:
         try:
             with storage.reading(path := self.folder / str(step) / RECORD):
-                record = json.loads(path.read_bytes())
+                record = validation.parse(path.read_bytes())
             require_format(record["format"], self.folder / str(step))
+            validation.require_like(record, {"checksums": {}, "notes": {}})
+            validation.check_notes(record["notes"])
+            health = {"first_loss": 0.0, "skipped": 0, "diverged": 0}
+            validation.require_like_where_given(record["notes"], {"health": {}})
+            validation.require_like_where_given(record["notes"].get("health", {}), health)
             return {"checksums": dict(record["checksums"]), "notes": dict(record["notes"])}
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise self._damaged(step, f"its {RECORD} is missing or can't be read") from error

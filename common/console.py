@@ -2,17 +2,47 @@
 
 import contextlib
 import datetime
+import errno
 import logging
+import os
+import sys
 import time
 from collections.abc import Iterator
-from typing import Self
+from pathlib import Path
+from typing import IO, Self, cast
 
 import rich.console
 import rich.progress
 
 log = logging.getLogger("keel")
 
-_console = rich.console.Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+class _StandardError:
+    """No message is worth a run, so this falls silent once the terminal, the pipe or the log's disk has gone."""
+
+    def write(self, text: str) -> None:
+        if sys.stderr is None:
+            return
+        try:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+        except OSError:
+            _discard(sys.stderr)
+
+    def flush(self) -> None:
+        pass
+
+    def isatty(self) -> bool:
+        return sys.stderr is not None and sys.stderr.isatty()
+
+    @property
+    def encoding(self) -> str | None:
+        return getattr(sys.stderr, "encoding", None)
+
+
+_console = rich.console.Console(
+    file=cast(IO[str], _StandardError()), markup=False, highlight=False, emoji=False, soft_wrap=True
+)
 
 
 class _Handler(logging.Handler):
@@ -28,6 +58,25 @@ def show_messages() -> None:
     log.handlers = [_Handler()]
     log.setLevel(logging.INFO)
     log.propagate = False
+
+
+def print_result(text: str) -> None:
+    """Prints on standard output. It is no fault if the reader has gone, as `head` or a closed terminal has."""
+    if sys.stdout is None:
+        return
+    encoding = sys.stdout.encoding or "utf-8"  # A file's name may not be in it.
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EIO):
+            raise
+        _discard(sys.stdout)
+
+
+def _discard(stream: IO[str]) -> None:
+    """Python flushes the stream again as it exits, and a failure then would change the exit status."""
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 @contextlib.contextmanager

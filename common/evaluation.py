@@ -50,17 +50,27 @@ class Evaluator:
         after_batch: Callable[[], None] = lambda: None,
         worst: Worst | None = None,
     ) -> Evaluation:
+        with stream(batches, range(len(batches)), self._devices) as loader:
+            return self.score(weights, loader, after_batch, worst)
+
+    def score(
+        self,
+        weights: Weights,
+        loader: Iterable[Loaded],
+        after_batch: Callable[[], None] = lambda: None,
+        worst: Worst | None = None,
+    ) -> Evaluation:
+        """The same, for batches that the caller loads."""
         weights = sharding.replicate(weights, self._devices)
         totals: Sums = collections.defaultdict(int)
         lines, broken = [], []
-        with stream(batches, range(len(batches)), self._devices) as loader:
-            for loaded, outputs in self._outputs(weights, loader):
-                broken += loaded.broken
-                for sums, line in self._scores(loaded, outputs, worst):
-                    lines.append(line)
-                    for name, value in sums.items():
-                        totals[name] += value
-                after_batch()
+        for loaded, outputs in self._outputs(weights, loader):
+            broken += loaded.broken
+            for sums, line in self._scores(loaded, outputs, worst):
+                lines.append(line)
+                for name, value in sums.items():
+                    totals[name] += value
+            after_batch()
         totals, broken = _pooled(totals, broken)
         if worst:
             worst.totals = totals

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from common import averaging, cluster, sharding
-from common.checkpoint import LIVE, Checkpoint, Checkpoints, named_leaves
+from common import averaging, cluster, sharding, stored
+from common.checkpoint import LIVE, OWES_EVALUATION, Checkpoint, Checkpoints, Damaged, named_leaves
 from common.errors import Refusal
-from common.network import replace_weights
+from common.network import Network, replace_weights
 from common.step import AVERAGE, State
 from common.tracking import Tracker
 from common.workdir import Workdir
@@ -35,22 +35,33 @@ def restore(workdir: Workdir, like: State) -> tuple[State, dict[str, Any]]:
     return State(np.int32(step), weights, optimizer), notes
 
 
+def read_back(workdir: Workdir, task: str, network: Network, step: int) -> dict[str, Any]:
+    """Opens a finished run as another process would. Returns the best checkpoint's notes, with its `step`."""
+    checkpoints = Checkpoints(workdir.path)
+    try:
+        checkpoints.read(step, ["weights", "optimizer", LIVE])
+    except Damaged as fault:
+        advice = "Check the disk, then run the same command to take its steps again."
+        raise Refusal(f"{fault} It is the run's last.\n  {advice}") from fault
+    model = stored.open_model(f"{workdir.path}:best", task)
+    model.weights(network)
+    best = int(model.name.rpartition(":")[2])
+    return checkpoints.notes(best) | {"step": best}
+
+
 class Journal:
     def __init__(self, workdir: Workdir, config: ConfigDict, step: int, owes_evaluation: bool) -> None:
         self._workdir, self._config = workdir, config
         self.best: dict[str, Any] = {}  # The best checkpoint's step, score and metrics.
         self._saved = time.monotonic()
+        self._saved_step = step
         self._scores: list[float] = []  # Of the checkpoints that were saved with one.
         if cluster.is_leader():
             workdir.lock.check(look=True)
             self._checkpoints = checkpoints = Checkpoints(workdir.path)
             checkpoints.set_aside_after(step)
             self._writers = Writers(workdir.path, step, owes_evaluation)
-            # Scores on other examples can't be compared with those to come.
-            for earlier in checkpoints.steps() if workdir.has_other_examples else ():
-                if "score" in (notes := checkpoints.notes(earlier)):
-                    checkpoints.replace_notes(earlier, {"window": notes["window"]})
-            for best in checkpoints.by_merit()[:1]:
+            for best in checkpoints.scored()[:1]:
                 self.best = checkpoints.notes(best) | {"step": best}
             self._tracker = Tracker(workdir.path, config) if config.wandb.project else None
             self._scores = [checkpoints.notes(scored)["score"] for scored in checkpoints.scored()]
@@ -94,6 +105,9 @@ class Journal:
 
     @cluster.leader_only
     def save(self, state: State, notes: dict[str, Any]) -> None:
+        """It does nothing if no step has been taken since the last checkpoint."""
+        if int(state.step) == self._saved_step:
+            return
         self._workdir.lock.check(look=True)
         self._writers.flush()  # The lines up to a checkpoint are never written again.
         self._checkpoints.wait()  # So that the host holds one copy of the state, not two.
@@ -106,16 +120,19 @@ class Journal:
         self._checkpoints.save(Checkpoint(int(state.step), items, notes), *keep)
         self._rank(int(state.step), notes)
         self._saved = time.monotonic()
+        self._saved_step = int(state.step)
 
     @cluster.leader_only
     def amend(self, step: int, notes: dict[str, Any]) -> None:
-        """Gives a saved checkpoint the scores that a stop kept it from getting."""
+        """Gives a saved checkpoint the `metrics` and `score` that it was owed."""
         self._writers.flush()
+        notes = self._checkpoints.notes(step) | notes
+        notes.pop(OWES_EVALUATION, None)
         self._checkpoints.replace_notes(step, notes)
         self._rank(step, notes)
 
     def _rank(self, step: int, notes: dict[str, Any]) -> None:
         if "score" in notes:
             self._scores.append(notes["score"])
-            if notes["score"] >= self.best.get("score", -math.inf):
+            if (notes["score"], step) >= (self.best.get("score", -math.inf), self.best.get("step", 0)):
                 self.best = notes | {"step": step}

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from common.devices import Hardware
     from common.examples import ExampleIndex
     from common.task import Task
+    from common.trainer import Trainer
 
 
 def train(
@@ -49,31 +50,43 @@ def train(
             if values.dry_run:
                 data = {"dry_run": True, "workdir": config.workdir, "memory": loop.memory.to_json()}
                 return command.Outcome(data, "Every check passed.")
-            step, finished, best_step, metrics = loop.run(stop)
-            average, added, closing, finish = {}, command.Outcome({}, ""), [], getattr(task, "finish", None)
-            if finished and (finish or config.average.best > 1):
-                stop.heed_at_once()
-                average, added = loop.score_average(), finish(hardware) if finish else added
-                closing = [line for line in (_averaged(task, average), added.text) if line]
-                loop.reporter.add(closing)
+            result = loop.run(stop)
+            added = _finish(loop, hardware, stop) if result.finished else command.Outcome({}, "")
         cluster.gather(None)  # Each process keeps heeding signals until the leader has saved.
 
-    data = {"workdir": config.workdir, "step": step, "finished": finished, "best_step": best_step, **metrics}
-    if not finished:
-        text = f"Stopped and saved at step {step:,}. Run the same command again to go on."
-        return command.Outcome(data, text, STOPPED_EARLY)
-    lines = [f"Trained for {count(step, 'step')}. The model is --model={config.workdir}"]
-    if metrics:
-        lines.append(f"Its best checkpoint is step {best_step:,}: {task.scorer.headline(metrics)}")
-    data |= {"average": average} if average else {}
-    lines += closing
-    if cluster.is_leader() and (report := folder.path / workdir.REPORT).is_file():
-        lines.append(f"Its report is {report}")
-    if config.kpis and cluster.is_leader():
-        lines += writers.kpis(folder.path, len(hardware.devices))
-    if epilogue and cluster.is_leader():
-        lines.append(epilogue(config, hardware))
-    return command.Outcome(data | added.data, "\n".join(filter(None, lines)))
+        data = {"workdir": config.workdir, "step": result.step, "finished": result.finished}
+        data |= {"best_step": result.best_step, **result.metrics, **added.data}
+        if not result.finished:
+            text = f"Stopped and saved at step {result.step:,}. Run the same command again to go on."
+            if not result.step:
+                text = "Stopped before the first step. Run the same command again."
+            return command.Outcome(data, text, STOPPED_EARLY)
+        lines = [f"Trained for {count(result.step, 'step')}. The model is --model={config.workdir}"]
+        if result.metrics:
+            lines.append(f"Its best checkpoint is step {result.best_step:,}: {task.scorer.headline(result.metrics)}")
+        lines.append(added.text)
+        if cluster.is_leader():
+            if (folder.path / workdir.REPORT).is_file():
+                lines.append(f"Its report is {folder.path / workdir.REPORT}")
+            if config.kpis:
+                lines += writers.kpis(folder.path, len(hardware.devices))
+            if epilogue:
+                lines.append(epilogue(config, hardware))
+        return command.Outcome(data, "\n".join(filter(None, lines)))
+
+
+def _finish(loop: "Trainer", hardware: "Hardware", stop: StopRequest) -> command.Outcome:
+    """The work that follows the last checkpoint: averaging, and then the task's own, such as tuning a decoder."""
+    finish = getattr(loop.task, "finish", None)
+    if not (finish or loop.config.average.best > 1):
+        return command.Outcome({}, "")
+    stop.heed_at_once()
+    average = loop.score_average()
+    added = finish(hardware) if finish else command.Outcome({}, "")
+    lines = [line for line in (_averaged(loop.task, average), added.text) if line]
+    loop.reporter.add(lines)
+    data = {"average": average} if average else {}
+    return command.Outcome(data | added.data, "\n".join(lines))
 
 
 def _averaged(task: "Task", average: dict[str, Any]) -> str:

@@ -9,7 +9,8 @@ from typing import Any, Self
 from common import cluster
 from common.errors import Stopped
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+_UNFINISHED = "training is done and saved, but the model is not finished. Run the same command again."
 
 
 class StopRequest:
@@ -21,12 +22,16 @@ class StopRequest:
     def __init__(self) -> None:
         self._started, self._deadline = time.monotonic(), math.inf
         self._deferred = False
+        self._trained = False
         self._signals: set[int] = set()
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._handle) for number in SIGNALS}
+            heeded = set(SIGNALS)
+            if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # As under nohup.
+                heeded.remove(signal.SIGHUP)
+            self._previous = {number: signal.signal(number, self._handle) for number in heeded}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -39,9 +44,11 @@ class StopRequest:
 
     def heed_at_once(self) -> None:
         """For work that follows the last save. A signal that has come already ends it too."""
+        self._trained = True
         self._deferred = False
+        self._deadline = math.inf
         if any(cluster.gather(bool(self._signals))):  # It also waits for the leader to save.
-            raise Stopped("training is done and saved, but the model is not finished. Run the same command again.")
+            raise Stopped(_UNFINISHED)
 
     def __bool__(self) -> bool:
         return bool(self._signals) or time.monotonic() > self._deadline
@@ -52,4 +59,6 @@ class StopRequest:
         if again and number == signal.SIGINT:
             raise KeyboardInterrupt
         if first and not self._deferred:
+            if self._trained:
+                raise Stopped(_UNFINISHED)
             raise Stopped(f"{signal.Signals(number).name} came before any new step. Run the same command again.")

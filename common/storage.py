@@ -156,29 +156,41 @@ def remove_drafts(folder: AnyPath) -> None:
 
 
 class Log:
-    """A file that grows. A bucket can't append, so there it is uploaded whole, from time to time."""
+    """A file that grows. A bucket can't append, so there it is uploaded whole, from time to time.
+
+    What can't be written is kept, and goes with the next write that succeeds.
+    """
 
     def __init__(self, path: AnyPath, start: bytes) -> None:
         write_file(path, start)
-        self._path, self._contents, self._uploaded = path, bytearray(start), time.monotonic()
-        self._pending = False
+        self._path = path
+        self._contents = bytearray(start)
+        self._written = len(start)
+        self._uploaded = time.monotonic()
 
     def append(self, data: bytes) -> None:
-        if isinstance(self._path, Path):
-            with writing(self._path), self._path.open("ab") as file:
-                file.write(data)
-            return
         self._contents += data
-        self._pending = True
-        if time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
-            self.flush()
+        if isinstance(self._path, Path) or time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
+            self._catch_up()
 
     def flush(self) -> None:
+        self._catch_up()
         if isinstance(self._path, Path):
             _sync(self._path)
-        elif self._pending:
+
+    def _catch_up(self) -> None:
+        if self._written == len(self._contents):
+            return
+        if isinstance(self._path, Path):
+            with writing(self._path), self._path.open("ab") as file:
+                # The file may have been removed, or may end in half of a write that failed.
+                whole = min(file.tell(), self._written)
+                file.truncate(whole)
+                file.write(self._contents[whole:])
+        else:
+            self._uploaded = time.monotonic()
             write_file(self._path, bytes(self._contents))
-            self._pending, self._uploaded = False, time.monotonic()
+        self._written = len(self._contents)
 
 
 def _objects(folder: UPath) -> dict[str, str]:

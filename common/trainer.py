@@ -7,12 +7,15 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from common import allocator, averaging, batches, cluster, journal, memory, optim, sharding, storage
-from common.checkpoint import Checkpoints, Damaged
+from common import allocator, averaging, cluster, journal, memory, optim, sharding, storage, succession
+from common.checkpoint import OWES_EVALUATION, Checkpoints
 from common.console import Progress, log
+from common.dev_scores import DevScores
 from common.devices import Hardware
-from common.errors import BadFile
+from common.errors import Stopped
 from common.health import Health
+from common.loader import Loader
+from common.outages import DataLost
 from common.pages.reporter import Reporter
 from common.profiling import Profiler
 from common.program import Program
@@ -22,8 +25,6 @@ from common.task import Task
 from common.window import Window
 from common.workdir import Workdir
 
-_OWES_EVALUATION = "owes_evaluation"  # In the notes of a checkpoint.
-
 
 class Result(NamedTuple):
     step: int
@@ -32,8 +33,11 @@ class Result(NamedTuple):
     metrics: dict[str, Any]  # Of the best checkpoint, on the first dev set.
 
 
-class _Postponed(Exception):
-    """Ends an evaluation, which may take longer than a scheduler waits for a job to stop."""
+class _Postponed(Stopped):
+    """Ends the loop, an evaluation or a wait for data, which may take longer than a scheduler waits for a stop."""
+
+    def __init__(self) -> None:
+        super().__init__("the job was asked to stop. Run the same command again.")
 
 
 class Trainer:
@@ -47,13 +51,16 @@ class Trainer:
         self.network = program.network
         self.optimizer = program.optimizer
         self.evaluator = program.evaluator
-        self.health = Health(task.findings, config.data.max_unusable, config.max_skipped_steps)
+        self.health = Health(task.findings, config.data.max_unusable, config.max_skipped_steps, self._write_findings)
         where = f"Workdir: {config.workdir}"
         log.info("\n".join([*program.summary(task.findings.summary()), where]))
         self.reporter = Reporter(task, config.workdir, [*program.summary([]), where], self.total_steps)
 
         planner = memory.Planner(task, config, hardware, program.shapes)
         self.state, self._notes = self._first_state(program)
+        self.health.restore(self._notes.get("health", {}))
+        self._stop = StopRequest()
+        self._owes_evaluation = False  # True while one is under way.
         self.memory = planner.fit(
             lambda remat, batch: program.train_step(remat).lower(self.state, batch).compile(),
             lambda batch: self.evaluator.compile(self.state.weights, batch),
@@ -63,22 +70,26 @@ class Trainer:
         if self.devices[0].platform == "cpu" and self.memory.has_plenty:
             self.train_step = allocator.reusing_scratch(self.train_step)
         self.dev_sets = task.dev_sets(len(self.devices), self.memory.plan.eval_share)
-        workdir.write_report(task.findings)
+        self._write_findings()
+        if cluster.is_leader():
+            Checkpoints(workdir.path).check_saving()
 
     def run(self, stop: StopRequest) -> Result:
-        first, owed = int(self.state.step), self._notes.pop(_OWES_EVALUATION, False)
+        """If it finishes, the result is that of the checkpoint as it was read back."""
+        self._stop = stop
+        first = int(self.state.step)
+        owing = cluster.from_leader(self._take_over_workdir)
         with (
-            journal.Journal(self.workdir, self.config, first, owed) as record,
+            journal.Journal(self.workdir, self.config, first, first in owing) as record,
             self.memory.explaining(self.task.sizing),
+            self._loader() as loader,
         ):
-            facts = dict(assets=self.task.assets, total_steps=self.total_steps, memory=self.memory.to_json())
-            self.workdir.write_run(**facts, kept=getattr(self.task, "kept", {}))
-            if owed:
-                record.amend(first, notes := self._notes | self._evaluate(first, record, stop))
-                self.reporter.refresh(first, notes["metrics"], record.best)
+            self.workdir.write_run(**self._facts())
+            self._catch_up(owing, record, loader)
             stop.defer(self.config.max_minutes)
-            finished = self._loop(stop, record)
-        step, best = int(self.state.step), record.best
+            finished = self._train(record, loader)
+        step = int(self.state.step)
+        best = self._read_back(step) if finished else record.best
         return Result(step, finished, best.get("step", step), best.get("metrics", {}))
 
     def score_average(self) -> dict[str, Any]:
@@ -87,43 +98,49 @@ class Trainer:
         steps = cluster.from_leader(lambda: Checkpoints(self.workdir.path).scored()[:best])
         if len(steps) < 2:
             return {}
-        weights, mean = sharding.to_host(self.state.weights), {}
-        try:
-            mean = averaging.mean_of(Checkpoints(self.workdir.path), steps) if cluster.is_leader() else {}
-        except Damaged as fault:
-            log.warning(f"{fault} So the best checkpoints are not averaged.")
-        if not cluster.from_leader(lambda: bool(mean)):  # It also waits, however long the leader takes.
+        with self._loader() as loader:
+            otherwise = "So the best checkpoints are not averaged."
+            notes = self._dev_scores(loader).of_mean(self.workdir, steps, self.state.weights, otherwise)
+        if not notes:
             return {}
-        weights = weights.replacing(mean)
-        metrics = self.evaluator(sharding.from_leader(weights), next(iter(self.dev_sets.values()))).metrics
         if cluster.is_leader():
-            averaging.write_record(self.workdir.path, steps, self._scored(metrics))
+            averaging.write_record(self.workdir.path, steps, notes)
         used = cluster.from_leader(lambda: bool(averaging.winning_steps(self.workdir.path, best)))
-        return {"steps": sorted(steps), "metrics": metrics, "used": used}
+        return {"steps": sorted(steps), "metrics": notes["metrics"], "used": used}
 
-    def _loop(self, stop: StopRequest, record: journal.Journal) -> bool:
-        """Returns whether the run is complete."""
-        config, first = self.config, int(self.state.step)
+    def _train(self, record: journal.Journal, loader: Loader) -> bool:
+        """Returns whether the run is complete. Whatever ends it early for want of time or data, it saves first."""
+        window = Window(self._notes.get("window", {}), self.health.observe_step, self.health.observe_loss)
+        try:
+            self._loop(record, loader, window)
+        except (_Postponed, DataLost) as cause:
+            with window.paused():
+                self._save(record, window, {OWES_EVALUATION: True} if self._owes_evaluation else {})
+            if isinstance(cause, DataLost):
+                raise
+            return False
+        return True
+
+    def _loop(self, record: journal.Journal, loader: Loader, window: Window) -> None:
+        config = self.config
+        first = int(self.state.step)
         steps = range(first + 1, self.total_steps + 1)
-        options = config.loader.to_dict() | {"workers": self.memory.workers}
-        layout = self.devices, self.memory.plan.micro_batches, config.seed
         with (
-            batches.stream(self.task.batches, range(first, self.total_steps), *layout, **options) as loader,
+            loader.training(range(first, self.total_steps)) as batches,
             Progress("step", self.total_steps, first) as progress,
             Profiler(storage.local_folder(config.workdir, "profile") if config.profile else None, steps) as profiler,
         ):
-            window = Window(self._notes.get("window", {}), self.health.observe_step)
             for step in steps:
                 profiler.before(step, self.state)
                 asked = time.perf_counter()
-                loaded = next(loader)
+                loaded = next(batches)
                 waited = time.perf_counter() - asked
                 self.state, report = self.train_step(self.state, loaded.placed)
                 window.add(step, report, loaded.plan, waited)
                 progress.advance()
                 record.check()
 
-                stopping = self._confer(stop, loaded.broken)
+                stopping = self._should_stop()
                 logs = self._due(step, config.log_every)
                 evaluates = self._due(step, config.eval_every, config.eval_epochs)
                 saves = self._due(step, config.checkpoint_every, config.checkpoint_epochs) or record.save_is_overdue()
@@ -134,61 +151,106 @@ class Trainer:
                         line = window.take_line()
                         record.write(step, "train", {**line, "epoch": step / len(self.task.batches)})
                         progress.note(f"loss {line['loss']:.4g}  {line['step_seconds']:.3g} s/step")
-                    try:
-                        notes = self._evaluate(step, record, stop) if evaluates else {}
-                    except _Postponed:
-                        notes, stopping = {_OWES_EVALUATION: True}, True
+                    if evaluates or saves:
+                        self._refuse_divergence(step)
+                    notes = self._evaluate(step, record, loader) if evaluates else {}
                     # Weights that give non-finite steps must not push the good checkpoints out.
                     worthwhile = (saves or record.improves(notes)) and not self.health.diverging
                     if worthwhile or stopping or step == self.total_steps:
-                        record.save(self.state, notes | {"window": dict(window.sums)})
+                        self._save(record, window, notes)
                     if "metrics" in notes:
                         self.reporter.refresh(step, notes["metrics"], record.best)
                 if stopping:
-                    return False
-        return True
+                    raise _Postponed
 
     def _due(self, step: int, steps: int, epochs: int = 0) -> bool:
         periods = steps, epochs * len(self.task.batches)
         return step == self.total_steps or any(every > 0 and step % every == 0 for every in periods)
 
-    def _confer(self, stop: StopRequest, broken: list[BadFile]) -> bool:
-        """Pools each process's news of this step, and returns whether any of them was asked to stop."""
-        news = cluster.gather((bool(stop), [fault.args for fault in broken]))
-        if broken := [BadFile(*fault) for _, faults in news for fault in faults]:
-            self._report_broken(broken)
-            self.health.limit_broken(broken)
-        return any(stopping for stopping, _ in news)
+    def _should_stop(self) -> bool:
+        """Whether any process was asked to."""
+        return any(cluster.gather(bool(self._stop)))
 
-    def _evaluate(self, step: int, record: journal.Journal, stop: StopRequest) -> dict[str, Any]:
-        """Scores every dev set, and returns the first one's `metrics` and `score`."""
+    def _heed_stop(self) -> None:
+        if self._should_stop():
+            raise _Postponed
 
-        def heed_stop() -> None:
-            if any(cluster.gather(bool(stop))):
-                raise _Postponed
+    def _save(self, record: journal.Journal, window: Window, notes: dict[str, Any]) -> None:
+        record.save(self.state, notes | {"window": dict(window.sums), "health": self.health.to_json()})
 
-        scorer, first, worst = self.task.scorer, next(iter(self.dev_sets)), self.reporter.watcher()
-        results = {
-            name: self.evaluator(self.state.averaged, dev, heed_stop, worst if name == first else None)
-            for name, dev in self.dev_sets.items()
-        }
-        self.reporter.keep(worst, step, first)
-        for name, (metrics, samples, broken) in results.items():
-            self._report_broken(broken)
-            record.write(step, "eval", metrics, name)
-            log.info("\n".join([f"eval at step {step:,} on {name}: {scorer.headline(metrics)}", *samples]))
-        record.flush()  # The report is drawn from the log.
-        metrics = results[first].metrics
-        self.health.observe_evaluation(scorer.collapse(metrics), last=step == self.total_steps)
-        return self._scored(metrics)
+    def _refuse_divergence(self, step: int) -> None:
+        if step >= self.total_steps:
+            self.health.check_last_steps(step)
+        self.health.check_weights(step, self.state.weights.params)
 
-    def _scored(self, metrics: dict[str, Any]) -> dict[str, Any]:
+    def _evaluate(self, step: int, record: journal.Journal, loader: Loader) -> dict[str, Any]:
+        """Returns the first dev set's `metrics` and `score`."""
         scorer = self.task.scorer
-        return {"metrics": metrics, "score": metrics[scorer.goal] * (1 if scorer.higher_is_better else -1)}
+        self._owes_evaluation = True
+        notes = self._dev_scores(loader).of_step(step, self.state.averaged, record, self.reporter)
+        self._owes_evaluation = False
+        last = step >= self.total_steps
+        if last:
+            self.health.check_last_scores(step, notes["metrics"], scorer.goal)
+        self.health.observe_evaluation(scorer.collapse(notes["metrics"]), last)
+        return notes
 
-    def _report_broken(self, faults: list[BadFile]) -> None:
-        if self.health.report_broken(faults):
-            self.workdir.write_report(self.task.findings)
+    def _take_over_workdir(self) -> list[int]:
+        """Returns the steps of the checkpoints that have yet to be scored."""
+        self.workdir.lock.check(look=True)
+        if not self.workdir.stored:
+            succession.clear_earlier_run(self.workdir.path)
+            return []
+        succession.adopt_checkpoints(self.workdir, self.config)
+        checkpoints = Checkpoints(self.workdir.path)
+        steps = [step for step in checkpoints.steps() if step <= int(self.state.step)]
+        return [step for step in steps if checkpoints.notes(step).get(OWES_EVALUATION)]
+
+    def _catch_up(self, owing: list[int], record: journal.Journal, loader: Loader) -> None:
+        """Makes up for an evaluation that a stop cut short, and for those that a change of data made void."""
+        first = int(self.state.step)
+        if first >= self.total_steps:
+            self._refuse_divergence(first)
+        for step in owing:
+            if step == first:
+                notes = self._evaluate(step, record, loader)
+                record.amend(step, notes)
+                self.reporter.refresh(step, notes["metrics"], record.best)
+                continue
+            notes = self._dev_scores(loader).of_mean(self.workdir, [step], self.state.weights, "So it is not ranked.")
+            if notes:
+                record.amend(step, notes)
+
+    def _read_back(self, step: int) -> dict[str, Any]:
+        self.workdir.write_model(**self._facts())  # Again, in case they were removed while the run went on.
+        return cluster.from_leader(lambda: journal.read_back(self.workdir, self.config.task, self.network, step))
+
+    def _facts(self) -> dict[str, Any]:
+        """For model.json."""
+        return {
+            "assets": self.task.assets,
+            "total_steps": self.total_steps,
+            "memory": self.memory.to_json(),
+            "kept": getattr(self.task, "kept", {}),
+        }
+
+    def _loader(self) -> Loader:
+        return Loader(
+            self.task.batches,
+            self.dev_sets,
+            self.config,
+            self.devices,
+            self.health,
+            micro_batches=self.memory.plan.micro_batches,
+            workers=self.memory.workers,
+            heed_stop=self._heed_stop,
+        )
+
+    def _dev_scores(self, loader: Loader) -> DevScores:
+        return DevScores(self.task.scorer, self.evaluator, loader, self._heed_stop)
+
+    def _write_findings(self) -> None:
+        self.workdir.write_report(self.task.findings)
 
     def _first_state(self, program: Program) -> tuple[State, dict[str, Any]]:
         """The leader makes it, or reads it with its notes, and hands it to the rest."""
@@ -197,6 +259,8 @@ class Trainer:
             state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), program.shapes)
         elif self.workdir.stored:
             state, notes = journal.restore(self.workdir, program.shapes)
+            if state.step >= self.total_steps:
+                succession.require_steps_to_change(self.workdir, self.config, int(state.step))
             log.info(f"Resuming from step {state.step:,}." if state.step < self.total_steps else "Already trained.")
         else:
             weights = drawn = self.network.initial_weights(self.config.seed)

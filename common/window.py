@@ -20,8 +20,14 @@ _LAG = 2
 class Window:
     """Its `sums` go into each checkpoint, so that a resumed run logs just what an unbroken one does."""
 
-    def __init__(self, sums: Mapping[str, float], on_step: Callable[[int, bool, Plan], None]) -> None:
-        """`on_step(step, applied, plan)` is called as each step's report arrives."""
+    def __init__(
+        self,
+        sums: Mapping[str, float],
+        on_step: Callable[[int, bool, Plan], None],
+        on_loss: Callable[[float], None] = lambda _: None,
+    ) -> None:
+        """`on_step(step, applied, plan)` is called as each step's report arrives, and `on_loss` if it was applied."""
+        self._on_loss = on_loss
         self.sums: dict[str, float] = collections.defaultdict(int, sums)
         self._on_step, self._started = on_step, time.perf_counter()
         self._running: collections.deque[tuple[int, Report, Plan]] = collections.deque()
@@ -37,8 +43,10 @@ class Window:
         """Waits for every step, and stops the clock for the work between two steps."""
         self._collect(leave=0)
         self.sums["seconds"] += time.perf_counter() - self._started
-        yield
-        self._started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._started = time.perf_counter()
 
     def take_line(self) -> dict[str, Any]:
         """Means over the steps that were applied, and totals of the counts. Call it while paused."""
@@ -64,6 +72,8 @@ class Window:
             values = {"steps": 1, **{name: int(number) for name, number in report.counts.items()}}
             for name, value in (values | ({"applied": 1, **_averaged(report)} if report.applied else {})).items():
                 self.sums[name] += value
+            if report.applied:
+                self._on_loss(float(report.loss))
             self._on_step(step, bool(report.applied), plan)
 
 

@@ -5,11 +5,14 @@ import json
 import math
 import socket
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from common import events
+from common.console import log
+from common.errors import Refusal
 from common.storage import AnyPath, Log, reading
 
 METRICS = "metrics.jsonl"
@@ -27,17 +30,32 @@ class Writers:
         self._metrics = Log(path, b"".join(line for line in lines if _place(line) <= (step, not owed)))
         name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
         self._events = Log(workdir / name, events.opening(step + 1))
+        self._warned = False
 
     def write(self, step: int, split: str, values: dict[str, Any], set_name: str = "") -> None:
         line = {"step": step, "split": split} | ({"set": set_name} if set_name else {}) | values
         # JSON has no NaN.
         line |= {name: None for name, value in values.items() if isinstance(value, float) and not math.isfinite(value)}
-        self._metrics.append(json.dumps(line).encode() + b"\n")
-        self._events.append(events.scalars(step, scalars(split, values, set_name)))
+        with self._sparing_the_run():
+            self._metrics.append(json.dumps(line).encode() + b"\n")
+        with self._sparing_the_run():
+            self._events.append(events.scalars(step, scalars(split, values, set_name)))
 
     def flush(self) -> None:
-        self._metrics.flush()
-        self._events.flush()
+        for file in self._metrics, self._events:
+            with self._sparing_the_run():
+                file.flush()
+
+    @contextlib.contextmanager
+    def _sparing_the_run(self) -> Iterator[None]:
+        """If the disk is at fault, the next checkpoint stops the job."""
+        try:
+            yield
+        except Refusal as refusal:
+            if not self._warned:
+                cause = str(refusal).partition(" What was saved")[0]
+                log.warning(f"{cause} Training goes on, and the log catches up once it can be written.")
+            self._warned = True
 
 
 def scalars(split: str, values: dict[str, Any], set_name: str) -> dict[str, float]:

@@ -28,7 +28,7 @@ def get_config():
     config.update(task="toy", batch_size=6, total_step=12, learning_rate=0.05)
     config.update(log_every=2, eval_every=4, checkpoint_every=4)
     config.model = dict(name="toy", norm=True)
-    config.data.update(examples=22, broken=(), poisoned=())
+    config.data.update(examples=22, broken=(), poisoned=(), outage_seconds=0.0)
     return config
 
 

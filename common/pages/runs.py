@@ -27,6 +27,7 @@ class Run:
     lines: list[dict[str, Any]]  # metrics.jsonl.
     data: dict[str, Any]  # data_report.json.
     best_step: int | None
+    best_metrics: dict[str, Any] = dataclasses.field(default_factory=dict)  # The log's may be on other data.
 
     @property
     def step(self) -> int:
@@ -35,7 +36,9 @@ class Run:
     @property
     def sets(self) -> list[str]:
         """The dev sets. The first picks the best checkpoint."""
-        return list(dict.fromkeys(line.get("set", "") for line in self.lines if line["split"] == "eval"))
+        lines = [line for line in self.lines if line["split"] == "eval"]
+        latest_first = sorted(lines, key=lambda line: -line["step"])  # The sets may have changed places.
+        return list(dict.fromkeys(line.get("set", "") for line in latest_first))
 
     def of(self, split: str, name: str = "") -> list[dict[str, Any]]:
         return [line for line in self.lines if line["split"] == split and line.get("set", "") == name]
@@ -55,7 +58,9 @@ class Run:
 
     def best(self) -> dict[str, Any]:
         """The best checkpoint's line on the first dev set. Nothing, if none has been scored."""
-        return next((line for line in self.lines if line["split"] == "eval" and line["step"] == self.best_step), {})
+        lines = (line for line in self.lines if line["split"] == "eval" and line["step"] == self.best_step)
+        line = next(lines, {})
+        return line and line | {"set": self.sets[0]} | self.best_metrics
 
 
 def read_run(spec: str) -> Run:
@@ -70,8 +75,11 @@ def read_run(spec: str) -> Run:
             if is_number((line := json.loads(text))["step"]) and line["split"]:
                 lines.append(line)
     data = read_json(path / DATA_REPORT) if (path / DATA_REPORT).exists() else {}
-    config, best_step = dict(fields(upgraded(read_json(path / CONFIG)))), next(iter(Checkpoints(path).scored()), None)
-    return Run(spec, config, read_model_file(path), lines, data, best_step)
+    config = dict(fields(upgraded(read_json(path / CONFIG))))
+    checkpoints = Checkpoints(path)
+    best_step = next(iter(checkpoints.scored()), None)
+    best_metrics = {} if best_step is None else checkpoints.notes(best_step)["metrics"]
+    return Run(spec, config, read_model_file(path), lines, data, best_step, best_metrics)
 
 
 def is_number(value: Any) -> bool:

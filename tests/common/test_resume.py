@@ -75,7 +75,7 @@ def test_a_full_disk_loses_nothing_already_saved(toy_train, tmp_path, monkeypatc
     save, calls = ocp.Checkpointer.save, iter(range(99))
 
     def fill_up(self, folder, **options):
-        if next(calls) == 3:  # Half-way through the second checkpoint.
+        if next(calls) == 4:  # After the trial save, half-way through the second checkpoint.
             raise ValueError(f"RESOURCE_EXHAUSTED: Failed writing: {os.strerror(errno.ENOSPC)}")
         save(self, folder, **options)
 
@@ -91,7 +91,7 @@ def test_steps_go_on_while_a_checkpoint_is_written(toy_train, monkeypatch):
     save, stepped = ocp.Checkpointer.save, threading.Event()
 
     def slow_save(self, folder, **options):
-        assert stepped.wait(30)
+        assert "trial" in options["args"].item or stepped.wait(30)
         save(self, folder, **options)
 
     monkeypatch.setattr(ocp.Checkpointer, "save", slow_save)
