@@ -94,7 +94,7 @@ def rows() -> Iterator[Row]:
         yield from (Row(recipe, target, precision) for precision in PRECISIONS)
     for recipe in FAMILIES.values():
         yield Row(recipe, "h100x8", "bfloat16", SHORT_OF_MEMORY)
-        yield Row(recipe, "t4", "float32")
+        yield Row(recipe, "t4", "float32")  # It has no bfloat16.
         yield Row(recipe, "a100x2", "bfloat16", ODD_SIZES[load_recipe(f"configs/{recipe}").task])
         yield Row(recipe, "v5ex4", "bfloat16")
     for recipe, changes in OPTIONS:
@@ -107,10 +107,7 @@ def command_of(row: Row, folder: Path) -> list[str]:
     changes = [f"precision={row.precision}", "init_from_pretrained_model=", *row.changes.split()]
     for change in changes:
         set_field(config, *change.split("="))
-    if config.task == "asr":
-        data = made_up.speech(folder, config)
-    else:
-        data = made_up.images(folder, config)
+    data = made_up.speech(folder, config) if config.task == "asr" else made_up.images(folder, config)
     fields = [f"--config.{change}" for change in changes]
     return [f"{config.task}.train", f"--config=configs/{row.recipe}", f"--target={row.target}", *fields, *data]
 

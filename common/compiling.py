@@ -6,6 +6,7 @@ a C handler parks whichever thread aborts, while the main one reports it.
 
 import atexit
 import contextlib
+import contextvars
 import ctypes
 import os
 import signal
@@ -20,6 +21,7 @@ from common.errors import REFUSED, Refusal, is_out_of_memory
 
 _FATAL = signal.SIGABRT, signal.SIGSEGV
 _GPU_ADVICE = "Try XLA_FLAGS=--xla_gpu_enable_triton_gemm=false, which leaves matrix products to cuBLAS. "
+_STACK_BYTES = 2**25  # Under `ulimit -s unlimited`, as on many clusters, a thread would get only 2 MiB.
 _SIGACTION_BYTES = 256  # More than the struct takes. It is only saved and put back.
 
 _compiling: futures.Future[Any] = futures.Future()
@@ -55,7 +57,9 @@ def _in_own_thread(compile_it: Callable[[], Any]) -> Any:
             result.set_exception(error)
 
     with _parking_crashes():
-        threading.Thread(target=work, name="compiler", daemon=True).start()
+        usual = threading.stack_size(_STACK_BYTES)
+        threading.Thread(target=contextvars.copy_context().run, args=[work], name="compiler", daemon=True).start()
+        threading.stack_size(usual)
         try:
             return result.result()
         finally:

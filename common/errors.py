@@ -10,7 +10,7 @@ T = TypeVar("T")
 DONE, CRASHED, REFUSED, STOPPED_EARLY, INTERRUPTED = 0, 1, 2, 75, 130
 
 _OUT_OF_MEMORY = re.compile(
-    r"out[ _]of[ _]memory|RESOURCE_EXHAUSTED.*(allocat|hbm|exceeds the base limit|reserve .* memory)", re.IGNORECASE
+    r"out[ _]of[ _]memory|RESOURCE_EXHAUSTED.* (allocat(e|ing|ion) |hbm|base limit|to reserve )", re.IGNORECASE
 )
 
 

@@ -14,7 +14,7 @@ from common import allocator, cluster, sharding, workers
 from common.batches import Batch, blank_batch
 from common.capacity import Room, format_size, host_room, parse_size
 from common.compiling import compile_or_refuse
-from common.console import count, log
+from common.console import Progress, count, log
 from common.devices import Hardware
 from common.errors import Refusal, is_out_of_memory
 from common.step import State
@@ -126,7 +126,28 @@ class Planner:
         peak = max(self._peaks.get(one, 0) for one in (need, eval_need))
         fit = Fit(plan._replace(eval_share=share), max(need, eval_need), room, need, self._workers, peak)
         self._explain(fit, stored)
+        if self._devices[0].platform != "cpu" and not self._elsewhere:
+            self.compile_every_shape(fit.plan)
         return fit
+
+    def compile_every_shape(self, plan: MemoryPlan) -> None:
+        """An accelerator's compiler may fail on one shape alone, which a run might meet only hours in."""
+        evaluated = {_shape(one): one for one in self._evaluation_plans(plan.eval_share)}
+        platform = self._devices[0].platform
+        with Progress("compiling", len(self._sizing.shapes) + len(evaluated)) as progress:
+            for shape in self._sizing.shapes:
+                step = functools.partial(self._compile_step, plan.remat, self._blank(shape, plan.micro_batches))
+                compile_or_refuse(step, "the train step", platform)
+                progress.advance()
+            for shape in evaluated.values():
+                compile_or_refuse(
+                    functools.partial(self._compile_inference, self._blank(shape)), "evaluation", platform
+                )
+                progress.advance()
+
+    def _evaluation_plans(self, share: float) -> list[Plan]:
+        sets = self._task.dev_sets(len(self._devices), share).values()
+        return [batches.plan(index) for batches in sets for index in range(len(batches))]
 
     def _fit_training(self, plan: MemoryPlan, need: int, room: Room) -> tuple[MemoryPlan, int]:
         largest, fixed = self._sizing.largest, self._fixed(self._sizing.largest)
@@ -150,8 +171,7 @@ class Planner:
     def _fit_evaluation(self, room: Room) -> tuple[float, int]:
         share = 1.0
         while True:
-            sets = self._task.dev_sets(len(self._devices), share).values()
-            plans = [batches.plan(index) for batches in sets for index in range(len(batches))]
+            plans = self._evaluation_plans(share)
             needs = [(self._inference_need(plan), plan) for plan in _extremes(plans, len(self._devices))]
             need, worst = max(needs, key=lambda pair: pair[0])
             if need <= room.size:
@@ -282,6 +302,10 @@ class Planner:
                 f"this run was using {stored['micro_batches']} micro-batches. "
                 "BatchNorm's groups change from here on, and so will the curve, slightly."
             )
+
+
+def _shape(plan: Plan) -> tuple:
+    return plan.rows, *(array.shape for array in plan.blank.values())
 
 
 def _share(plan: Plan, parts: int) -> int:

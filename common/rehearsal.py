@@ -93,4 +93,6 @@ def _verdict(target: Target, fit: "Fit", facts: dict[str, Any]) -> str:
     else:
         lines.append("That may leave out scratch space, but the TPU compiler refuses a step that is too large.")
         lines.append(f"A margin of {margin} is kept back.")
-    return "\n".join([*lines, "Nothing was run, and the host's memory was not checked."])
+    return "\n".join(
+        [*lines, "Only the largest shapes were compiled. Nothing was run, and the host's memory was not checked."]
+    )
