@@ -7,7 +7,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 COMMA := ,
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint compilers compiler-cuda compiler-tpu
 
 install: | $(BIN)/pip
 	$(if $(filter cpu cuda tpu,$(ACCELERATOR)),,$(error ACCELERATOR must be cpu, cuda or tpu))
@@ -26,6 +26,20 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# For --target. They stay out of .venv, where PyTorch's CUDA libraries and theirs could replace each other.
+JAX_VERSION = $(shell $(BIN)/python -c 'import importlib.metadata as m; print(m.version("jaxlib"))')
+LIBTPU = $(shell $(BIN)/python -c 'import importlib.metadata as m; print(*[r.split(";")[0] for r in m.requires("jax") if r.startswith("libtpu")][:1])')
+ADD_COMPILER = $(BIN)/pip install --quiet --no-compile --upgrade --target
+
+compilers: compiler-cuda compiler-tpu
+	@echo 'To use them: export PYTHONPATH=$(CURDIR)/.compilers/cuda:$(CURDIR)/.compilers/tpu'
+
+compiler-cuda: $(VENV)/.installed
+	$(ADD_COMPILER) .compilers/cuda "jax-cuda12-plugin[with-cuda]==$(JAX_VERSION)"
+
+compiler-tpu: $(VENV)/.installed
+	$(ADD_COMPILER) .compilers/tpu --no-deps "$(LIBTPU)"
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Keel needs Python 3.11 or newer: make PYTHON=python3.12")'

@@ -1,0 +1,76 @@
+"""A small step of each family goes through the real CUDA and TPU compilers, which `make compilers` installs."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import matrix
+from benchmarks.matrix import Row
+
+ROOT = Path(__file__).parent.parent
+SHORT = "batch_size=4 data.max_duration=2.3"
+TRANSFORMER = "model.layers=2 model.width=32 model.heads=2 model.hidden=64"
+RECURRENT = f"{SHORT} model.rnn_layers=1 model.rnn_width=32 model.conv_channels=8"
+SMALL = {
+    "ds2": Row("ds2.py", "h100x8", "auto", RECURRENT),
+    "conformer": Row("conformer.py", "l4", "auto", f"{SHORT} {TRANSFORMER} model.attention=relative remat=true"),
+    "wav2vec2": Row("wav2vec2.py", "t4", "auto", f"{SHORT} {TRANSFORMER} model.position_groups=2"),
+    "hybrid": Row("semi_an4.py:pseudo", "h100", "auto", f"{RECURRENT} micro_batches=2"),
+    "resnet": Row("deeplab.py", "h100x8", "auto"),
+    "xception": Row("deeplab_cityscapes.py", "a100", "auto", "augment.crop_size=65"),
+    "dinov2": Row("dinov2_camvid.py", "h100", "auto", "model.vit.layers=1 model.width=32 freeze="),
+}
+
+
+def compiled(row, kind, folder):
+    """The JSON's `target`, the log, and the optimised module."""
+    compiler = ROOT / ".compilers" / kind
+    if not compiler.is_dir():
+        excused = kind == "tpu" and os.environ.get("KEEL_NO_LIBTPU")
+        (pytest.fail if os.environ.get("CI") and not excused else pytest.skip)(f"run make compiler-{kind}")
+    env = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+    arguments = [*matrix.command_of(row, folder), "--hlo_file=step.hlo", "--json"]
+    ran = subprocess.run(
+        [sys.executable, "-m", *arguments],
+        cwd=folder,
+        env=env | {"PYTHONPATH": f"{ROOT}:{compiler}"},
+        capture_output=True,
+        text=True,
+    )
+    assert ran.returncode == 0, ran.stderr
+    assert not (folder / "runs").exists()
+    return json.loads(ran.stdout)["target"], ran.stderr, (folder / "step.hlo").read_text()
+
+
+@pytest.mark.parametrize("family", matrix.FAMILIES)
+def test_each_family_compiles_for_a_gpu(family, tmp_path):
+    row = SMALL[family]
+    target, log, module = compiled(row, "cuda", tmp_path)
+    assert target["name"] == row.target
+    assert 0 < target["peak_bytes"] < target["memory_bytes"]
+    assert target["launches"] > 100
+    assert "__cudnn$conv" in module
+    assert ("all-reduce" in module) == row.target.endswith("x8")
+    assert " conditional(" not in module, "a CPU's fence reached the GPU"
+    has_bfloat16 = row.target != "t4"
+    assert ("bfloat16" in log) == ("bf16[" in module) == has_bfloat16
+
+
+def test_a_step_compiles_for_a_tpu(tmp_path):
+    target, log, module = compiled(SMALL["ds2"]._replace(target="v5ex4"), "tpu", tmp_path)
+    assert "4 TPU devices" in log
+    assert "all-reduce" in module
+    assert "launches" not in target
+
+
+def test_the_matrix_has_every_recipe_and_variant():
+    recipes = matrix.recipes()
+    assert {name.partition(":")[0] for name in recipes} == {
+        path.name for path in (ROOT / "configs").glob("*.py") if path.stem not in ("__init__", "base")
+    }
+    assert {"ds2.py:large", "semi_an4.py:pseudo", "conformer_librispeech.py:cr"} <= set(recipes)
+    assert "ds2_an4.py:large" not in recipes
