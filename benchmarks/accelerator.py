@@ -221,7 +221,8 @@ def _verdict(data: dict[str, Any], checks: list[str], output: Path) -> command.O
             faults.append(f"{name}: {record['status']}.")
         elif record["status"] != OK:
             notes.append(f"{name}: {record['status']}.")
-    lines = [*notes, *(faults or ["Every check passed."]), f"The results are in {output}."]
+    passed = "Every check passed." if checks else "No check was asked for."
+    lines = [*notes, *(faults or [passed]), f"The results are in {output}."]
     return command.Outcome(data, "\n".join(lines), CRASHED if faults else DONE)
 
 
