@@ -8,6 +8,7 @@ import scipy.fft
 import scipy.sparse
 
 from common.errors import Refusal, choose
+from common.files import stand_in_for_home
 
 Statistics = dict[str, list[float]]  # A corpus's `mean` and `std` for each bin.
 
@@ -65,7 +66,9 @@ class Frontend:
 
         from common import numba_cache
 
-        numba_cache.make_optional()  # librosa loads its parts on first use.
+        # librosa loads its parts on first use, and they look for their caches then.
+        numba_cache.make_optional()
+        stand_in_for_home()
         return scipy.sparse.csr_array(librosa.filters.mel(sr=self.sample_rate, n_fft=self.window, n_mels=self._mels))
 
 

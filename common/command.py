@@ -14,7 +14,6 @@ They import JAX inside `main`, so that `--help` and a mistyped flag answer at on
 """
 
 import json
-import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -23,7 +22,7 @@ from typing import Any, NamedTuple
 from absl import flags
 
 from common import cluster, os_errors, trust
-from common.console import log, show_messages
+from common.console import log, print_result, show_messages
 from common.errors import (
     CRASHED,
     DONE,
@@ -93,11 +92,7 @@ def failure(status: int, message: str) -> Outcome:
 
 def show(outcome: Outcome, as_json: bool) -> None:
     if cluster.is_leader() and (text := _as_json(outcome.data) if as_json else outcome.text):
-        encoding = sys.stdout.encoding or "utf-8"  # A file's name may not be in it.
-        try:
-            print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-        except BrokenPipeError:  # A reader such as `head` has had enough. Python would try again as it exits.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        print_result(text)
     if outcome.error:
         log.error(outcome.error)
 

@@ -37,6 +37,12 @@ def cache_root() -> Path:
     return Path(os.devnull if root.startswith("~") else root)
 
 
+def stand_in_for_home() -> None:
+    """For a user who has no home. Some libraries raise as they are imported if they can't name a cache folder."""
+    if not os.environ.get("XDG_CACHE_HOME") and not os.path.expanduser("~").startswith("/"):  # noqa: PTH111
+        os.environ["XDG_CACHE_HOME"] = str(cache_dir("libraries").absolute())
+
+
 def can_write(folder: Path) -> bool:
     """Makes the folder, and tries it with a byte, which a full disk refuses too."""
     try:

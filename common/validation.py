@@ -186,7 +186,7 @@ def _items(value: Any) -> Iterable[Any]:
 
 def _is_like(value: Any, like: Any) -> bool:
     if isinstance(like, bool):
-        return value in (True, False, None)  # A recipe may have written 0, 1 or None.
+        return value in (True, False)  # A recipe may have written 0 or 1.
     if isinstance(like, int):
         return type(value) is int and abs(value) < 2**31
     if isinstance(like, float):

@@ -174,6 +174,7 @@ def read_model_file(workdir: storage.AnyPath) -> dict[str, Any]:
         validation.require_like(stored, {"format": 0})
         require_format(stored["format"], workdir)
         validation.require_like(stored, {"assets": {}})
+        validation.require_like_where_given(stored, {"total_steps": 0})
         if (workdir / WEIGHTS).exists() and not Checkpoints(workdir).steps():
             validation.require_like(stored, {"weights_sha256": ""})
     return stored

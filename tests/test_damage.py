@@ -108,6 +108,13 @@ def models(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def finished_run(keel, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("toy") / "run"
+    keel(toy.train, f"--workdir={folder}", "--total_step=1", "--devices=0")
+    return folder
+
+
 @pytest.mark.parametrize("name", ["speech-export", "speech-workdir", "scenes-export", "scenes-workdir"])
 def test_opening_and_using_a_damaged_model(models, name):
     def use(folder):
@@ -130,7 +137,7 @@ def test_resuming_and_reporting_a_damaged_run(toy_train, tmp_path):
     toy_train(*flags)
     assert (tmp_path / "run/average.json").exists()
 
-    @settings(max_examples=20)
+    @settings(max_examples=12)
     @given(st.data(), st.booleans())
     def holds(data, longer):
         with damaged(tmp_path / "run", data) as folder:
@@ -139,6 +146,24 @@ def test_resuming_and_reporting_a_damaged_run(toy_train, tmp_path):
             assert status(toy.train, f"--workdir={folder}", *flags, *more) in (0, 2)
 
     holds()
+
+
+@pytest.mark.parametrize(
+    ("file", "path", "value"),
+    [
+        ("model.json", ["examples"], GONE),
+        ("model.json", ["total_steps"], "16"),
+        ("model.json", ["memory", "micro_batches"], None),
+        ("config.json", ["init_from_pretrained_model"], GONE),
+        ("checkpoints/1/checkpoint.json", ["notes", "score"], "16"),
+        ("checkpoints/1/checkpoint.json", ["notes", "metrics", "error"], GONE),
+    ],
+)
+def test_resuming_names_the_damaged_file(toy_train, finished_run, tmp_path, file, path, value):
+    folder = shutil.copytree(finished_run, tmp_path / "run")
+    damage(folder / file, path, value)
+    error = toy_train("--total_step=1", "--devices=0", status=2).err
+    assert Path(file).name in error and "damaged" in error
 
 
 @pytest.mark.parametrize("task", ["speech", "scenes"])

@@ -82,6 +82,7 @@ def test_a_vast_window(keel, scenes, tmp_path):
         (train, "features.mels"),
         (train, "model.rnn_layers"),
         (train, "data.buckets"),
+        (train, "augment.time_masks"),
         (train_scenes, "inference.window"),
         (train_scenes, "model.vit.layers"),
         (train_scenes, "model.rates"),

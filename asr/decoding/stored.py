@@ -94,7 +94,7 @@ def write_search(folder: storage.AnyPath, search: Search, notes: dict[str, Any])
         record = {"format": _FORMAT, "search": fields, "notes": notes}
         storage.write_file(folder / RECORD, json.dumps(record, indent=1).encode())
         for file in old - _files_named(folder):
-            (folder / file).unlink(missing_ok=True)
+            storage.remove_file(folder / file)
 
 
 def store_lm(folder: storage.AnyPath, data: bytes) -> Path:

@@ -98,6 +98,19 @@ report()
     assert ran.stdout.splitlines() == ["42 0", "42 1", "42 0", "42 1", "42 0"], ran.stderr
 
 
+def test_librosa_loads_for_a_user_without_a_home(tmp_path):
+    program = """
+import pwd
+pwd.getpwuid = {}.__getitem__
+from asr.features import Frontend
+import numpy as np
+print(Frontend("mel", 16000, 25, 10, 40)(np.ones(1600)).shape)
+"""
+    env = {"TMPDIR": str(tmp_path)}
+    ran = subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=env, capture_output=True, text=True)
+    assert ran.stdout == "(11, 40)\n", ran.stderr
+
+
 @pytest.mark.parametrize(
     "use", ["import asr.decoding.search", "import asr.decoding.alignment", "features.Frontend(*mel)._filters"]
 )
