@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -18,25 +19,36 @@ _PLAIN_PATH = re.compile(r"[\w/.=,+-]+", re.ASCII)
 
 
 def save_arrays(folder: Path, arrays: Arrays) -> None:
-    handler = ocp.StandardCheckpointHandler(multiprocessing_options=_alone())
-    with _plainly_named(folder) as name, ocp.Checkpointer(handler, multiprocessing_options=_alone()) as orbax:
-        orbax.save(name, args=ocp.args.StandardSave(arrays))
+    handler = _PatientHandler()
+    try:
+        with _plainly_named(folder) as name, _orbax(handler) as orbax:
+            orbax.save(name, args=ocp.args.PyTreeSave(arrays))
+    finally:
+        if handler.failed_writes:  # The cause of anything else that Orbax has raised.
+            raise handler.failed_writes[0]
 
 
 def load_arrays(folder: Path) -> Arrays:
-    usual = [(kind, ocp.type_handlers.get_type_handler(kind)) for kind in (np.number, jax.Array)]
-    readers = ocp.type_handlers.create_type_handler_registry((np.ndarray, _PatientReader()), *usual)
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=_alone(), type_handler_registry=readers)
-    with _plainly_named(folder) as name, ocp.Checkpointer(handler, multiprocessing_options=_alone()) as orbax:
+    with _plainly_named(folder) as name, _orbax(_PatientHandler()) as orbax:
         return orbax.restore(name, args=ocp.args.PyTreeRestore())
 
 
-class _PatientReader(ocp.type_handlers.NumpyHandler):
-    """Lets every read end before it reports one that failed.
+class _PatientHandler(ocp.type_handlers.NumpyHandler):
+    """Lets every read or write end before one that failed is reported.
 
-    Orbax's own closes its event loop at the first failure, and each read that is still under way
+    Orbax's own closes its event loop at the first failure, and each array that is still under way
     then prints an "Event loop is closed" traceback.
     """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.failed_writes: list[Exception] = []
+
+    async def _open_and_write(self, *arguments: Any, **options: Any) -> None:
+        try:
+            await super()._open_and_write(*arguments, **options)
+        except Exception as error:
+            self.failed_writes.append(error)
 
     async def deserialize(self, infos: Sequence[Any], args: Sequence[Any] | None = None) -> list[np.ndarray]:
         read = super().deserialize
@@ -61,6 +73,16 @@ def _plainly_named(folder: Path) -> Iterator[Path]:
         yield link / folder.name
 
 
-def _alone() -> ocp.options.MultiprocessingOptions:
+def _orbax(numpy_handler: _PatientHandler) -> ocp.Checkpointer:
+    logging.getLogger("absl").addFilter(_is_news)
     me = jax.process_index()
-    return ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    usual = [(kind, ocp.type_handlers.get_type_handler(kind)) for kind in (np.number, jax.Array)]
+    registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, numpy_handler), *usual)
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, type_handler_registry=registry)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax's threads log the traceback of each error that they go on to raise."""
+    return not (record.exc_info and "orbax" in Path(record.pathname).parts)

@@ -19,7 +19,7 @@ import psutil
 
 from common.console import log
 from common.errors import Refusal
-from common.storage import AnyPath, reading, write_file
+from common.storage import AnyPath, reading, remove_file, write_file
 
 LOCK = "lock.json"
 LEASE_SECONDS = 30.0
@@ -113,7 +113,7 @@ class Lock:
         keeper.join()
         with contextlib.suppress(OSError, Refusal):
             if self._holder().get("job") == self._me["job"]:
-                self._file.unlink()
+                remove_file(self._file)
 
 
 def _name(holder: dict[str, Any]) -> str:

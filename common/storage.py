@@ -20,6 +20,7 @@ AnyPath = Path | UPath
 
 DRAFT = ".draft-"  # Starts the name of whatever is not yet whole, or no longer is.
 _UPLOAD_SECONDS = 30.0
+_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 _PASSING_FAULTS = ("PERMISSION_DENIED", "UNAVAILABLE", "DEADLINE_EXCEEDED")  # As TensorStore words them.
 
 
@@ -48,7 +49,7 @@ def writing(path: AnyPath) -> Iterator[None]:
         raise
     except Exception as error:
         # TensorStore reports the system's error as text in a ValueError.
-        full = [cause for code in (errno.ENOSPC, errno.EDQUOT) if (cause := os.strerror(code)) in str(error)]
+        full = [cause for cause in _NO_ROOM if cause in str(error)]
         cause = full[0] if full else _cause(error)
         raise Refusal(
             f"can't write {path}: {cause}. What was saved before is intact.\n"
@@ -144,8 +145,17 @@ def remove_folder(folder: AnyPath, marker: str) -> None:
         if isinstance(folder, Path):
             shutil.rmtree(folder.rename(_draft_beside(folder)), ignore_errors=True)
         else:
-            (folder / marker).unlink(missing_ok=True)
+            remove_file(folder / marker)
             _remove_objects(folder)
+
+
+def remove_file(path: AnyPath) -> None:
+    """If it is there. A bucket's own `unlink` would take the path for a glob pattern."""
+    with writing(path), contextlib.suppress(FileNotFoundError):
+        if isinstance(path, Path):
+            path.unlink()
+        elif path.exists():
+            path.fs.rm_file(path.path)
 
 
 def remove_drafts(folder: AnyPath) -> None:

@@ -30,7 +30,7 @@ def clear_earlier_run(path: storage.AnyPath) -> None:
             if file.name in (averaging.RECORD, REPORT, EXAMPLES, _WANDB_ID) or file.name.startswith(
                 "events.out.tfevents."
             ):
-                file.unlink()
+                storage.remove_file(file)
 
 
 def require_steps_to_change(workdir: Workdir, config: ConfigDict, step: int) -> None:
@@ -54,8 +54,7 @@ def adopt_checkpoints(workdir: Workdir, config: ConfigDict) -> None:
     other_model = bool(changes.model_changes(old, config))
     if not (other_model or workdir.has_other_examples or changes.changes_scoring(old, config)):
         return
-    with storage.writing(workdir.path):
-        (workdir.path / averaging.RECORD).unlink(missing_ok=True)
+    storage.remove_file(workdir.path / averaging.RECORD)
     for step in checkpoints.steps():
         notes = checkpoints.notes(step)
         if "score" in notes or notes.get(OWES_EVALUATION):

@@ -2,13 +2,14 @@
 
 import pytest
 
-from benchmarks.drill import drill
-from tests.segmentation import tiny
+from benchmarks.drill import MOMENTS, drill
 
 
 @pytest.mark.parametrize(
-    ("task", "processes", "extra"), [("asr", 2, []), ("segmentation", 1, [f"--config={tiny.__file__}"])]
+    ("task", "processes", "faults"),
+    [("asr", 2, ["SIGKILL", "lost-data"]), ("segmentation", 1, ["SIGHUP", "closed-pipe", "full-disk"])],
 )
-def test_killed_runs_end_bit_identical_to_unbroken_ones(task, processes, extra):
-    result = drill(task, processes, kills=2, extra=extra)
-    assert result["identical"] and result["kills"] == 2
+def test_broken_runs_end_bit_identical_to_unbroken_ones(task, processes, faults):
+    result = drill(task, processes, kills=len(faults), faults=faults)
+    assert result["identical"] and result["faults"] == dict.fromkeys(faults, 1)
+    assert result["kills"] == result["between"] + sum(result[moment] for moment in MOMENTS) == len(faults)

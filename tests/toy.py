@@ -29,6 +29,7 @@ def get_config():
     config.update(log_every=2, eval_every=4, checkpoint_every=4)
     config.model = dict(name="toy", norm=True)
     config.data.update(examples=22, broken=(), poisoned=(), outage_seconds=0.0)
+    config.data.update(folder="", dev_examples=11)  # With a folder, each point needs its file there.
     return config
 
 
@@ -45,7 +46,8 @@ def point(number):
 class Points:
     largest = {"x": np.zeros(3, np.float32), "y": np.zeros((), np.float32)}  # noqa: RUF012
 
-    def __init__(self, size, rows, seed=None, broken=(), poisoned=()):
+    def __init__(self, size, rows, seed=None, broken=(), poisoned=(), folder=""):
+        self.folder = folder
         self.size, self.rows, self.seed, self.broken, self.poisoned = size, rows, seed, broken, poisoned
         self.shapes = [Plan((), rows, self.largest)]
         self.most_micro_batches, self.global_batch = rows // 2, str(rows)
@@ -70,6 +72,8 @@ class Points:
 
     def load(self, item, rng):
         if item.number in self.broken:
+            raise BadFile(item.file, "missing file", "it is gone.")
+        if self.folder and not (Path(self.folder) / item.file).exists():
             raise BadFile(item.file, "missing file", "it is gone.")
         row = point(item.number)
         if self.seed is not None:
@@ -113,7 +117,10 @@ class Task:
     def __init__(self, config, index=None):
         data = config.data
         self.norm, self.scorer, self.summary, self.assets = config.model.norm, Scorer(), [], {}
-        self.batches = self.sizing = Points(data.examples, config.batch_size, config.seed, data.broken, data.poisoned)
+        train_folder = data.folder and f"{data.folder}/train"
+        self.batches = Points(data.examples, config.batch_size, config.seed, data.broken, data.poisoned, train_folder)
+        self.sizing = self.batches
+        self.dev = Points(data.dev_examples, 5, folder=data.folder and f"{data.folder}/dev")
         self.findings = Findings(usable=data.examples)
 
     def build_model(self, rngs):
@@ -126,7 +133,7 @@ class Task:
         return Losses({"square": square, "positive": Term(abs(error).sum(where=positive), positive.sum(), 0.5)})
 
     def dev_sets(self, devices, share=1.0):
-        return {"dev": Points(11, 5)}
+        return {"dev": self.dev}
 
 
 class train:
@@ -193,6 +200,15 @@ def manual_code(page, containing, language="python"):
     """The first block of a page of the docs with that text in it."""
     text = (Path(__file__).parent.parent / page).read_text()
     return next(code for code in re.findall(f"```{language}\n(.*?)```", text, re.S) if containing in code)
+
+
+def write_points(folder, size=22):
+    """The files for `config.data.folder`. Returns the flag that names it."""
+    for split, count in ("train", size), ("dev", 11):
+        (folder / split).mkdir(parents=True)
+        for number in range(count):
+            (folder / split / f"point{number}.txt").touch()
+    return f"--config.data.folder={folder}"
 
 
 def saved_steps(workdir):

@@ -44,3 +44,11 @@ def test_only_what_the_user_changed_is_a_change(train, dev, broken, change):
     second = ExampleIndex(first.digest, lambda: gzip.decompress(first.contents()).decode(), changes.extend)
     assert settle(second, train, dev, broken) == ([train, dev] if change else ["abc", "d"])
     assert len(changes) == bool(change) and change in "".join(changes)
+
+
+@pytest.mark.parametrize(("allowed", "broken", "kept"), [(False, "e", "de"), (True, "e", "d"), (True, "c", "de")])
+def test_a_broken_dev_example_is_let_go_only_where_a_change_is_allowed(allowed, broken, kept):
+    first = ExampleIndex()
+    settle(first, "abc", "de")
+    second = ExampleIndex(first.digest, lambda: gzip.decompress(first.contents()).decode(), list, allowed)
+    assert settle(second, "abc".replace(broken, ""), "de".replace(broken, ""), broken) == ["abc", kept]

@@ -62,8 +62,9 @@ def test_the_last_few_and_the_best_are_kept_and_each_can_be_named(toy_train, tmp
         stored.open_model(str(run), "asr")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP])
 def test_a_signal_saves_and_the_same_command_ends_as_an_unbroken_run(toy_train, tmp_path, monkeypatch, number):
+    monkeypatch.setattr(signal, "getsignal", lambda _: signal.SIG_DFL)  # The tests may run under nohup.
     toy_train(name="unbroken")
     on_step(monkeypatch, 5, lambda: os.kill(os.getpid(), number))
     toy_train(status=75)
