@@ -6,9 +6,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from common import averaging, changes, storage
-from common.checkpoint import OWES_EVALUATION, Checkpoints
+from common.checkpoint import OWES_EVALUATION, RECORD, Checkpoints
 from common.console import count, log
 from common.errors import Refusal
+from common.task import Scorer
 from common.upgrades import upgraded
 from common.workdir import CONFIG, EXAMPLES, MODEL, REPORT, Workdir, read_json
 
@@ -42,6 +43,17 @@ def require_steps_to_change(workdir: Workdir, config: ConfigDict, step: int) -> 
         raise Refusal(
             "\n".join([headline, *lines, "  Raise --total_step or --num_epoch, or choose another --workdir."])
         )
+
+
+def require_readable_scores(workdir: Workdir, scorer: Scorer) -> None:
+    """Only the task's scorer knows which metrics a checkpoint must have."""
+    checkpoints = Checkpoints(workdir.path)
+    for step in checkpoints.scored():
+        try:
+            scorer.headline(checkpoints.notes(step)["metrics"])
+        except (LookupError, TypeError, ValueError) as error:
+            record = checkpoints.folder / str(step) / RECORD
+            raise Refusal(f"the metrics in {record} are damaged ({error!r}). Restore it from a copy.") from error
 
 
 def adopt_checkpoints(workdir: Workdir, config: ConfigDict) -> None:

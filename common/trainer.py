@@ -259,6 +259,7 @@ class Trainer:
             state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), program.shapes)
         elif self.workdir.stored:
             state, notes = journal.restore(self.workdir, program.shapes)
+            succession.require_readable_scores(self.workdir, self.task.scorer)
             if state.step >= self.total_steps:
                 succession.require_steps_to_change(self.workdir, self.config, int(state.step))
             log.info(f"Resuming from step {state.step:,}." if state.step < self.total_steps else "Already trained.")

@@ -199,3 +199,10 @@ def test_a_new_run_inherits_nothing_from_the_one_whose_checkpoints_were_removed(
     toy_train("--seed=1")
     assert not (run / "decoder").exists() and not (run / "average.json").exists()
     assert len(list(run.glob("events.out.*"))) == 1 and (run / "notes.txt").exists()
+
+
+def test_damaged_metrics_of_a_checkpoint_are_refused_by_name(toy_train, tmp_path):
+    toy_train("--total_step=1")
+    checkpoints = Checkpoints(tmp_path / "run")
+    checkpoints.replace_notes(1, checkpoints.notes(1) | {"metrics": {"error": "low"}})
+    assert "checkpoints/1/checkpoint.json are damaged" in toy_train(status=2).err
