@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 from ml_collections import ConfigDict
 
 from common import command, launch
+from common.config import require
 from common.console import log
+from common.errors import Refusal
 from common.settings import Short, define_training_flags
 from segmentation import settings
 
@@ -57,6 +59,10 @@ def configure() -> ConfigDict:
     if "augment.crop_size" in given and "augment.crop_width" not in given:
         config.augment.crop_width = 0
     pretrained.inherit(config, given)
+    try:
+        require(config, settings.RULES)
+    except Refusal as refusal:
+        raise Refusal(f"the config.json that this run follows is damaged: {refusal} Restore it.") from refusal
     return config
 
 

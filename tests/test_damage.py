@@ -192,6 +192,24 @@ def test_the_refusal_names_the_file_and_the_field(keel, models, tmp_path, task, 
     assert file in error and message in error
 
 
+def test_a_fine_tuning_run_does_not_follow_its_own_damaged_config(keel, models, tmp_path):
+    folder = shutil.copytree(models / "scenes-workdir", tmp_path / "run")
+    damage(folder / "config.json", ["init_from_pretrained_model"], "gone")
+    damage(folder / "config.json", ["model", "pixel_std"], [])
+    flags = f"--workdir={folder}", "--init_from_pretrained_model=gone", "--dataset_path=."
+    assert "is damaged: config.model.pixel_std must be" in keel(train_scenes, *flags, status=2).err
+
+
+def test_a_sentencepiece_model_must_be_that_of_the_symbols(tmp_path):
+    assets = Vocabulary.from_texts(["one two three"], "sentencepiece", size=16).assets()
+    folder = random_model(tmp_path / "model", "ds2", DS2, assets, recognizer.restore)
+    assert asr.load(folder).vocabulary.model
+    for value in "", "not base64", assets["sentencepiece"][:200]:
+        damage(folder / "model.json", ["assets", "sentencepiece"], value)
+        with pytest.raises(Refusal, match=r"assets\.sentencepiece must be"):
+            asr.load(folder)
+
+
 def test_a_users_class_that_fails_on_a_damaged_field_is_refused(models, tmp_path):
     folder = shutil.copytree(models / "speech-export", tmp_path / "model")
     damage(folder / "config.json", ["model", "name"], "asr.models:DeepSpeech2")
