@@ -40,24 +40,19 @@ FAMILIES = {
     "xception": "deeplab_cityscapes.py",
     "dinov2": "dinov2_camvid.py",
 }
-ODD_SIZES = {"asr": "batch_size=7 data.max_duration=7.77", "segmentation": "batch_size=5 augment.crop_size=333"}
+ODD_SIZES = {"asr": "batch_size=19 data.max_duration=7.77", "segmentation": "batch_size=5 augment.crop_size=333"}
 SHORT_OF_MEMORY = "remat=true micro_batches=2"
 OPTIONS = [
-    ("ds2.py", "model.cell=rnn"),
-    ("ds2.py", "model.cell=paddle_gru"),
-    ("ds2.py", "deterministic=true"),
-    ("conformer.py", "hybrid.attention=0.3"),
-    ("wav2vec2.py", "model.conv_norm=layer model.conv_bias=true model.norm_first=true freeze="),
-    ("semi_an4.py", "unpaired.distance=gaussian_kl"),
-    ("semi_an4.py:pseudo", "hybrid.attention=0"),
-    ("deeplab.py", "loss.ohem=0.7 loss.label_smoothing=0.1 loss.balance=median"),
-    ("deeplab.py", "loss.dice=1 loss.lovasz=1"),
-    ("deeplab.py", "model.norm=gn"),
-    ("deeplab.py", "model.name=unet model.backbone=resnet34"),
-    ("deeplab.py", "model.name=mlp model.auxiliary=0.4"),
-    ("deeplab.py", "deterministic=true"),
-    ("dinov2_camvid.py", "model.name=mlp freeze="),
-    ("dinov2_camvid.py", "model.name=deeplabv3plus"),
+    ("ds2.py", "l4", "model.cell=rnn deterministic=true"),
+    ("ds2.py", "a100", "model.cell=paddle_gru"),
+    ("conformer.py", "h200", "hybrid.attention=0.3"),
+    ("wav2vec2.py", "a100-80gb", "model.conv_norm=layer model.conv_bias=true model.norm_first=true freeze="),
+    ("semi_an4.py", "l4", "unpaired.distance=gaussian_kl"),
+    ("semi_an4.py:pseudo", "l4", "hybrid.attention=0"),
+    ("deeplab.py", "l4", "model.norm=gn loss.ohem=0.7 loss.label_smoothing=0.1 loss.balance=median"),
+    ("deeplab.py", "h100x16", "model.name=mlp model.auxiliary=0.4 loss.dice=1 loss.lovasz=1"),
+    ("deeplab.py", "t4", "model.name=unet model.backbone=resnet34 deterministic=true"),
+    ("dinov2_camvid.py", "a100", "model.name=deeplabv3plus freeze="),
 ]
 
 
@@ -93,12 +88,12 @@ def rows() -> Iterator[Row]:
         target = "h100x8" if recipe.startswith("conformer_librispeech") else "h100"
         yield from (Row(recipe, target, precision) for precision in PRECISIONS)
     for recipe in FAMILIES.values():
-        yield Row(recipe, "h100x8", "bfloat16", SHORT_OF_MEMORY)
-        yield Row(recipe, "t4", "float32")  # It has no bfloat16.
-        yield Row(recipe, "a100x2", "bfloat16", ODD_SIZES[load_recipe(f"configs/{recipe}").task])
+        odd = ODD_SIZES[load_recipe(f"configs/{recipe}").task]
+        yield Row(recipe, "h100x8", "bfloat16", f"{odd} {SHORT_OF_MEMORY}")
+        yield Row(recipe, "t4", "float32", odd)  # It has no bfloat16.
         yield Row(recipe, "v5ex4", "bfloat16")
-    for recipe, changes in OPTIONS:
-        yield Row(recipe, "l4", "bfloat16", changes)
+    for recipe, target, changes in OPTIONS:
+        yield Row(recipe, target, "bfloat16", changes)
 
 
 def command_of(row: Row, folder: Path) -> list[str]:

@@ -20,7 +20,6 @@ import jax
 from common.errors import REFUSED, Refusal, is_out_of_memory
 
 _FATAL = signal.SIGABRT, signal.SIGSEGV
-_GPU_ADVICE = "Try XLA_FLAGS=--xla_gpu_enable_triton_gemm=false, which leaves matrix products to cuBLAS. "
 _STACK_BYTES = 2**25  # Under `ulimit -s unlimited`, as on many clusters, a thread would get only 2 MiB.
 _SIGACTION_BYTES = 256  # More than the struct takes. It is only saved and put back.
 
@@ -39,10 +38,9 @@ def compile_or_refuse(compile_it: Callable[[], Any], what: str, platform: str) -
         if is_out_of_memory(error):
             raise
         cause = str(error).strip().partition("\n")[0][:400]
-        advice = _GPU_ADVICE if platform == "gpu" else ""
         raise Refusal(
             f"XLA could not compile {what} for the {platform.upper()}: {cause}\n"
-            f"  {advice}Another --config.precision, batch size or crop may compile, as may another version of JAX."
+            "  Another --config.precision, batch size or crop may compile, as may another version of JAX."
         ) from error
 
 

@@ -31,27 +31,34 @@ def has_compiler(chip: Gpu | Tpu) -> bool:
 
 
 @contextlib.contextmanager
-def devices_of(target: Target) -> Iterator[list[Any]]:
+def cpu_only(target: Target) -> Iterator[None]:
     """Enter it before JAX has started a backend, so that none but the CPU's does."""
     _require_compiler(target)
     with mock.patch.dict(os.environ, _ENVIRONMENT):
         import jax
         from jax._src import xla_bridge
-        from jax.experimental import topologies
 
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_enable_compilation_cache", False)  # Nothing could load what it would store.
-        jax.devices()  # Loads the plugins.
-        if isinstance(target.chip, Tpu):
-            yield topologies.get_topology_desc(target.chip.slices[target.chips], "tpu").devices[: target.chips]
-            return
-        hosts = -(-target.chips // _GPUS_A_HOST)
-        layout = f"1x{hosts}x{min(target.chips, _GPUS_A_HOST)}"
-        topology = topologies.get_topology_desc(platform="cuda", target_config=_describe(target), topology=layout)
         # The devices call their platform "gpu", which JAX takes for CUDA only once a CUDA backend has started.
         resolve = xla_bridge.canonicalize_platform
         with mock.patch.object(xla_bridge, "canonicalize_platform", lambda name: resolve(name.replace("gpu", "cuda"))):
-            yield topology.devices[: target.chips]
+            yield
+
+
+def devices_of(target: Target) -> list[Any]:
+    """Call it inside `cpu_only`. XLA reads its flags now, and never again."""
+    import jax
+    from jax.experimental import topologies
+
+    jax.devices()  # Loads the plugins.
+    if isinstance(target.chip, Tpu):
+        topology = topologies.get_topology_desc(target.chip.slices[target.chips], "tpu")
+    else:
+        hosts = -(-target.chips // _GPUS_A_HOST)
+        layout = f"1x{hosts}x{min(target.chips, _GPUS_A_HOST)}"
+        topology = topologies.get_topology_desc(platform="cuda", target_config=_describe(target), topology=layout)
+    return topology.devices[: target.chips]
 
 
 def _require_compiler(target: Target) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -53,8 +53,7 @@ def start(
         _keep_to_this_host(machine.tpu_chips)
     elif platform == "gpu":
         _widen_gpu_pool()
-        if deterministic:
-            make_deterministic()
+        set_gpu_compiler_flags(deterministic)
         # Picking before JAX starts keeps it from reserving memory on the others.
         visible = machine.visible_gpus()
         places = _pick(list(range(len(visible))), chosen) if visible else []
@@ -70,16 +69,23 @@ def start(
 
 def choose_numerics(devices: list[jax.Device], precision: str) -> Hardware:
     """These devices, with the activations' type. It also makes float32 mean float32 on an accelerator."""
-    dtype = choose(_PRECISIONS, precision, "precision") or (jnp.bfloat16 if has_bfloat16(devices[0]) else jnp.float32)
+    fastest = jnp.bfloat16 if has_bfloat16(devices[0]) else jnp.float32
+    dtype: Any = choose(_PRECISIONS, precision, "precision") or fastest
     if dtype == jnp.float32 and devices[0].platform != "cpu" and not jax.config.jax_default_matmul_precision:
         # By default, a GPU rounds the factors of a product to TF32, and a TPU to bfloat16.
         jax.config.update("jax_default_matmul_precision", "highest")
     return Hardware(devices, dtype)
 
 
-def make_deterministic() -> None:
-    """Has XLA choose a GPU's kernels without timing them, and only those that add in a fixed order."""
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops=true".strip()
+def set_gpu_compiler_flags(deterministic: bool) -> None:
+    """Call it before JAX starts on a GPU. A flag that the user has set in XLA_FLAGS is left as it is."""
+    # Products go to cuBLAS. XLA's own kernels for them take in the reshapes around them, and fail on some shapes.
+    wanted = {"--xla_gpu_enable_triton_gemm": "false"}
+    if deterministic:
+        wanted["--xla_gpu_deterministic_ops"] = "true"
+    given = os.environ.get("XLA_FLAGS", "")
+    added = [f"{flag}={value}" for flag, value in wanted.items() if flag not in given]
+    os.environ["XLA_FLAGS"] = " ".join([given, *added]).strip()
 
 
 def as_found() -> Hardware:

@@ -25,8 +25,8 @@ def rehearse(name: str, configure: Callable[[], ConfigDict], make_task: MakeTask
     target = parse_target(name)
     if hlo_file:
         claim_output(Path(hlo_file).expanduser(), [], "--hlo_file")
-    with deviceless.devices_of(target) as devices:
-        fit, module = _plan(target, devices, configure(), make_task)
+    with deviceless.cpu_only(target):
+        fit, module = _plan(target, configure(), make_task)
     if hlo_file:
         with writing_in(Path(hlo_file).parent, "--hlo_file"):
             Path(hlo_file).expanduser().write_text(module)
@@ -43,19 +43,20 @@ def rehearse(name: str, configure: Callable[[], ConfigDict], make_task: MakeTask
     return Outcome({"dry_run": True, "memory": fit.to_json(), "target": facts}, _verdict(target, fit, facts))
 
 
-def _plan(target: Target, devices: list[Any], config: ConfigDict, make_task: MakeTask) -> tuple["Fit", str]:
+def _plan(target: Target, config: ConfigDict, make_task: MakeTask) -> tuple["Fit", str]:
     """The memory plan, and the optimised HLO of its largest train step."""
     import jax
     import numpy as np
 
     from common import memory, tracking
-    from common.devices import GPU_POOL, choose_numerics, make_deterministic
+    from common.devices import GPU_POOL, choose_numerics, set_gpu_compiler_flags
     from common.program import Program
 
     tracking.require_wandb(config)
-    if config.deterministic:
-        make_deterministic()
-    hardware = choose_numerics(devices, config.precision)._replace(reason=f"Compiling for --target={target.name}.")
+    if isinstance(target.chip, Gpu):
+        set_gpu_compiler_flags(config.deterministic)
+    hardware = choose_numerics(deviceless.devices_of(target), config.precision)
+    hardware = hardware._replace(reason=f"Compiling for --target={target.name}.")
     if config.batch_per_device:
         config.update(batch_size=config.batch_size * target.chips, batch_per_device=False)
     task = make_task(config, ExampleIndex())

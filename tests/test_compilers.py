@@ -54,6 +54,7 @@ def test_each_family_compiles_for_a_gpu(family, tmp_path):
     assert 0 < target["peak_bytes"] < target["memory_bytes"]
     assert target["launches"] > 100
     assert "__cudnn$conv" in module
+    assert "__cublas" in module and "gemm_fusion_dot" not in module
     assert ("all-reduce" in module) == row.target.endswith("x8")
     assert " conditional(" not in module, "a CPU's fence reached the GPU"
     has_bfloat16 = row.target != "t4"

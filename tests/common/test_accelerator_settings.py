@@ -56,12 +56,18 @@ def test_float32_is_float32(start, platform, precision, products):
     assert start(platform, precision).get("jax_default_matmul_precision") == products
 
 
-def test_the_deterministic_mode_adds_to_the_users_flags(start):
-    os.environ["XLA_FLAGS"] = "--xla_dump_to=here"
-    start("gpu")
-    assert os.environ["XLA_FLAGS"] == "--xla_dump_to=here"
-    start("gpu", deterministic=True)
-    assert os.environ["XLA_FLAGS"] == "--xla_dump_to=here --xla_gpu_deterministic_ops=true"
+@pytest.mark.parametrize(
+    ("given", "deterministic", "added"),
+    [
+        ("--xla_dump_to=here", False, " --xla_gpu_enable_triton_gemm=false"),
+        ("--xla_gpu_enable_triton_gemm=true", False, ""),
+        ("--xla_gpu_enable_triton_gemm=true", True, " --xla_gpu_deterministic_ops=true"),
+    ],
+)
+def test_the_compilers_flags_add_to_the_users(start, given, deterministic, added):
+    os.environ["XLA_FLAGS"] = given
+    start("gpu", deterministic=deterministic)
+    assert os.environ["XLA_FLAGS"] == given + added
 
 
 @pytest.mark.parametrize(("processes", "bounds"), [(1, "1,1,1"), (4, None)])
