@@ -13,9 +13,10 @@ from absl import flags
 from asr import outputs
 from asr.settings import define_manifest_flags, one_manifest
 from asr.transcripts import Transcript
-from common import command, settings
-from common.errors import BadFile, Refusal
-from common.lists import read_lines
+from common.cli import command
+from common.cli import config_flags as settings
+from common.data.lists import read_lines
+from common.io.errors import BadFile, Refusal
 
 FLAGS = command.new_flags()
 settings.define_model_flags(FLAGS)

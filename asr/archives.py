@@ -9,9 +9,9 @@ import threading
 import unicodedata
 from pathlib import Path
 
-from common.errors import BadFile, Refusal
-from common.files import cache_dir
-from common.storage import write_file
+from common.io.errors import BadFile, Refusal
+from common.io.files import cache_dir
+from common.io.storage import write_file
 
 _indexing = threading.Lock()  # Threads that meet a new archive together index it once.
 

@@ -17,8 +17,8 @@ import soundfile
 import soxr
 
 from asr import archives, headers
-from common.errors import BadFile, Refusal
-from common.heartbeat import Heartbeat
+from common.io.errors import BadFile, Refusal
+from common.io.heartbeat import Heartbeat
 
 MAX_SECONDS = 3600.0  # Of one clip. The recording that it is cut from may be longer.
 MIN_RATE, MAX_RATE = 1_000, 1_000_000  # Hz. Resampling from a wrong header's rate could fill the memory.

@@ -18,8 +18,8 @@ from asr.corpus import Utterance
 from asr.effects import Effects
 from asr.features import Frontend
 from asr.vocabulary import Vocabulary
-from common import sampling
-from common.errors import BadFile
+from common.data import sampling
+from common.io.errors import BadFile
 from common.task import Plan, Row
 
 _NO_EFFECTS = Effects()

@@ -8,9 +8,9 @@ import sys
 from absl import flags
 
 from asr import settings
-from common import command, launch
-from common.errors import Refusal
-from common.settings import DATA_ROOT, ConfigFlags, Short
+from common.cli import command, launch
+from common.cli.config_flags import DATA_ROOT, ConfigFlags, Short
+from common.io.errors import Refusal
 
 FLAGS = command.new_flags()
 CONFIG = ConfigFlags(
@@ -36,7 +36,7 @@ def main(_: list[str]) -> command.Outcome:
     from asr.features import build_frontend
     from asr.pretrained import inherit
     from asr.task import check_data, model_subsampling, refuse_conflicts
-    from common import devices
+    from common.hardware import devices
 
     devices.start("cpu")  # Only shapes are needed, and a login node has no accelerator.
     inherit(config, CONFIG.given())

@@ -14,9 +14,9 @@ from asr.corpus import Utterance, read_corpus
 from asr.corpus.sounds import read_sounds
 from asr.text import Normalizer
 from asr.vocabulary import Vocabulary, frames_needed
-from common.errors import BadFile
-from common.findings import Finding
-from common.scan import scan
+from common.data.findings import Finding
+from common.data.scan import scan
+from common.io.errors import BadFile
 
 SILENCE = 1e-4  # A peak under -80 dB of full scale: 3 steps of 16-bit audio.
 # A transcript's limit, in characters. The fastest speech has about 30 a second.

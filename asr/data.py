@@ -15,9 +15,9 @@ from asr.effects import Effects, load_effects
 from asr.unpaired import sources
 from asr.vocabulary import PIECES, SPLITS, Vocabulary
 from common import cluster
-from common.console import count
-from common.errors import Refusal
-from common.findings import Findings
+from common.data.findings import Findings
+from common.io.console import count
+from common.io.errors import Refusal
 
 
 @dataclasses.dataclass

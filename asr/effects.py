@@ -13,10 +13,10 @@ from ml_collections import ConfigDict
 from asr import checks, waveform
 from asr.corpus import Utterance
 from asr.corpus.sounds import read_sounds
-from common.console import count
-from common.errors import BadFile, Refusal, suggest
-from common.findings import Findings
-from common.lists import Resolver, read_lines
+from common.data.findings import Findings
+from common.data.lists import Resolver, read_lines
+from common.io.console import count
+from common.io.errors import BadFile, Refusal, suggest
 
 _DECIBELS, _SPEED, _MILLISECONDS, _PATH = (-200, 200), (0.25, 4), (-1e6, 1e6), None
 

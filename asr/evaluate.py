@@ -12,10 +12,10 @@ from absl import flags
 
 from asr import settings
 from asr.decoding import options
-from common import command
-from common.console import count, log
-from common.files import claim_output, writing_in
-from common.settings import define_model_flags, start_hardware
+from common.cli import command
+from common.cli.config_flags import define_model_flags, start_hardware
+from common.io.console import count, log
+from common.io.files import claim_output, writing_in
 
 FLAGS = command.new_flags()
 define_model_flags(FLAGS)

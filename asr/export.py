@@ -5,7 +5,8 @@ python -m asr.export --model=runs/ds2 --output_dir=exported [--format=onnx]
 
 import sys
 
-from common import command, settings
+from common.cli import command
+from common.cli import config_flags as settings
 
 FLAGS = command.new_flags()
 settings.define_export_flags(FLAGS)
@@ -13,7 +14,7 @@ settings.define_export_flags(FLAGS)
 
 def main(_: list[str]) -> command.Outcome:
     from asr import exporting
-    from common import exports
+    from common.exporting import folders as exports
 
     return exports.export(FLAGS.model, FLAGS.output_dir, FLAGS.format, exporting.as_folder, exporting.as_onnx)
 

@@ -11,11 +11,11 @@ from asr import models
 from asr.decoding import stored
 from asr.pretrained import model_folder, open_model
 from asr.recognizer import restore
-from common import exports
-from common.console import log
-from common.mode import Mode
-from common.network import Weights
-from common.to_onnx import Signature, write_onnx
+from common.exporting import folders as exports
+from common.exporting.to_onnx import Signature, write_onnx
+from common.io.console import log
+from common.layers.mode import Mode
+from common.layers.network import Weights
 
 _PATHS = (
     *("data.train_manifest", "data.dev_manifest", "data.vocab_path", "data.mean_std_path", "decoder.lm"),

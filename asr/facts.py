@@ -10,7 +10,7 @@ import numpy as np
 
 from asr import checks
 from asr.holdout import Sets
-from common.console import count
+from common.io.console import count
 
 _BIN_EDGES = (0, 1, 2, 4, 6, 8, 10, 15, 20, 30, 45, 60, 120, 3600)  # Seconds.
 _SHOWN_CHARACTERS = 100

@@ -7,8 +7,8 @@ import numpy as np
 import scipy.fft
 import scipy.sparse
 
-from common.errors import Refusal, choose
-from common.files import stand_in_for_home
+from common.io.errors import Refusal, choose
+from common.io.files import stand_in_for_home
 
 Statistics = dict[str, list[float]]  # A corpus's `mean` and `std` for each bin.
 
@@ -64,7 +64,7 @@ class Frontend:
         """Sparse, because a dense product would wake BLAS threads that fight the step for cores."""
         import librosa  # It takes a second, which linear features need not pay.
 
-        from common import numba_cache
+        from common.io import numba_cache
 
         # librosa loads its parts on first use, and they look for their caches then.
         numba_cache.make_optional()

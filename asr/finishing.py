@@ -17,10 +17,11 @@ from asr.decoding.options import LM_WORDS, Search
 from asr.recognizer import Recognizer
 from asr.text import Normalizer, split_words
 from asr.vocabulary import Vocabulary
-from common import cluster, storage
-from common.command import Outcome
-from common.console import count, log
-from common.devices import Hardware
+from common import cluster
+from common.cli.command import Outcome
+from common.hardware.devices import Hardware
+from common.io import storage
+from common.io.console import count, log
 
 TRANSCRIPTS = "transcripts"
 _MOST_SECONDS = 1800  # Of dev audio to tune on.

@@ -10,7 +10,7 @@ from asr.batches import Clip
 from asr.comparison import word_pairs
 from asr.features import Frontend
 from asr.scoring import SpeechScorer, edits, error_rates
-from common.pages.markup import Html, data_url, file_heading, note, picture, tag
+from common.reporting.markup import Html, data_url, file_heading, note, picture, tag
 from common.task import Row, Sums
 
 _RATE, _MOST_SECONDS, _RANGE_DB = 16000, 30, 70

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable
 
 from asr.corpus import Utterance
-from common.console import count
+from common.io.console import count
 
 MAX_HELD_OUT = 2000  # Utterances. More would slow every evaluation and hardly sharpen it.
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from asr.text import Normalizer
 from asr.vocabulary import BLANK, Vocabulary
-from common import hub, workdir
-from common.config import PACKAGED, load_recipe
-from common.errors import Refusal
-from common.network import Arrays
-from common.stored import StoredModel
+from common.config.values import PACKAGED, load_recipe
+from common.io import hub
+from common.io.errors import Refusal
+from common.layers.network import Arrays
+from common.runs import workdir
+from common.runs.stored import StoredModel
 
 _FIELDS = {
     "conv_bias": "conv_bias",

@@ -13,11 +13,11 @@ from absl import flags
 
 from asr import settings
 from asr.text import Normalizer, split_words
-from common import command
-from common.console import count
-from common.errors import Refusal
-from common.files import claim_output
-from common.lists import read_lines
+from common.cli import command
+from common.data.lists import read_lines
+from common.io.console import count
+from common.io.errors import Refusal
+from common.io.files import claim_output
 
 FLAGS = command.new_flags()
 flags.DEFINE_multi_string("text", [], "A text file, gzipped or not. It may repeat.", flag_values=FLAGS)
@@ -40,7 +40,7 @@ def main(_: list[str]) -> command.Outcome:
     from asr.corpus import read_corpus
     from asr.decoding.arpa import encode_arpa
     from asr.decoding.kneser_ney import estimate
-    from common import storage
+    from common.io import storage
 
     normalize = Normalizer()
     if FLAGS.model:

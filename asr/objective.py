@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from asr.loss import alignable, attention_loss, ctc_loss, within
 from asr.models import emitted
-from common.mode import Mode
+from common.layers.mode import Mode
 from common.task import Losses, Rows, Term
 
 

@@ -8,10 +8,10 @@ from typing import Any
 from absl import flags
 
 from asr.transcripts import FORMATS, Transcript
-from common import command, launch
-from common.console import Progress
-from common.errors import BadFile, Refusal
-from common.files import claim_outputs, writing_in
+from common.cli import command, launch
+from common.io.console import Progress
+from common.io.errors import BadFile, Refusal
+from common.io.files import claim_outputs, writing_in
 
 
 def define_flags(values: flags.FlagValues) -> None:

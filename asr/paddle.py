@@ -18,11 +18,11 @@ from asr.settings import paddle_convolutions
 from asr.statistics import read_statistics
 from asr.text import Normalizer
 from asr.vocabulary import Vocabulary
-from common.config import PACKAGED, load_recipe
-from common.console import log
-from common.errors import Refusal
-from common.network import Arrays
-from common.stored import StoredModel
+from common.config.values import PACKAGED, load_recipe
+from common.io.console import log
+from common.io.errors import Refusal
+from common.layers.network import Arrays
+from common.runs.stored import StoredModel
 
 PARAMS, _VOCABULARY, _STATISTICS = "params.pdparams", "vocab.txt", "mean_std.npz"
 

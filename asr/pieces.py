@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from common.errors import Refusal
+from common.io.errors import Refusal
 
 SPACE = "▁"  # Starts a piece that starts a word.
 

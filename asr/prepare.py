@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from absl import flags
 
-from common import command
-from common.download import download, unpack
-from common.errors import Refusal, suggest
+from common.cli import command
+from common.io.download import download, unpack
+from common.io.errors import Refusal, suggest
 
 FLAGS = command.new_flags()
 OUTPUT_DIR = flags.DEFINE_string("output_dir", "data", "Where the corpus goes.", flag_values=FLAGS)

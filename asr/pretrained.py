@@ -12,15 +12,16 @@ from asr.models.cells import CELLS
 from asr.settings import RECIPES
 from asr.text import Normalizer
 from asr.vocabulary import Vocabulary
-from common import storage, stored
-from common.classes import identity
-from common.config import fields
-from common.console import count, log
-from common.errors import Refusal
-from common.network import Weights, replace_weights
-from common.origin import find_origin, follow
-from common.settings import Given
-from common.stored import StoredModel
+from common.cli.config_flags import Given
+from common.config.classes import identity
+from common.config.values import fields
+from common.io import storage
+from common.io.console import count, log
+from common.io.errors import Refusal
+from common.layers.network import Weights, replace_weights
+from common.runs import stored
+from common.runs.origin import find_origin, follow
+from common.runs.stored import StoredModel
 
 _OUTPUT = "output.kernel", "output.bias"
 _SPELLER = "speller."

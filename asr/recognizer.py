@@ -31,16 +31,18 @@ from asr.scoring import SpeechScorer
 from asr.text import Normalizer, join_words
 from asr.transcripts import Transcript
 from asr.vocabulary import Vocabulary, frames_needed
-from common import os_errors, sharding, validation
-from common.batches import padded_size
-from common.console import Progress
-from common.devices import Hardware
-from common.errors import BadFile
-from common.evaluation import Evaluation, Evaluator
-from common.findings import Finding, Findings
-from common.mode import Mode
-from common.network import Network, Weights
-from common.stored import StoredModel
+from common.data.batches import padded_size
+from common.data.findings import Finding, Findings
+from common.hardware import sharding
+from common.hardware.devices import Hardware
+from common.io import os_errors
+from common.io.console import Progress
+from common.io.errors import BadFile
+from common.layers.mode import Mode
+from common.layers.network import Network, Weights
+from common.runs import validation
+from common.runs.stored import StoredModel
+from common.training.evaluation import Evaluation, Evaluator
 
 Audio = str | os.PathLike[str] | np.ndarray
 

@@ -17,7 +17,7 @@ from asr.loss import alignable, ctc_loss
 from asr.models import emitted
 from asr.text import Normalizer
 from asr.vocabulary import Vocabulary
-from common.mode import Mode
+from common.layers.mode import Mode
 from common.task import Row, Rows, Sums
 
 _COLLAPSED = 0.02  # Characters predicted for each one in the references.

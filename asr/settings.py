@@ -7,9 +7,9 @@ from absl import flags
 
 from asr.orders import ORDERS
 from asr.vocabulary import SPLITS
-from common.config import BELOW_ONE, MOST_LAYERS, MOST_WIDTH, NOT_NEGATIVE, POSITIVE, SHARE, Rule, up_to, zero_to
-from common.errors import Refusal
-from common.settings import DATA_ROOT, Flags, Old, Short, unused
+from common.cli.config_flags import DATA_ROOT, Flags, Old, Short, unused
+from common.config.values import BELOW_ONE, MOST_LAYERS, MOST_WIDTH, NOT_NEGATIVE, POSITIVE, SHARE, Rule, up_to, zero_to
+from common.io.errors import Refusal
 
 RECIPE = "configs/ds2.py"
 RECIPES = {"deepspeech2": RECIPE, "conformer": "configs/conformer.py", "wav2vec2": "configs/wav2vec2.py"}

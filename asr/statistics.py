@@ -10,7 +10,7 @@ import numpy as np
 
 from asr.corpus import Utterance
 from asr.features import Frontend, Statistics
-from common.errors import BadFile, Refusal
+from common.io.errors import BadFile, Refusal
 
 _MEASURED_CLIPS = 200
 _LEAST_STD = 1e-3  # Of a bin that never varies, as above the band of upsampled audio.

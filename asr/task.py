@@ -25,16 +25,17 @@ from asr.unpaired.objective import UnpairedLoss
 from asr.unpaired.sources import lacks_teacher, uses_sounds, uses_text
 from asr.unpaired.teacher import pseudo_labels
 from asr.vocabulary import Vocabulary
-from common import cluster, storage
-from common.console import clock, count, log
-from common.errors import Refusal
-from common.examples import ExampleIndex
-from common.mode import Mode
-from common.network import Weights
-from common.optim import run_length
-from common.stored import StoredModel
+from common import cluster
+from common.data.examples import ExampleIndex
+from common.io import storage
+from common.io.console import clock, count, log
+from common.io.errors import Refusal
+from common.layers.mode import Mode
+from common.layers.network import Weights
+from common.runs.stored import StoredModel
+from common.runs.workdir import read_model_file
 from common.task import Batches, Losses, Rows
-from common.workdir import read_model_file
+from common.training.optim import run_length
 
 
 def model_subsampling(config: ConfigDict) -> int:

@@ -11,13 +11,13 @@ from absl import flags
 from ml_collections import ConfigDict
 
 from asr import demo, settings
-from common import command, launch
-from common.console import log
-from common.settings import Short, define_training_flags
+from common.cli import command, launch
+from common.cli.config_flags import Short, define_training_flags
+from common.io.console import log
 
 if TYPE_CHECKING:
-    from common.devices import Hardware
-    from common.examples import ExampleIndex
+    from common.data.examples import ExampleIndex
+    from common.hardware.devices import Hardware
     from common.task import Task
 
 _TEACHER_DECAY = 0.99

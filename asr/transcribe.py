@@ -12,9 +12,10 @@ from absl import flags
 from asr import outputs
 from asr.decoding import options
 from asr.transcripts import Transcript
-from common import command, settings
-from common.errors import Refusal
-from common.files import claim_outputs, expand_folders, walk, writing_in
+from common.cli import command
+from common.cli import config_flags as settings
+from common.io.errors import Refusal
+from common.io.files import claim_outputs, expand_folders, walk, writing_in
 
 FLAGS = command.new_flags()
 settings.define_model_flags(FLAGS)

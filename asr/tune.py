@@ -12,11 +12,11 @@ from absl import flags
 
 from asr import settings
 from asr.decoding import options
-from common import command
-from common.config import parse_as
-from common.console import log
-from common.errors import Refusal
-from common.settings import define_model_flags, start_hardware
+from common.cli import command
+from common.cli.config_flags import define_model_flags, start_hardware
+from common.config.values import parse_as
+from common.io.console import log
+from common.io.errors import Refusal
 
 FLAGS = command.new_flags()
 define_model_flags(FLAGS)
@@ -39,7 +39,7 @@ def main(_: list[str]) -> command.Outcome:
     from asr.decoding.beam import BeamDecoder
     from asr.pretrained import model_folder
     from asr.recognizer import Recognizer
-    from common import storage
+    from common.io import storage
 
     grid = {name: parse_as(getattr(FLAGS, f"{name}_grid"), (0.0,), f"--{name}_grid") for name in options.WEIGHTS}
     recognizer = Recognizer(FLAGS.model, start_hardware(FLAGS), FLAGS.decoder, **changes)

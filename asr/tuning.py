@@ -16,10 +16,10 @@ from asr.decoding.beam import BeamDecoder
 from asr.decoding.options import GRID, WEIGHTS
 from asr.recognizer import Recognizer
 from asr.scoring import edits, error_rates
-from common.cache import cached_arrays
-from common.console import Progress
-from common.errors import BadFile
-from common.outages import DataLost, Outage
+from common.data.outages import DataLost, Outage
+from common.io.cache import cached_arrays
+from common.io.console import Progress
+from common.io.errors import BadFile
 
 
 class Heard(NamedTuple):

@@ -11,10 +11,10 @@ from asr.models.cells import CELLS
 from asr.settings import RECIPES, RULES
 from asr.text import Normalizer
 from asr.vocabulary import PIECES, SPLITS
-from common import validation
-from common.config import SHARE
-from common.stored import StoredModel
-from common.validation import require, require_arguments, require_like
+from common.config.values import SHARE
+from common.runs import validation
+from common.runs.stored import StoredModel
+from common.runs.validation import require, require_arguments, require_like
 
 # Each value is an example of its field's type.
 _FIELDS = {

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from asr import pieces
-from common.errors import Refusal
-from common.lists import read_lines
+from common.data.lists import read_lines
+from common.io.errors import Refusal
 
 BLANK, PIECES = "<blank>", "sentencepiece"
 

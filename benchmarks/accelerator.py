@@ -24,12 +24,14 @@ from benchmarks import parts
 from benchmarks.budget import FAILED, NOT_RUN, OK, Record, run_within
 from benchmarks.kill_and_resume import kill_and_resume
 from benchmarks.workloads import Workload
-from common import accelerators, command, storage
-from common.capacity import cores
-from common.console import log
-from common.errors import CRASHED, DONE, Refusal
-from common.files import claim_output
-from common.stopping import StopRequest
+from common.cli import command
+from common.cluster.stopping import StopRequest
+from common.hardware import accelerators
+from common.hardware.capacity import cores
+from common.io import storage
+from common.io.console import log
+from common.io.errors import CRASHED, DONE, Refusal
+from common.io.files import claim_output
 
 FLAGS = command.new_flags()
 flags.DEFINE_enum("platform", "gpu", ["gpu", "tpu", "cpu"], "Where to run.", flag_values=FLAGS)
@@ -184,7 +186,7 @@ def main(_: list[str]) -> command.Outcome:
     platform = FLAGS.platform
     machine = accelerators.inspect()
     if platform != "cpu":
-        from common.devices import choose_platform
+        from common.hardware.devices import choose_platform
 
         choose_platform(platform, machine)
     checks = _chosen(check_commands(platform))

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from absl import flags
 
-from common import command
+from common.cli import command
 
 FLAGS = command.new_flags()
 flags.DEFINE_string("model", "facebook/wav2vec2-base-960h", "A model of characters.", flag_values=FLAGS)
@@ -42,7 +42,7 @@ def main(_: list[str]) -> command.Outcome:
     from asr.decoding import Greedy
     from asr.decoding.beam import BeamDecoder
     from asr.recognizer import Recognizer
-    from common import devices
+    from common.hardware import devices
 
     recognizer = Recognizer(FLAGS.model, devices.start("cpu"), "beam", lm=FLAGS.lm, beam=FLAGS.beam)
     heard = tuning.listen(recognizer, load_references(FLAGS.manifest, recognizer.config)[0])

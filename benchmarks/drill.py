@@ -26,10 +26,10 @@ import psutil
 from absl import flags
 
 from benchmarks.drill_job import BETWEEN, MOMENTS, Aim, Process
-from common import command
-from common.console import log
-from common.errors import CRASHED, DONE, REFUSED, STOPPED_EARLY, Refusal, suggest
-from common.storage import DRAFT
+from common.cli import command
+from common.io.console import log
+from common.io.errors import CRASHED, DONE, REFUSED, STOPPED_EARLY, Refusal, suggest
+from common.io.storage import DRAFT
 
 # The statuses that each may end a job with. One that comes too late to matter lets it finish.
 FAULTS = {
@@ -143,8 +143,8 @@ class Case:
         return self.leavings(name)
 
     def leavings(self, name: str) -> tuple[dict[str, bytes], list[dict[str, Any]]]:
-        from common.checkpoint import LIVE, Checkpoints
-        from common.stored import open_model
+        from common.runs.checkpoint import LIVE, Checkpoints
+        from common.runs.stored import open_model
 
         workdir = self.folder / name
         items = Checkpoints(workdir).read(self.steps, ["weights", "optimizer", LIVE]).items

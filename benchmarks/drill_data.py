@@ -10,7 +10,7 @@ from flax import nnx
 from PIL import Image
 
 from asr import demo
-from common.mode import Mode
+from common.layers.mode import Mode
 from segmentation.demo import draw_scene
 from segmentation.models.blocks import ConvUnit
 

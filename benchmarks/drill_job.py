@@ -24,7 +24,7 @@ BETWEEN = "between"  # None of those, as when it waits for a batch or writes its
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    ["common.trainer", "asr.train", "asr.task", "asr.finishing", "segmentation.train", "segmentation.task"]
+    ["common.training.trainer", "asr.train", "asr.task", "asr.finishing", "segmentation.train", "segmentation.task"]
 )
 
 
@@ -131,9 +131,9 @@ class _Watch:
 
     def install(self) -> None:
         from asr.finishing import RecipeDecoder
-        from common.checkpoint import Checkpoints
-        from common.dev_scores import DevScores
-        from common.trainer import Trainer
+        from common.runs.checkpoint import Checkpoints
+        from common.training.dev_scores import DevScores
+        from common.training.trainer import Trainer
 
         methods = {
             "starting": (Trainer, "__init__"),
@@ -156,7 +156,7 @@ class _Watch:
 def _train(task: str, argv: Sequence[str], output: Connection, aim: Aim | None, active: Any, seconds: Any) -> None:
     import jax
 
-    from common import command
+    from common.cli import command
 
     for descriptor in 1, 2:
         os.dup2(output.fileno(), descriptor)

@@ -58,7 +58,7 @@ def _saved_step(workdir: Path) -> int:
 
 
 def _last_arrays(workdir: Path) -> dict[str, np.ndarray]:
-    from common.checkpoint import Checkpoints
+    from common.runs.checkpoint import Checkpoints
 
     items = Checkpoints(workdir).read(STEPS, ["weights", "optimizer"]).items
     return {f"{item}.{name}": array for item, arrays in items.items() for name, array in arrays.items()}

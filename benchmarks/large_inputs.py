@@ -19,8 +19,8 @@ from typing import Any
 
 from absl import flags
 
-from common import command
-from common.capacity import format_size
+from common.cli import command
+from common.hardware.capacity import format_size
 
 FLAGS = command.new_flags()
 flags.DEFINE_string("model", None, "Of either task.", required=True, flag_values=FLAGS)

@@ -20,11 +20,12 @@ from unittest import mock
 from absl import flags
 
 from benchmarks import made_up
-from common import command, deviceless
-from common.config import PACKAGED, load_recipe, set_field
-from common.console import log
-from common.errors import CRASHED, DONE
-from common.targets import parse_target
+from common.cli import command
+from common.config.values import PACKAGED, load_recipe, set_field
+from common.hardware import deviceless
+from common.hardware.targets import parse_target
+from common.io.console import log
+from common.io.errors import CRASHED, DONE
 
 FLAGS = command.new_flags()
 flags.DEFINE_string("only", "", "Compile only the rows whose names match this regular expression.", flag_values=FLAGS)

@@ -17,11 +17,11 @@ from typing import Any
 
 from absl import flags
 
-from common import command
-from common.capacity import format_size
-from common.config import load_recipe, set_field
-from common.console import log
-from common.errors import CRASHED, DONE
+from common.cli import command
+from common.config.values import load_recipe, set_field
+from common.hardware.capacity import format_size
+from common.io.console import log
+from common.io.errors import CRASHED, DONE
 
 FLAGS = command.new_flags()
 
@@ -45,9 +45,11 @@ def measure(task_name: str, fields: dict[str, Any]) -> dict[str, Any]:
 
     from asr import demo
     from asr.task import SpeechTask
-    from common import allocator, batches, devices, memory
-    from common.trainer import Trainer
-    from common.workdir import Workdir
+    from common.data import batches
+    from common.hardware import allocator, devices
+    from common.runs.workdir import Workdir
+    from common.training import memory
+    from common.training.trainer import Trainer
     from segmentation.demo import make_demo
     from segmentation.task import SegmentationTask
 

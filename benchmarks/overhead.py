@@ -18,12 +18,14 @@ import jax
 from absl import flags
 
 from asr.task import SpeechTask
-from common import batches, command, devices, sharding
-from common.config import load_recipe
-from common.stopping import StopRequest
-from common.trainer import Trainer
-from common.workdir import Workdir
-from common.writers import METRICS
+from common.cli import command
+from common.cluster.stopping import StopRequest
+from common.config.values import load_recipe
+from common.data import batches
+from common.hardware import devices, sharding
+from common.runs.logs.writers import METRICS
+from common.runs.workdir import Workdir
+from common.training.trainer import Trainer
 from segmentation.task import SegmentationTask
 
 FLAGS = command.new_flags()

@@ -17,8 +17,8 @@ import numpy as np
 from absl import flags
 from ml_collections import ConfigDict
 
-from common import command
-from common.examples import ExampleIndex
+from common.cli import command
+from common.data.examples import ExampleIndex
 from configs import deeplab, ds2
 
 FLAGS = command.new_flags()
@@ -61,7 +61,7 @@ def scenes(folder: Path, rng: np.random.Generator) -> tuple[Any, ConfigDict]:
 def examples_a_second(batches: Any, config: ConfigDict, workers: int) -> float:
     import jax
 
-    from common.batches import stream
+    from common.data.batches import stream
 
     options = config.loader.to_dict() | {"workers": workers, "threads": config.loader.threads if workers else 1}
     with stream(batches, range(2 * _BATCHES), jax.devices()[:1], **options) as loader:

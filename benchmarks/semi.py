@@ -13,7 +13,7 @@ import numpy as np
 from absl import flags
 
 from asr.comparison import interval
-from common import command
+from common.cli import command
 
 FLAGS = command.new_flags()
 for _side in "baseline", "other":

@@ -13,9 +13,9 @@ from absl import flags
 
 from benchmarks.timing import ratios, time_steps
 from benchmarks.workloads import WORKLOADS
-from common import command
-from common.capacity import format_size
-from common.errors import Refusal
+from common.cli import command
+from common.hardware.capacity import format_size
+from common.io.errors import Refusal
 
 FLAGS = command.new_flags()
 flags.DEFINE_enum("workload", None, list(WORKLOADS), "The model and its shapes.", required=True, flag_values=FLAGS)
@@ -33,7 +33,7 @@ def matmul_rate(platform: str) -> float:
     """Operations a second in XLA's product of two large float32 matrices, at its best."""
     import jax
 
-    from common import devices
+    from common.hardware import devices
 
     devices.start(platform)
     x = jax.random.normal(jax.random.key(0), (2048, 2048))

@@ -16,7 +16,7 @@ from typing import Any
 
 from absl import flags
 
-from common import command
+from common.cli import command
 
 FLAGS = command.new_flags()
 flags.DEFINE_string("manifest", None, "The corpus.", required=True, flag_values=FLAGS)

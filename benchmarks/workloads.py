@@ -84,8 +84,8 @@ def random_job(config: ConfigDict, batch: int, size: int) -> tuple[Callable, Cal
 
 
 def as_batch(rows: dict[str, np.ndarray], devices: int = 1, micro_batches: int = 1) -> Any:
-    from common.batches import Batch
-    from common.sharding import row_grid
+    from common.data.batches import Batch
+    from common.hardware.sharding import row_grid
 
     grid = row_grid(len(next(iter(rows.values()))), devices, micro_batches)
     return Batch({name: array[grid] for name, array in rows.items()}, np.ones(grid.shape, bool), grid)
@@ -93,9 +93,10 @@ def as_batch(rows: dict[str, np.ndarray], devices: int = 1, micro_batches: int =
 
 def keel_step(workload: Workload, platform: str) -> Step:
     """Put together as the trainer does it."""
-    from common import allocator, devices, memory, optim, sharding
-    from common.network import Network
-    from common.step import initial_state, make_train_step
+    from common.hardware import allocator, devices, sharding
+    from common.layers.network import Network
+    from common.training import memory, optim
+    from common.training.step import initial_state, make_train_step
 
     hardware, config = devices.start(platform, workload.precision, (0,)), recipe(workload)
     build, loss, rows = random_job(config, workload.batch, workload.size)

@@ -11,16 +11,18 @@ from typing import Any
 
 from absl import flags
 
-from common import accelerators, command, schedulers
-from common.capacity import format_size, host_room
-from common.errors import DONE, REFUSED, Refusal
+from common.cli import command
+from common.cluster import schedulers
+from common.hardware import accelerators
+from common.hardware.capacity import format_size, host_room
+from common.io.errors import DONE, REFUSED, Refusal
 
 FLAGS = command.new_flags()
 flags.DEFINE_string("platform", None, "Try this one: auto, cpu, gpu or tpu.", flag_values=FLAGS)
 
 
 def main(_: list[str]) -> command.Outcome:
-    from common import devices
+    from common.hardware import devices
 
     machine, host, member = accelerators.inspect(), host_room(), schedulers.detect()
     report: dict[str, Any] = {

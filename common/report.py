@@ -11,9 +11,9 @@ from pathlib import Path
 from absl import flags
 from rich.cells import cell_len
 
-from common import command
-from common.errors import Refusal
-from common.files import claim_output, writing_in
+from common.cli import command
+from common.io.errors import Refusal
+from common.io.files import claim_output, writing_in
 
 FLAGS = command.new_flags()
 flags.DEFINE_string("output", "comparison.html", "The page to write.", flag_values=FLAGS)
@@ -24,8 +24,8 @@ def main(arguments: list[str]) -> command.Outcome:
         raise Refusal("name the workdirs to compare, as in: python -m common.report runs/one runs/two")
     if (output := Path(FLAGS.output).expanduser()).suffix not in (".html", ".htm"):
         raise Refusal(f"--output={FLAGS.output} is to be a web page. Give it a name that ends in .html.")
-    from common.pages import page
-    from common.pages.runs import read_run
+    from common.reporting import page
+    from common.reporting.runs import read_run
 
     runs = list(map(read_run, dict.fromkeys(arguments)))
     claim_output(output, [f"{run.name}/report.html" for run in runs], "--output")

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from flax import nnx
 
-from common.findings import Findings
-from common.mode import Mode
-from common.network import Weights
+from common.data.findings import Findings
+from common.layers.mode import Mode
+from common.layers.network import Weights
 
 Row = dict[str, np.ndarray]  # One example's arrays.
 Rows = dict[str, jax.Array]  # The same on a device, with rows along the first axis.
@@ -70,7 +70,7 @@ class Scorer(Protocol):
 
 
 class Gallery(Protocol):
-    """How the report shows an evaluation. What it draws is `common.pages.markup.Html`."""
+    """How the report shows an evaluation. What it draws is `common.reporting.markup.Html`."""
 
     title: str  # Over the worst examples.
 

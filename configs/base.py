@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ml_collections import ConfigDict
 
-from common.errors import Refusal, suggest
+from common.io.errors import Refusal, suggest
 
 
 def get_config() -> ConfigDict:

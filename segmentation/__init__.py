@@ -9,11 +9,12 @@ if TYPE_CHECKING:
 
 def load(path: str | os.PathLike[str], *, trust_code: bool = False) -> "Segmenter":
     """Whatever `--model` takes, on JAX's first device. `trust_code` lets code inside the model's folder run."""
-    from common import os_errors, trust
-    from common.console import leaving_logging_alone
+    from common.config import trust
+    from common.io import os_errors
+    from common.io.console import leaving_logging_alone
 
     with leaving_logging_alone(), os_errors.as_refusals(), trust.trusting(trust_code):
-        from common.devices import as_found
+        from common.hardware.devices import as_found
         from segmentation.segmenter import Segmenter
 
         return Segmenter(os.fspath(path), as_found())

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import sampling
-from common.batches import padded_size
+from common.data import sampling
+from common.data.batches import padded_size
 from common.task import Plan, Row
 from segmentation.augment import augment
 from segmentation.blocks import Block, Blocks

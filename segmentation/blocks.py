@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 Area = tuple[slice, slice]
 
 _MOST_PIXELS, _MOST_VALUES = 2**23, 2**28  # Of an image, and of its logits.
-_LEAST_PADDED = 64  # As in `common.batches.padded_size`.
+_LEAST_PADDED = 64  # As in `common.data.batches.padded_size`.
 
 
 class Block(NamedTuple):

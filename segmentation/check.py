@@ -5,9 +5,9 @@ python -m segmentation.check --dataset_path=data/mine [--num_classes=5]
 
 import sys
 
-from common import command, launch
-from common.errors import Refusal
-from common.settings import DATA_ROOT, ConfigFlags
+from common.cli import command, launch
+from common.cli.config_flags import DATA_ROOT, ConfigFlags
+from common.io.errors import Refusal
 from segmentation import settings
 
 FLAGS = command.new_flags()

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from common.console import count, log
-from common.errors import BadFile
+from common.io.console import count, log
+from common.io.errors import BadFile
 from common.task import Row, Sums
 from segmentation.datasets import Sample
 from segmentation.datasets.published import LABEL_IDS, PUBLISHED

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from common.console import count
-from common.errors import BadFile, Refusal
-from common.findings import Findings
+from common.data.findings import Findings
+from common.io.console import count
+from common.io.errors import BadFile, Refusal
 from segmentation.balance import enet
 from segmentation.datasets import checks
 from segmentation.datasets.label_maps import adapt_labels, choose_labels

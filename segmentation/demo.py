@@ -9,9 +9,9 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw
 
-from common.console import log
-from common.errors import Refusal
-from common.files import cache_dir, cache_root, can_write
+from common.io.console import log
+from common.io.errors import Refusal
+from common.io.files import cache_dir, cache_root, can_write
 
 HEIGHT, WIDTH = 96, 192
 SPLITS = {"train": 240, "val": 40}

@@ -9,8 +9,9 @@ from typing import Any
 
 from absl import flags
 
-from common import command, settings
-from common.console import count, log
+from common.cli import command
+from common.cli import config_flags as settings
+from common.io.console import count, log
 from segmentation.settings import define_inference_flags, set_inference
 
 FLAGS = command.new_flags()

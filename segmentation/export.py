@@ -5,14 +5,15 @@ python -m segmentation.export --model=runs/deeplab --output_dir=exported [--form
 
 import sys
 
-from common import command, settings
+from common.cli import command
+from common.cli import config_flags as settings
 
 FLAGS = command.new_flags()
 settings.define_export_flags(FLAGS)
 
 
 def main(_: list[str]) -> command.Outcome:
-    from common import exports
+    from common.exporting import folders as exports
     from segmentation import exporting
 
     return exports.export(FLAGS.model, FLAGS.output_dir, FLAGS.format, exporting.as_folder, exporting.as_onnx)

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from common import exports
-from common.batches import padded_size
-from common.console import log
-from common.mode import Mode
-from common.network import Weights
-from common.to_onnx import Signature, write_onnx
+from common.data.batches import padded_size
+from common.exporting import folders as exports
+from common.exporting.to_onnx import Signature, write_onnx
+from common.io.console import log
+from common.layers.mode import Mode
+from common.layers.network import Weights
 from segmentation.inference import Inference
 from segmentation.metrics import answerable
 from segmentation.segmenter import restore

@@ -5,8 +5,8 @@ from typing import Any
 import cv2
 import numpy as np
 
-from common.pages.charts import key
-from common.pages.markup import Html, file_heading, note, picture, section, table, tag
+from common.reporting.charts import key
+from common.reporting.markup import Html, file_heading, note, picture, section, table, tag
 from common.task import Row, Sums
 from segmentation.labels import Labels
 from segmentation.metrics import class_iou

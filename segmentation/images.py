@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from common.errors import BadFile, Refusal
+from common.io.errors import BadFile, Refusal
 
 MAX_PIXELS = 150_000_000
 MAX_SIDE = 200_000

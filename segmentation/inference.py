@@ -8,7 +8,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from common.heartbeat import Heartbeat
+from common.io.heartbeat import Heartbeat
 from segmentation.batches import padded_shape
 from segmentation.blocks import Blocks, starts
 

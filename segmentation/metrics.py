@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from common.mode import Mode
+from common.layers.mode import Mode
 from common.task import Row, Rows, Sums
 from segmentation.datasets import Sample
 from segmentation.labels import Labels

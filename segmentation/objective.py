@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from common.errors import Refusal
-from common.mode import Mode
+from common.io.errors import Refusal
+from common.layers.mode import Mode
 from common.task import Losses, Rows, Term
 from segmentation.balance import BALANCES
 from segmentation.loss import full_size, upsampled_cross_entropy

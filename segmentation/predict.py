@@ -8,10 +8,11 @@ from pathlib import Path
 
 from absl import flags
 
-from common import command, launch, settings
-from common.console import Progress
-from common.errors import BadFile, Refusal
-from common.files import expand_folders, walk
+from common.cli import command, launch
+from common.cli import config_flags as settings
+from common.io.console import Progress
+from common.io.errors import BadFile, Refusal
+from common.io.files import expand_folders, walk
 from segmentation.settings import define_inference_flags, set_inference
 
 FLAGS = command.new_flags()

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from common.files import claim_outputs, writing_in
+from common.io.files import claim_outputs, writing_in
 from segmentation.labels import Labels
 
 OVERLAYS, CONFIDENCE = "overlays", "confidence"

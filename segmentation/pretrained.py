@@ -5,15 +5,16 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from common import hub, stored
-from common.classes import identity
-from common.config import fields, from_json
-from common.console import log
-from common.errors import Refusal
-from common.network import Weights, replace_weights
-from common.origin import find_origin, follow
-from common.settings import Given
-from common.stored import StoredModel
+from common.cli.config_flags import Given
+from common.config.classes import identity
+from common.config.values import fields, from_json
+from common.io import hub
+from common.io.console import log
+from common.io.errors import Refusal
+from common.layers.network import Weights, replace_weights
+from common.runs import stored
+from common.runs.origin import find_origin, follow
+from common.runs.stored import StoredModel
 from segmentation import validation
 from segmentation.labels import Labels
 from segmentation.models.timm import read_backbone, read_config

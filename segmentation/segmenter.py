@@ -11,16 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from common import os_errors, sharding, validation
-from common.console import Progress, count, log
-from common.devices import Hardware
-from common.errors import BadFile
-from common.evaluation import Evaluation, Evaluator
-from common.findings import Finding, Findings
-from common.mode import Mode
-from common.network import Network, Weights
-from common.stored import StoredModel
+from common.data.findings import Finding, Findings
+from common.hardware import sharding
+from common.hardware.devices import Hardware
+from common.io import os_errors
+from common.io.console import Progress, count, log
+from common.io.errors import BadFile
+from common.layers.mode import Mode
+from common.layers.network import Network, Weights
+from common.runs import validation
+from common.runs.stored import StoredModel
 from common.task import Row, Sums
+from common.training.evaluation import Evaluation, Evaluator
 from segmentation.batches import EvaluationBatches, Padding, padded_shape
 from segmentation.blocks import Blocks
 from segmentation.cityscapes import scorer_for

@@ -5,7 +5,8 @@ from typing import Any
 from absl import flags
 from ml_collections import ConfigDict
 
-from common.config import (
+from common.cli.config_flags import Flags, Old, Short, unused
+from common.config.values import (
     BELOW_ONE,
     MOST_LAYERS,
     MOST_WIDTH,
@@ -17,8 +18,7 @@ from common.config import (
     set_field,
     up_to,
 )
-from common.errors import Refusal
-from common.settings import Flags, Old, Short, unused
+from common.io.errors import Refusal
 from segmentation.balance import BALANCES
 
 RECIPE = "configs/deeplab.py"

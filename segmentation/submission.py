@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from common.errors import Refusal
-from common.files import claim_outputs, writing_in
+from common.io.errors import Refusal
+from common.io.files import claim_outputs, writing_in
 from segmentation import cityscapes
 from segmentation.datasets.published import LABEL_IDS
 from segmentation.labels import Labels

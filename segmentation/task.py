@@ -8,10 +8,10 @@ import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
-from common.console import count
-from common.examples import ExampleIndex
-from common.mode import Mode
-from common.network import Weights
+from common.data.examples import ExampleIndex
+from common.io.console import count
+from common.layers.mode import Mode
+from common.layers.network import Weights
 from common.task import Batches, Losses, Rows
 from segmentation import pretrained
 from segmentation.batches import EvaluationBatches, Padding, TrainingBatches

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 
 from ml_collections import ConfigDict
 
-from common import command, launch
-from common.config import require
-from common.console import log
-from common.errors import Refusal
-from common.settings import Short, define_training_flags
+from common.cli import command, launch
+from common.cli.config_flags import Short, define_training_flags
+from common.config.values import require
+from common.io.console import log
+from common.io.errors import Refusal
 from segmentation import settings
 
 if TYPE_CHECKING:
-    from common.devices import Hardware
-    from common.examples import ExampleIndex
+    from common.data.examples import ExampleIndex
+    from common.hardware.devices import Hardware
     from common.task import Task
 
 DEMO_STEPS = 300  # Drawn scenes need fewer than photographs do.
@@ -72,7 +72,7 @@ def epilogue(config: ConfigDict, hardware: "Hardware") -> str:
 
     if not is_demo(config.data.path):
         return ""
-    from common.storage import local_folder
+    from common.io.storage import local_folder
     from segmentation.images import read_image
     from segmentation.predictions import prepare_folder, write_prediction
     from segmentation.segmenter import Segmenter

@@ -4,10 +4,10 @@ import inspect
 import re
 from typing import Any
 
-from common import stored, validation
-from common.config import BELOW_ONE, SHARE
-from common.stored import StoredModel
-from common.validation import require, require_arguments, require_like, require_like_where_given
+from common.config.values import BELOW_ONE, SHARE
+from common.runs import stored, validation
+from common.runs.stored import StoredModel
+from common.runs.validation import require, require_arguments, require_like, require_like_where_given
 from segmentation.inference import Inference
 from segmentation.models import HEADS, SegmentationModel
 from segmentation.models.dinov2 import Dinov2

@@ -13,8 +13,8 @@ from unittest.mock import MagicMock
 import pytest
 from hypothesis import settings
 
-from common import command
-from common.console import log
+from common.cli import command
+from common.io.console import log
 
 ROOT = Path(__file__).resolve().parent.parent
 

@@ -19,10 +19,12 @@ from asr import recognizer, train, transcribe
 from asr.decoding.options import Search
 from asr.decoding.stored import write_search
 from asr.vocabulary import Vocabulary
-from common import averaging, command, report
-from common.checkpoint import Checkpoint, Checkpoints
-from common.errors import Refusal
-from common.exports import read_weights
+from common import report
+from common.cli import command
+from common.exporting.folders import read_weights
+from common.io.errors import Refusal
+from common.runs import averaging
+from common.runs.checkpoint import Checkpoint, Checkpoints
 from segmentation import predict
 from segmentation import train as train_scenes
 from tests import toy

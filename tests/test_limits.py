@@ -14,8 +14,8 @@ import segmentation
 from asr import audio, check, train, transcribe
 from asr.batches import EvaluationBatches
 from asr.data import load_references
-from common import heartbeat
-from common.errors import Refusal
+from common.io import heartbeat
+from common.io.errors import Refusal
 from segmentation import evaluate, predict
 from segmentation import train as train_scenes
 from segmentation.blocks import Blocks
@@ -97,7 +97,7 @@ def test_a_vast_setting(keel, command, field):
 def test_the_room_under_ulimit_is_what_can_be_allocated(limit, used, option):
     program = f"""
 import mmap, resource, psutil
-from common.capacity import host_room
+from common.hardware.capacity import host_room
 
 most = psutil.Process().memory_info().{used} + 2**27
 resource.setrlimit(resource.{limit}, (most, most))

@@ -15,12 +15,12 @@ import segmentation
 from asr import export as asr_export
 from asr import recognizer
 from asr.vocabulary import Vocabulary
-from common.config import load_recipe
-from common.errors import Refusal
-from common.exports import write_export
-from common.network import Weights
-from common.stored import StoredModel
-from common.to_onnx import Signature, write_onnx
+from common.config.values import load_recipe
+from common.exporting.folders import write_export
+from common.exporting.to_onnx import Signature, write_onnx
+from common.io.errors import Refusal
+from common.layers.network import Weights
+from common.runs.stored import StoredModel
 from segmentation import export as segmentation_export
 from segmentation import segmenter
 from segmentation.batches import padded_shape

@@ -8,8 +8,9 @@ import pytest
 import asr
 import segmentation
 from asr import align, check, evaluate, export, lm, train, transcribe, tune
-from common import os_errors, report
-from common.errors import Refusal
+from common import report
+from common.io import os_errors
+from common.io.errors import Refusal
 from segmentation import check as check_scenes
 from segmentation import evaluate as evaluate_scenes
 from segmentation import export as export_scenes

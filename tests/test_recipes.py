@@ -6,11 +6,11 @@ import pytest
 
 from benchmarks import workloads
 from benchmarks.workloads import WORKLOADS, Workload
-from common import sharding
-from common.config import PACKAGED, load_recipe
-from common.network import Network
-from common.optim import make_optimizer
-from common.step import initial_state, make_train_step
+from common.config.values import PACKAGED, load_recipe
+from common.hardware import sharding
+from common.layers.network import Network
+from common.training.optim import make_optimizer
+from common.training.step import initial_state, make_train_step
 
 RECIPES = [f"configs/{path.name}" for path in sorted(PACKAGED.glob("*.py")) if path.stem not in ("__init__", "base")]
 

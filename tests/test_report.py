@@ -16,9 +16,9 @@ from PIL import Image
 
 from asr import train
 from common import report
-from common.pages.charts import chart
-from common.pages.gallery import Worst
-from common.pages.markup import document
+from common.reporting.charts import chart
+from common.reporting.gallery import Worst
+from common.reporting.markup import document
 from segmentation.datasets import Sample
 from segmentation.gallery import SceneGallery
 from segmentation.labels import Labels
@@ -129,7 +129,7 @@ def test_each_evaluation_refreshes_it_and_a_failure_to_draw_stops_nothing(toy_tr
         raise ValueError("no ink")
 
     with monkeypatch.context() as patch:
-        patch.setattr("common.pages.reporter.run_page", fail)
+        patch.setattr("common.reporting.reporter.run_page", fail)
         assert "report.html could not be drawn, which doesn't affect training: no ink" in toy_train().err
     assert [step for step, _ in seen] == [4, 8, 12] and "at 8 of 12" in seen[1][1] and "has finished" in seen[2][1]
     (tmp_path / "blocked/report.html").mkdir(parents=True)

@@ -19,7 +19,7 @@ from asr.audio import read_audio
 from asr.decoding.options import Search
 from asr.decoding.stored import write_search
 from asr.vocabulary import Vocabulary
-from common.errors import Refusal
+from common.io.errors import Refusal
 from segmentation import export as export_scenes
 from segmentation import segmenter
 from tests.asr.test_commands import CLIPS, manifest

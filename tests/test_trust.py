@@ -12,9 +12,9 @@ import pytest
 import asr
 import segmentation
 from asr import align, check, evaluate, export, train, transcribe, tune
-from common import classes, trust
-from common.stored import open_model
-from common.trust import UntrustedCode
+from common.config import classes, trust
+from common.config.trust import UntrustedCode
+from common.runs.stored import open_model
 from segmentation import evaluate as evaluate_scenes
 from segmentation import export as export_scenes
 from segmentation import predict

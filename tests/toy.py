@@ -11,15 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from common import batches, command, launch, optim, sampling, settings, sharding
-from common.errors import BadFile
-from common.findings import Findings
+from common.cli import command, launch
+from common.cli import config_flags as settings
+from common.data import batches, sampling
+from common.data.findings import Findings
+from common.hardware import sharding
+from common.io.errors import BadFile
 from common.layers import BatchNorm, Dense, dropout
-from common.network import Network
-from common.step import initial_state, make_train_step
-from common.stored import open_model
+from common.layers.network import Network
+from common.runs.stored import open_model
 from common.task import Losses, Plan, Term
-from common.window import Window
+from common.training import optim
+from common.training.log_interval import Window
+from common.training.step import initial_state, make_train_step
 from configs import base
 
 

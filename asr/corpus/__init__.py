@@ -6,8 +6,8 @@ from pathlib import Path
 
 from asr.corpus import folders, jsonl, kaldi, sphinx, table
 from asr.corpus.utterance import Utterance, is_audio_name
-from common.errors import Refusal
-from common.lists import read_lines
+from common.data.lists import read_lines
+from common.io.errors import Refusal
 
 __all__ = ["Utterance", "read_corpus"]
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from asr.corpus.utterance import Utterance, is_audio_name
-from common.errors import Refusal
-from common.files import walk as walk
-from common.lists import read_lines
+from common.data.lists import read_lines
+from common.io.errors import Refusal
+from common.io.files import walk as walk
 
 _SIDECARS = (".lab", ".txt")
 _PROSE = re.compile("readme|licen[cs]e|copying|notes?$", re.IGNORECASE)

@@ -8,7 +8,7 @@ from typing import Any
 
 from asr.corpus.records import Records
 from asr.corpus.utterance import Utterance, seconds
-from common.lists import read_lines
+from common.data.lists import read_lines
 
 # Numbers stay as they were written, so a transcript of 1.50 keeps its zero.
 _decode = json.JSONDecoder(parse_int=str, parse_float=str, strict=False).decode

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from asr.corpus.records import Records
 from asr.corpus.utterance import Utterance, seconds
-from common.errors import Refusal
-from common.lists import read_lines
+from common.data.lists import read_lines
+from common.io.errors import Refusal
 
 
 class _Entry(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any
 
 from asr import archives
 from asr.corpus.utterance import AUDIO_SUFFIXES, Utterance, is_audio_name, seconds
-from common.errors import BadFile, Refusal
-from common.lists import Resolver
+from common.data.lists import Resolver
+from common.io.errors import BadFile, Refusal
 
 # What toolkits call each field. The first that a record has wins: WeNet has both `wav` and `key`,
 # and it is only for MXNet that `key` is the audio.

@@ -7,8 +7,8 @@ from pathlib import Path
 from asr.corpus import folders, read_corpus
 from asr.corpus.records import Records
 from asr.corpus.utterance import Utterance, is_audio_name
-from common.errors import Refusal
-from common.lists import read_lines
+from common.data.lists import read_lines
+from common.io.errors import Refusal
 
 
 def read_sounds(source: str, data_root: str = "", allow_commands: bool = False) -> list[Utterance]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from asr.corpus.utterance import AUDIO_SUFFIXES, Utterance
-from common.lists import Resolver, read_lines
+from common.data.lists import Resolver, read_lines
 
 _LINE = re.compile(r"(.*)\(([^()]*)\)\s*")
 # Sentence ends, silence, noises such as ++UM++, and the number of a pronunciation, as in A(2).

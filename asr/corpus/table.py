@@ -8,9 +8,9 @@ from pathlib import Path
 
 from asr.corpus.records import NAMES, Records, plain_name, roles
 from asr.corpus.utterance import AUDIO_SUFFIXES, Utterance, is_audio_name
-from common.console import count
-from common.errors import Refusal
-from common.lists import read_lines
+from common.data.lists import read_lines
+from common.io.console import count
+from common.io.errors import Refusal
 
 _DELIMITERS = "\t,;|"
 _MAX_TITLE_LINES = 20

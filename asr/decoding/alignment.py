@@ -9,7 +9,7 @@ import numpy as np
 
 from asr.text import split_words
 from asr.vocabulary import Vocabulary
-from common import numba_cache
+from common.io import numba_cache
 
 numba_cache.make_optional()
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.errors import Refusal
-from common.lists import read_lines
+from common.data.lists import read_lines
+from common.io.errors import Refusal
 
 START, END, UNKNOWN = "<s>", "</s>", "<unk>"
 NEVER = -99.0  # The format's stand-in for the logarithm of zero.

@@ -12,9 +12,9 @@ from asr.decoding import trie
 from asr.decoding.ngrams import LanguageModel
 from asr.decoding.options import LM_WORDS, Search
 from asr.text import Normalizer, is_special
-from common.console import count, log
-from common.errors import Refusal
-from common.lists import read_lines
+from common.data.lists import read_lines
+from common.io.console import count, log
+from common.io.errors import Refusal
 
 
 class Dictionary(NamedTuple):

@@ -9,9 +9,9 @@ import numpy as np
 
 from asr.decoding import trie
 from asr.decoding.arpa import END, START, UNKNOWN, Arpa, Order, read_arpa
-from common.cache import cached_arrays
-from common.console import log
-from common.errors import Refusal
+from common.io.cache import cached_arrays
+from common.io.console import log
+from common.io.errors import Refusal
 
 _SLOW_BYTES = 20e6
 

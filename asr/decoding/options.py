@@ -9,7 +9,7 @@ from typing import Any
 from absl import flags
 from ml_collections import ConfigDict
 
-from common.errors import Refusal, suggest
+from common.io.errors import Refusal, suggest
 
 LM_WORDS = "lm"  # As a lexicon.
 GRID = {  # What tuning tries.

@@ -14,7 +14,7 @@ import numpy as np
 
 from asr.decoding.dictionary import Dictionary
 from asr.decoding.ngrams import Grams
-from common import numba_cache
+from common.io import numba_cache
 
 _SPACE = ord(" ")
 _MOST_TOKENS = 40  # Tried at each frame.

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from asr.decoding.options import LM_WORDS, WEIGHTS, Joint, Search
-from common import storage, validation
-from common.errors import Refusal
-from common.files import cache_dir, claim_output
+from common.io import storage
+from common.io.errors import Refusal
+from common.io.files import cache_dir, claim_output
+from common.runs import validation
 
 FOLDER, RECORD = "decoder", "decoder.json"
 REPLACES_JOINT = "a stored decoder takes the place of this hybrid's joint search. Compare it with --decoder=joint."

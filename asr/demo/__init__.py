@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from common.devices import Hardware
+    from common.hardware.devices import Hardware
 
 FOLDER = Path(__file__).parent
 TRAIN, DEV = FOLDER / "train.jsonl", FOLDER / "dev.jsonl"

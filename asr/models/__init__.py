@@ -10,7 +10,7 @@ from asr.models.deepspeech2 import DeepSpeech2
 from asr.models.encoder import Encoder, emitted, output_frames
 from asr.models.speller import Speller
 from asr.models.wav2vec2 import Wav2Vec2
-from common.classes import build
+from common.config.classes import build
 
 __all__ = ["MODELS", "Encoder", "build_model", "emitted", "output_frames"]
 

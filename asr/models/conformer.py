@@ -7,9 +7,9 @@ from flax import nnx
 from asr.loss import within
 from asr.models.encoder import Encoder
 from asr.models.positions import ATTENTIONS
-from common.errors import Refusal, choose
+from common.io.errors import Refusal, choose
 from common.layers import BatchNorm, Conv, Dense, LayerNorm, Repeated, dropout, random_kernel
-from common.mode import Mode
+from common.layers.mode import Mode
 from common.ops import conv
 from common.ops.shapes import every
 

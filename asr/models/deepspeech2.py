@@ -11,9 +11,9 @@ from asr.loss import within
 from asr.models.cells import CELLS, clipped_relu
 from asr.models.encoder import Encoder
 from asr.models.recurrent import Bidirectional
-from common.errors import Refusal, choose
+from common.io.errors import Refusal, choose
 from common.layers import BatchNorm, Conv, Dense, dropout
-from common.mode import Mode
+from common.layers.mode import Mode
 from common.ops.shapes import every
 
 

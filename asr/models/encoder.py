@@ -6,9 +6,9 @@ import jax
 from flax import nnx
 
 from asr.models.speller import Speller
-from common.errors import Refusal
+from common.io.errors import Refusal
 from common.layers import Dense
-from common.mode import Mode
+from common.layers.mode import Mode
 
 Frames = TypeVar("Frames", bound=Any)
 

@@ -6,7 +6,7 @@ import numpy as np
 from flax import nnx
 
 from common.layers import Dense
-from common.transformer import SelfAttention, similarities
+from common.layers.transformer import SelfAttention, similarities
 
 
 class RotaryAttention(SelfAttention):

@@ -6,7 +6,7 @@ from flax import nnx
 
 from asr.models.cells import Cell, recur
 from common.layers import BatchNorm, Dense, random_kernel
-from common.mode import Mode
+from common.layers.mode import Mode
 
 
 class Bidirectional(nnx.Module):

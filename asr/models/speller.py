@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from common.layers import Dense, dropout, random_kernel
-from common.mode import Mode
+from common.layers.mode import Mode
 
 _SHARPNESS = 2.0  # Of the attention's softmax, as in ESPnet.
 

@@ -11,12 +11,12 @@ from flax import nnx
 
 from asr.loss import within
 from asr.models.encoder import Encoder, emitted
-from common.errors import Refusal
+from common.io.errors import Refusal
 from common.layers import Dense, LayerNorm, dropout, gelu, random_kernel
-from common.mode import Mode
+from common.layers.mode import Mode
+from common.layers.transformer import TransformerLayer
 from common.ops import conv
 from common.ops.shapes import by_platform
-from common.transformer import TransformerLayer
 
 _PIECE = 32  # Frames that a CPU extracts at a time, so that the first layers stay in its cache.
 

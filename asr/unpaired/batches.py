@@ -14,7 +14,7 @@ from asr.batches import Clip, ClipReader, TrainingBatches
 from asr.corpus import Utterance
 from common.task import Plan, Row
 
-_DRAWS = 2**32 - 3  # Keeps these apart from the draws of `common.sampling`.
+_DRAWS = 2**32 - 3  # Keeps these apart from the draws of `common.data.sampling`.
 
 
 class Bundle(NamedTuple):

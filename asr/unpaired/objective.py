@@ -12,7 +12,7 @@ from asr.loss import within
 from asr.models.speller import standardised
 from asr.objective import spelling
 from asr.unpaired.domain import DISTANCES
-from common.mode import Mode
+from common.layers.mode import Mode
 from common.task import Losses, Rows, Term
 
 _TEXT, _SOUND, _PSEUDO = 2**20, 2**20 + 1, 2**20 + 2  # Each pass has random numbers of its own.

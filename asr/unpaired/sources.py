@@ -16,10 +16,10 @@ from asr.corpus.utterance import is_audio_name
 from asr.holdout import Sets, by_hash, identity
 from asr.text import Normalizer
 from asr.vocabulary import Vocabulary
-from common.console import count
-from common.errors import Refusal
-from common.findings import Finding, Findings
-from common.lists import read_lines
+from common.data.findings import Finding, Findings
+from common.data.lists import read_lines
+from common.io.console import count
+from common.io.errors import Refusal
 
 _TELLING_WORDS = 4  # A shorter sentence may well be in the text and the dev set by chance.
 

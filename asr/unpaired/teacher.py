@@ -9,7 +9,7 @@ from asr.decoding.joint import joint_search
 from asr.decoding.options import Joint
 from asr.loss import within
 from asr.models import emitted
-from common.mode import Mode
+from common.layers.mode import Mode
 from common.task import Rows
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from common.console import count
-from common.findings import Finding, Findings
+from common.data.findings import Finding, Findings
+from common.io.console import count
 from segmentation.datasets.published import look_like_label_ids
 from segmentation.datasets.survey import Pair, pixels_by_value
 from segmentation.images import is_colour, show_value

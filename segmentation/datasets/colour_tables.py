@@ -7,8 +7,8 @@ import re
 import unicodedata
 from pathlib import Path
 
-from common.errors import Refusal
-from common.lists import read_lines
+from common.data.lists import read_lines
+from common.io.errors import Refusal
 from segmentation.images import COLOUR, show_value
 from segmentation.labels import VOID, Labels
 

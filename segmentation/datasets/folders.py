@@ -7,9 +7,9 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from common.errors import Refusal
-from common.findings import Finding
-from common.lists import read_lines
+from common.data.findings import Finding
+from common.data.lists import read_lines
+from common.io.errors import Refusal
 from segmentation.datasets.sample import NO_MASK, UNSPLIT, Listing, Sample, split_named
 from segmentation.images import SUFFIXES
 

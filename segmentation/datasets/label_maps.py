@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from common.errors import Refusal, suggest
+from common.io.errors import Refusal, suggest
 from segmentation.datasets import published
 from segmentation.datasets.colour_tables import USUAL_NAMES, read_colour_table
 from segmentation.datasets.published import PUBLISHED

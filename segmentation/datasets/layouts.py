@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from common.errors import Refusal
+from common.io.errors import Refusal
 from segmentation.datasets.folders import Folders, entries, find_folders, pair_folders, pair_names, subfolders
 from segmentation.datasets.pair_lists import holds_pairs, read_pair_list
 from segmentation.datasets.sample import UNSPLIT, Listing, split_named

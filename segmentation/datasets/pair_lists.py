@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from common.errors import Refusal
-from common.findings import Finding
-from common.lists import Resolver, read_lines
+from common.data.findings import Finding
+from common.data.lists import Resolver, read_lines
+from common.io.errors import Refusal
 from segmentation.datasets.sample import UNSPLIT, Listing, Sample, split_named
 from segmentation.images import SUFFIXES
 

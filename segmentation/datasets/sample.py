@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from common.findings import Finding
+from common.data.findings import Finding
 
 UNSPLIT = "all"  # The one split of a data set that has none.
 NO_MASK = "image without a mask"  # The kind of its finding.

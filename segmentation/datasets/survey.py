@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from common.errors import BadFile
-from common.findings import Finding
-from common.scan import scan
+from common.data.findings import Finding
+from common.data.scan import scan
+from common.io.errors import BadFile
 from segmentation.datasets.sample import Sample
 from segmentation.images import is_colour, read_mask, read_photo
 

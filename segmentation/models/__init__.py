@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from common.classes import build
+from common.config.classes import build
 from common.layers import use_group_norm
-from common.mode import Mode
+from common.layers.mode import Mode
 from common.ops import upsample
 from segmentation.models.blocks import ConvUnit
 from segmentation.models.deeplab import DeepLabV3Plus

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from common.layers import BatchNorm, Conv, DepthwiseConv
-from common.mode import Mode
+from common.layers.mode import Mode
 from common.ops.upsample import factors
 
 

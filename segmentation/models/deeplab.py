@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from common.layers import Dense, dropout
-from common.mode import Mode
+from common.layers.mode import Mode
 from common.ops.upsample import upsample
 from segmentation.models.blocks import ConvUnit, Separable, image_mean
 

@@ -8,9 +8,9 @@ import numpy as np
 from flax import nnx
 
 from common.layers import Dense, LayerNorm, random_kernel
-from common.mode import Mode
+from common.layers.mode import Mode
+from common.layers.transformer import TransformerLayer
 from common.ops.resize import resize
-from common.transformer import TransformerLayer
 
 _TAPS = 4  # Layers whose features the head gets.
 

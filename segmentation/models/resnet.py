@@ -4,7 +4,7 @@ import jax
 from flax import nnx
 
 from common.layers import BatchNorm, Conv
-from common.mode import Mode
+from common.layers.mode import Mode
 from segmentation.models.blocks import Shortcut, max_pool, stage_strides
 
 

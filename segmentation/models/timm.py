@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from common import hub
-from common.console import log
-from common.errors import Refusal
+from common.io import hub
+from common.io.console import log
+from common.io.errors import Refusal
 from segmentation.models.resnet import RESNETS, BasicBlock, Bottleneck
 
 _OTHERS = "Keel reads timm's ResNet-18, 34, 50, 101 and Xception-65, the DINOv2 of transformers, and its own workdirs."

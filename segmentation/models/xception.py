@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 
 from common.layers import BatchNorm, Conv, DepthwiseConv, Repeated
-from common.mode import Mode
+from common.layers.mode import Mode
 from segmentation.models.blocks import ConvUnit, Separable, Shortcut, stage_strides
 
 _MIDDLE_BLOCKS = 16

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asr.audio import Clip, measure, read_audio, read_clip
-from common.errors import BadFile
+from common.io.errors import BadFile
 
 FORMS = [
     *(("WAV", width) for width in ("PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW")),

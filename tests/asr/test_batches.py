@@ -11,7 +11,7 @@ from asr.buckets import fit_buckets
 from asr.corpus import Utterance
 from asr.features import Frontend
 from asr.vocabulary import Vocabulary
-from common.errors import BadFile
+from common.io.errors import BadFile
 from configs import ds2
 
 FRONTEND, VOCABULARY = Frontend("linear", 16000, 20, 10, 40), Vocabulary.from_texts(["ab"])

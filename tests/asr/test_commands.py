@@ -13,7 +13,7 @@ import soundfile
 import soxr
 
 from asr import check, demo, evaluate, train, transcribe
-from common.stored import open_model
+from common.runs.stored import open_model
 from tests.toy import metrics_lines, on_step
 
 TINY = [

@@ -7,8 +7,8 @@ from asr import models
 from asr.loss import ctc_loss
 from asr.models.positions import ATTENTIONS
 from asr.objective import speech_loss
-from common.mode import Mode
-from common.network import Network
+from common.layers.mode import Mode
+from common.layers.network import Network
 from configs import conformer
 from tests.toy import assert_close, some_weights
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from asr.audio import Clip
 from asr.corpus import read_corpus
-from common.errors import Refusal
+from common.io.errors import Refusal
 
 TEXTS = st.lists(st.text("ab é中\"',;|\\{}:", min_size=1, max_size=8).filter(str.strip), min_size=1, max_size=4)
 JSON = st.recursive(

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from asr.audio import Clip
 from asr.corpus import read_corpus
-from common.errors import Refusal
+from common.io.errors import Refusal
 
 TEXTS = st.lists(st.lists(st.text("aé中'\"", min_size=1), max_size=3).map(" ".join), min_size=1, max_size=5)
 

@@ -9,7 +9,7 @@ import soundfile
 from asr.corpus import Utterance
 from asr.data import describe, load_data, load_references
 from asr.holdout import split
-from common.errors import Refusal
+from common.io.errors import Refusal
 from configs import ds2
 
 

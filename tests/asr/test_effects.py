@@ -14,8 +14,8 @@ from asr.corpus.sounds import read_sounds
 from asr.effects import inline_effects, load_effects
 from asr.features import build_frontend
 from asr.vocabulary import Vocabulary
-from common.errors import Refusal
-from common.findings import Findings
+from common.data.findings import Findings
+from common.io.errors import Refusal
 from configs import ds2, ds2_paddle
 
 RATE = 16000

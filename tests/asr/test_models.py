@@ -6,8 +6,8 @@ import pytest
 from asr import models
 from asr.models.cells import CELLS
 from asr.models.recurrent import scan_both_ways
-from common.mode import Mode
-from common.network import Network
+from common.layers.mode import Mode
+from common.layers.network import Network
 from configs import ds2
 from tests.toy import assert_close, some_weights
 

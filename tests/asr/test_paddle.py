@@ -18,8 +18,8 @@ from asr.loss import ctc_loss
 from asr.pretrained import open_model
 from asr.statistics import measure_statistics, read_statistics
 from asr.task import speech_loss
-from common.errors import Refusal
-from common.mode import Mode
+from common.io.errors import Refusal
+from common.layers.mode import Mode
 from tests.toy import metrics_lines
 
 RECIPE = "--config=configs/ds2_paddle.py"

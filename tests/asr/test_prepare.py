@@ -12,7 +12,7 @@ import pytest
 
 from asr import prepare
 from asr.corpus import read_corpus
-from common import command
+from common.cli import command
 
 AN4 = {
     "an4/etc/an4_train.fileids": b"ann/u1",

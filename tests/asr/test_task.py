@@ -9,10 +9,10 @@ import pytest
 
 from asr import demo
 from asr.task import SpeechTask
-from common.devices import Hardware
-from common.evaluation import Evaluator
-from common.examples import ExampleIndex
-from common.network import Network
+from common.data.examples import ExampleIndex
+from common.hardware.devices import Hardware
+from common.layers.network import Network
+from common.training.evaluation import Evaluator
 from configs import ds2
 from tests import toy
 

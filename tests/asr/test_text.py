@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from asr.text import Normalizer
 from asr.vocabulary import Vocabulary, frames_needed
-from common.errors import Refusal
+from common.io.errors import Refusal
 from configs import ds2
 
 AWKWARD = st.text(st.sampled_from("aIİiıΣß '’·.-,\u0301\u0307\u200c\u200d\u00adｶﾞか中、՞׳1") | st.characters())

@@ -12,10 +12,10 @@ from asr import demo, evaluate, models, train, transcribe
 from asr.audio import read_audio
 from asr.pretrained import open_model as open_pretrained
 from asr.recognizer import Recognizer
-from common.devices import Hardware
-from common.mode import Mode
-from common.network import Network
-from common.stored import open_model
+from common.hardware.devices import Hardware
+from common.layers.mode import Mode
+from common.layers.network import Network
+from common.runs.stored import open_model
 from configs import wav2vec2
 from tests.asr.test_commands import CLIPS, manifest
 from tests.toy import assert_close

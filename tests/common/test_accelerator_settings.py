@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import pytest
 from jaxlib import xla_client
 
-from common import accelerators, cluster, devices
-from common.errors import is_out_of_memory
+from common import cluster
+from common.hardware import accelerators, devices
+from common.io.errors import is_out_of_memory
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import shutil
 import numpy as np
 import pytest
 
-from common.errors import Refusal
-from common.stored import open_model
+from common.io.errors import Refusal
+from common.runs.stored import open_model
 from tests.toy import assert_close, last_weights, metrics_lines, saved_steps
 
 EVERY = "--config.checkpoint_every=1", "--config.keep_checkpoints=9"

@@ -9,10 +9,10 @@ import tempfile
 import numpy as np
 import pytest
 
-from common.cache import cached_arrays
-from common.errors import Refusal
-from common.files import cache_dir
-from common.scan import scan
+from common.data.scan import scan
+from common.io.cache import cached_arrays
+from common.io.errors import Refusal
+from common.io.files import cache_dir
 from segmentation import demo
 from tests.conftest import ROOT
 

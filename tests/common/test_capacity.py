@@ -1,7 +1,7 @@
 import pytest
 
-from common.capacity import host_room, parse_size
-from common.errors import Refusal
+from common.hardware.capacity import host_room, parse_size
+from common.io.errors import Refusal
 
 MIB = 2**20
 

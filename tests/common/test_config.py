@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asr import train
-from common.config import PACKAGED, fields, from_json, load_recipe, set_field
-from common.errors import Refusal
+from common.config.values import PACKAGED, fields, from_json, load_recipe, set_field
+from common.io.errors import Refusal
 
 
 @pytest.mark.parametrize(
@@ -105,6 +105,6 @@ def test_a_users_own_configs_package_does_not_hide_the_packaged_recipes(tmp_path
     (tmp_path / "configs").mkdir()
     (tmp_path / "configs/__init__.py").touch()
     (tmp_path / "configs/mine.py").write_text("from configs.ds2_an4 import get_config")
-    program = "from common.config import load_recipe; print(load_recipe('configs/mine.py').task)"
+    program = "from common.config.values import load_recipe; print(load_recipe('configs/mine.py').task)"
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=env, text=True) == "asr\n"

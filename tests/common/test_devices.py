@@ -10,9 +10,10 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from common import accelerators, devices, doctor
-from common.accelerators import Gpu, Machine
-from common.errors import Refusal
+from common import doctor
+from common.hardware import accelerators, devices
+from common.hardware.accelerators import Gpu, Machine
+from common.io.errors import Refusal
 from tests import toy
 from tests.conftest import ROOT
 

@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from common import batches, checkpoint
-from common.checkpoint import Checkpoint, Checkpoints, Damaged
-from common.storage import open_path
-from common.stored import open_model
+from common.data import batches
+from common.io.storage import open_path
+from common.runs import checkpoint
+from common.runs.checkpoint import Checkpoint, Checkpoints, Damaged
+from common.runs.stored import open_model
 from tests import toy
 from tests.toy import on_step, saved_steps
 

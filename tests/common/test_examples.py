@@ -5,8 +5,8 @@ import gzip
 
 import pytest
 
-from common.errors import BadFile
-from common.examples import ExampleIndex
+from common.data.examples import ExampleIndex
+from common.io.errors import BadFile
 
 
 @dataclasses.dataclass

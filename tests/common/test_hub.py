@@ -13,8 +13,8 @@ import safetensors.numpy
 from huggingface_hub import constants
 
 from asr.huggingface import is_huggingface
-from common import hub
-from common.errors import Refusal
+from common.io import hub
+from common.io.errors import Refusal
 from segmentation.models.timm import read_backbone
 
 NAME = "someone/model"

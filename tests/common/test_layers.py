@@ -5,8 +5,8 @@ import pytest
 from flax import nnx
 
 from common.layers import BatchNorm, Dense, GroupNorm, Repeated, dropout
-from common.mode import Mode
-from common.network import Network, Weights
+from common.layers.mode import Mode
+from common.layers.network import Network, Weights
 from common.ops import norm
 from tests.toy import assert_close, some_weights
 

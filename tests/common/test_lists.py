@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.errors import Refusal
-from common.lists import MAX_LINE, Resolver, read_lines
+from common.data.lists import MAX_LINE, Resolver, read_lines
+from common.io.errors import Refusal
 
 TEXT = st.text(st.characters(exclude_categories=["Cs", "Cc"], exclude_characters="\ufeff"), max_size=12)
 

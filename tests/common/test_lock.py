@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from common import lock
-from common.errors import Refusal
-from common.lock import Lock
-from common.storage import open_path
+from common.io.errors import Refusal
+from common.io.storage import open_path
+from common.runs import lock
+from common.runs.lock import Lock
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +33,7 @@ def test_a_live_workdir_is_refused_until_it_is_released(tmp_path, scheme):
 
 
 def test_a_job_killed_on_this_host_blocks_no_one(tmp_path, monkeypatch):
-    code = "from common.lock import *; import sys; Lock(Path(sys.argv[1])).__enter__(); os.kill(os.getpid(), 9)"
+    code = "from common.runs.lock import *; import sys; Lock(Path(sys.argv[1])).__enter__(); os.kill(os.getpid(), 9)"
     assert subprocess.run([sys.executable, "-c", code, tmp_path]).returncode == -9 and (tmp_path / "lock.json").exists()
     monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waited"))
     with Lock(tmp_path) as mine:

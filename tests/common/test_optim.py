@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from common import optim
-from common.network import Network
+from common.layers.network import Network
+from common.training import optim
 from configs import deeplab_cityscapes, ds2_mxnet
 from segmentation.models import SegmentationModel
 from tests import toy

@@ -7,10 +7,10 @@ import subprocess
 import numpy as np
 import pytest
 
-from common import outages, workers
-from common.checkpoint import Checkpoints
-from common.errors import BadFile
-from common.window import Window
+from common.data import outages, workers
+from common.io.errors import BadFile
+from common.runs.checkpoint import Checkpoints
+from common.training.log_interval import Window
 from tests import toy
 from tests.toy import last_weights, on_step, saved_steps
 
@@ -103,5 +103,5 @@ def test_training_and_every_evaluation_share_one_set_of_workers(toy_train, tmp_p
     monkeypatch.setattr(subprocess, "Popen", spy)
     monkeypatch.setattr(workers, "read_here", None)  # Nothing may be read in this process.
     toy_train("--config.loader.workers=1")
-    assert sum("common.workers" in str(command) for command in started) == 1
+    assert sum("common.data.workers" in str(command) for command in started) == 1
     assert_same_end(tmp_path)

@@ -12,9 +12,10 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from common import memory, stored
-from common.checkpoint import Checkpoints
-from common.errors import Refusal
+from common.io.errors import Refusal
+from common.runs import stored
+from common.runs.checkpoint import Checkpoints
+from common.training import memory
 from tests import toy
 from tests.toy import last_weights, on_step, saved_steps
 

@@ -2,9 +2,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common import sampling
-from common.batches import padded_size
-from common.sharding import row_grid
+from common.data import sampling
+from common.data.batches import padded_size
+from common.hardware.sharding import row_grid
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=3), st.integers(0, 5), st.integers(1, 40))

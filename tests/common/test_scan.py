@@ -4,14 +4,14 @@ from pathlib import Path
 
 import pytest
 
-from common.errors import BadFile
-from common.scan import scan
+from common.data.scan import scan
+from common.io.errors import BadFile
 
 
 @pytest.fixture
 def paths(tmp_path, monkeypatch):
     monkeypatch.setenv("KEEL_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("common.scan._BLOCK", 4)
+    monkeypatch.setattr("common.data.scan._BLOCK", 4)
     for number in range(10):
         (tmp_path / str(number)).write_text(str(number))
     return [str(tmp_path / str(number)) for number in range(10)]

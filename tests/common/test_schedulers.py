@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from common import cluster, schedulers
-from common.errors import Refusal
+from common import cluster
+from common.cluster import schedulers
+from common.io.errors import Refusal
 from tests.conftest import ROOT
 
 SRUN = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "4", "SLURM_PROCID": "3"}

@@ -2,11 +2,12 @@ import jax
 import numpy as np
 import pytest
 
-from common import batches, sharding
-from common.devices import Hardware
-from common.evaluation import Evaluator
-from common.mode import Mode
-from common.network import Network, Weights
+from common.data import batches
+from common.hardware import sharding
+from common.hardware.devices import Hardware
+from common.layers.mode import Mode
+from common.layers.network import Network, Weights
+from common.training.evaluation import Evaluator
 from tests import toy
 
 

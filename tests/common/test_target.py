@@ -11,7 +11,9 @@ import jax
 import pytest
 from jax.experimental import topologies
 
-from common import deviceless, hlo, memory, schedulers
+from common.cluster import schedulers
+from common.hardware import deviceless, hlo
+from common.training import memory
 from tests import toy
 
 

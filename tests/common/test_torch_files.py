@@ -9,8 +9,8 @@ import zipfile
 import numpy as np
 import pytest
 
-from common.errors import Refusal
-from common.torch_files import read_state_dict
+from common.io.errors import Refusal
+from common.io.torch_files import read_state_dict
 from tests.conftest import ROOT
 
 torch = pytest.importorskip("torch")

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
-from common import stored
-from common.errors import Refusal
+from common.io.errors import Refusal
+from common.runs import stored
 from tests import toy
 from tests.toy import last_weights, on_step, saved_steps
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from common.config import differences, fields, load_recipe
-from common.upgrades import upgraded
+from common.config.upgrades import upgraded
+from common.config.values import differences, fields, load_recipe
 from tests.toy import last_weights
 
 

@@ -8,13 +8,13 @@ import psutil
 import pytest
 
 from benchmarks.drill import free_port
-from common.stopping import SIGNALS
+from common.cluster.stopping import SIGNALS
 from tests.conftest import ROOT
 from tests.toy import last_weights, on_step, saved_steps
 
 
 def workers():
-    return [child for child in psutil.Process().children() if "common.workers" in " ".join(child.cmdline())]
+    return [child for child in psutil.Process().children() if "common.data.workers" in " ".join(child.cmdline())]
 
 
 def test_workers_change_no_result_and_leave_signals_to_their_parent(toy_train, tmp_path, monkeypatch):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from common.batches import assemble
+from common.data.batches import assemble
 from segmentation.augment import augment
 from segmentation.batches import Padding, TrainingBatches
 from segmentation.datasets import Sample

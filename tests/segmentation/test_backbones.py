@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from common.errors import Refusal
-from common.hub import read_safetensors
-from common.mode import Mode
-from common.network import Network, replace_weights
-from common.settings import Given
+from common.cli.config_flags import Given
+from common.io.errors import Refusal
+from common.io.hub import read_safetensors
+from common.layers.mode import Mode
+from common.layers.network import Network, replace_weights
 from configs import deeplab
 from segmentation import pretrained
 from segmentation.labels import Labels

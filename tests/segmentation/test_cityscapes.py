@@ -8,10 +8,10 @@ from cityscapesscripts.evaluation import evalPixelLevelSemanticLabeling as offic
 from cityscapesscripts.helpers.labels import id2label
 from PIL import Image
 
-from common.examples import ExampleIndex
-from common.hub import read_safetensors
-from common.network import Network
-from common.stored import open_model
+from common.data.examples import ExampleIndex
+from common.io.hub import read_safetensors
+from common.layers.network import Network
+from common.runs.stored import open_model
 from configs import deeplab
 from segmentation import evaluate, train
 from segmentation.augment import augment

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from common.errors import BadFile, Refusal
+from common.io.errors import BadFile, Refusal
 from configs import deeplab
 from segmentation.data import describe, load_data, load_split
 

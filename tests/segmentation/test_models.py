@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from common.errors import Refusal
-from common.hub import read_safetensors
-from common.mode import Mode
-from common.network import Network, replace_weights
+from common.io.errors import Refusal
+from common.io.hub import read_safetensors
+from common.layers.mode import Mode
+from common.layers.network import Network, replace_weights
 from common.ops.upsample import upsample
 from configs import deeplab_cityscapes
 from segmentation.models import SegmentationModel

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from common.errors import Refusal
+from common.io.errors import Refusal
 from common.ops import upsample
 from configs import deeplab
 from segmentation.objective import Objective, make_objective

@@ -9,12 +9,12 @@ import pytest
 from PIL import Image
 from sklearn.metrics import accuracy_score, confusion_matrix, jaccard_score, precision_score, recall_score
 
-from common.config import load_recipe, set_field
-from common.devices import Hardware
-from common.evaluation import Evaluator
-from common.examples import ExampleIndex
-from common.network import Network
-from common.stored import open_model
+from common.config.values import load_recipe, set_field
+from common.data.examples import ExampleIndex
+from common.hardware.devices import Hardware
+from common.layers.network import Network
+from common.runs.stored import open_model
+from common.training.evaluation import Evaluator
 from segmentation import check, evaluate, predict, train
 from segmentation.batches import Padding, Sought, TrainingBatches
 from segmentation.blocks import Blocks

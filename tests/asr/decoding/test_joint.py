@@ -11,8 +11,8 @@ from asr.decoding.joint import NEVER, joint_search
 from asr.decoding.options import Joint
 from asr.loss import attention_loss
 from asr.models.speller import Speller
-from common.mode import Mode
-from common.network import Network
+from common.layers.mode import Mode
+from common.layers.network import Network
 from tests.toy import some_weights
 
 SIZES = dict(width=6, attention_width=5, location_channels=2, location_reach=1, dropout=0.0)

@@ -10,7 +10,7 @@ from asr.decoding import ngrams
 from asr.decoding.arpa import encode_arpa
 from asr.decoding.kneser_ney import estimate
 from asr.decoding.search import word_score
-from common.errors import Refusal
+from common.io.errors import Refusal
 from tests.asr.decoding.plain import PlainModel
 
 RNG = np.random.default_rng(0)

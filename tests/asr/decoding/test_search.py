@@ -15,7 +15,7 @@ from asr.decoding.kneser_ney import estimate
 from asr.decoding.options import Search
 from asr.text import Normalizer
 from asr.vocabulary import Vocabulary
-from common.errors import Refusal
+from common.io.errors import Refusal
 from tests.asr.decoding.plain import PlainModel
 
 LETTERS = Vocabulary(("<blank>", " ", "a", "b"))

@@ -14,8 +14,8 @@ from asr.corpus.sounds import read_sounds
 from asr.task import SpeechTask
 from asr.unpaired.sources import withhold
 from asr.unpaired.teacher import greedy_labels
-from common.config import load_recipe
-from common.examples import ExampleIndex
+from common.config.values import load_recipe
+from common.data.examples import ExampleIndex
 from tests.asr.test_commands import CLIPS, manifest
 
 SOURCE = {"type": "file", "channels": [0], "source": "{0}"}

@@ -9,11 +9,11 @@ import pytest
 import asr
 from asr import evaluate, export, train, transcribe
 from asr.task import SpeechTask
-from common.config import load_recipe, set_field
-from common.examples import ExampleIndex
-from common.mode import Mode
-from common.network import Network
-from common.stored import describe_model
+from common.config.values import load_recipe, set_field
+from common.data.examples import ExampleIndex
+from common.layers.mode import Mode
+from common.layers.network import Network
+from common.runs.stored import describe_model
 from tests import toy
 from tests.asr.test_commands import CLIPS, manifest
 
@@ -72,7 +72,7 @@ def test_supervised_training_comes_first_and_then_each_term_is_logged(run):
 
 def test_a_run_that_is_stopped_while_retraining_ends_the_same(keel, flags, run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        toy.on_step(patch, 275, lambda: patch.setattr("common.stopping.StopRequest.__bool__", lambda _: True))
+        toy.on_step(patch, 275, lambda: patch.setattr("common.cluster.stopping.StopRequest.__bool__", lambda _: True))
         keel(train, *flags, f"--workdir={tmp_path}", status=75)
     assert "Resuming from step 275" in keel(train, *flags, f"--workdir={tmp_path}").err
     assert toy.untimed_lines(tmp_path) == toy.untimed_lines(run)

@@ -8,8 +8,8 @@ from flax import nnx
 
 from asr.models.positions import ATTENTIONS
 from asr.models.wav2vec2 import Strided
+from common.layers.transformer import SelfAttention
 from common.ops import conv, resize, upsample
-from common.transformer import SelfAttention
 from tests.toy import assert_close
 
 X = np.random.default_rng(0).standard_normal((2, 5, 7, 3), np.float32)

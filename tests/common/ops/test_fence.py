@@ -2,8 +2,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from common.memory import step_bytes
 from common.ops.fence import rematerialised
+from common.training.memory import step_bytes
 from tests.toy import assert_close
 
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.errors import Refusal
+from common.io.errors import Refusal
 from segmentation.datasets.colour_tables import read_colour_table
 from segmentation.images import pack
 from segmentation.labels import VOID

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from common.errors import Refusal
+from common.io.errors import Refusal
 from segmentation.datasets.layouts import find_dataset
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.errors import Refusal
+from common.io.errors import Refusal
 from segmentation.datasets.pair_lists import read_pair_list
 
 PAIRS = [("img/a 1.jpg", "gt/a 1.png"), ("img/é.JPG", "gt/é.png")]

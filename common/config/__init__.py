@@ -1,0 +1,1 @@
+"""Declaring fields, loading recipes, naming pieces with `use`, and comparing configs."""

@@ -1,0 +1,1 @@
+"""From checked examples to batches: sampling, loading, workers and scans."""

@@ -1,0 +1,105 @@
+"""From plans to padded batches on the devices, read by Grain while the previous step runs."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import grain
+import jax
+import numpy as np
+
+from common.data.workers import Reader, read_here, reading
+from common.hardware import sharding
+from common.io.errors import BadFile
+from common.task import Batches, Plan
+
+
+class Batch(NamedTuple):
+    """This process's slice. Every array starts with the axes (its devices, micro-batches, rows)."""
+
+    rows: dict[str, Any]
+    real: Any  # False for padding, and for an example whose file is broken.
+    row_numbers: Any  # Each row's place in the global batch.
+
+
+class Loaded(NamedTuple):
+    plan: Plan
+    batch: Batch  # On the host.
+    placed: Batch  # On the devices.
+    broken: list[BadFile]
+
+
+def assemble(
+    batches: Batches,
+    index: int,
+    devices: Sequence[jax.Device],
+    micro_batches: int = 1,
+    seed: int = 0,
+    read: Reader | None = None,
+) -> Loaded:
+    """Batch `index`. A row's contents depend on (seed, index, global row), and not on the devices."""
+    plan, broken = batches.plan(index), []
+    batch = _padding(plan, devices, micro_batches)
+    numbers = {place: int(n) for place, n in np.ndenumerate(batch.row_numbers) if n < len(plan.items)}
+    jobs = [(plan.items[number], [seed, index, number]) for number in numbers.values()]
+    for place, row in zip(numbers, read(jobs) if read else read_here(batches.load, jobs), strict=True):
+        if isinstance(row, BadFile):
+            broken.append(row)
+            continue
+        batch.real[place] = True
+        for name, array in row.items():
+            batch.rows[name][(*place, *map(slice, array.shape))] = array
+    return Loaded(plan, batch, sharding.split(batch, devices), broken)
+
+
+def blank_batch(plan: Plan, devices: Sequence[jax.Device], micro_batches: int = 1) -> Batch:
+    """A batch of the plan's shape on the devices, to compile for."""
+    return sharding.split(_padding(plan, devices, micro_batches), devices)
+
+
+@contextlib.contextmanager
+def stream(
+    batches: Batches,
+    indices: range,
+    devices: Sequence[jax.Device],
+    micro_batches: int = 1,
+    seed: int = 0,
+    *,
+    threads: int = 2,
+    prefetch: int = 4,
+    workers: int = 0,
+    read: Reader | None = None,
+) -> Iterator[Iterator[Loaded]]:
+    """The batches with these indices, in order, read ahead of their use.
+
+    It starts the `workers`, unless `read` is a reader that has them already.
+    """
+    if not indices:
+        yield iter(())
+        return
+    if workers:
+        # A thread only waits for the workers, each of which reads one example at a time.
+        own_rows = batches.plan(indices.start).rows * len(sharding.local(devices)) / len(devices)
+        prefetch = max(prefetch, math.ceil(workers / own_rows))
+        threads = prefetch
+    options = grain.ReadOptions(num_threads=min(threads, prefetch), prefetch_buffer_size=prefetch)
+    with contextlib.nullcontext(read) if read else reading(batches.load, workers) as reader:
+        dataset = grain.MapDataset.range(indices.start, indices.stop).map(
+            lambda index: assemble(batches, index, devices, micro_batches, seed, reader)
+        )
+        with contextlib.closing(iter(dataset.to_iter_dataset(options))) as iterator:
+            yield iterator
+
+
+def padded_size(size: int, steps_per_doubling: int = 4) -> int:
+    """Rounds up to a ladder (64, 80, 96, 112, 128, 160...), so that many sizes share few compilations."""
+    step = max(1 << (size.bit_length() - 1), 64) // steps_per_doubling
+    return max(-(-size // step) * step, 64)
+
+
+def _padding(plan: Plan, devices: Sequence[jax.Device], micro_batches: int) -> Batch:
+    mine = [devices.index(device) for device in sharding.local(devices)]
+    grid = sharding.row_grid(plan.rows, len(devices), micro_batches)[mine]
+    rows = {name: np.broadcast_to(blank, grid.shape + blank.shape).copy() for name, blank in plan.blank.items()}
+    return Batch(rows, np.zeros(grid.shape, bool), grid)

@@ -1,0 +1,125 @@
+"""The index of examples that a run is frozen to, so that a batch stays a function of (seed, step).
+
+Without it, one file that broke between two jobs would shift every later batch.
+"""
+
+import collections
+import dataclasses
+import gzip
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import PurePath
+from typing import Any, Protocol, TypeVar
+
+from common import cluster
+from common.io.console import count, log
+from common.io.errors import BadFile, Refusal
+
+
+class Example(Protocol):
+    """A dataclass whose fields are JSON values."""
+
+    @property
+    def file(self) -> str: ...
+
+    @property
+    def identity(self) -> Any:
+        """JSON for what training takes from it, beside the file's contents: its transcript, its size."""
+
+
+E = TypeVar("E", bound=Example)
+
+_DEV_SETS = "dev", "val"  # How their names start.
+
+
+class ExampleIndex:
+    def __init__(
+        self,
+        digest: str = "",
+        read: Callable[[], str] = str,
+        on_change: Callable[[list[str]], None] = print,
+        allow_change: bool = False,
+    ) -> None:
+        """For a run that resumes: the stored `digest`, a way to `read` the stored index, and a judge of changes.
+
+        With `allow_change`, the run lets go of dev examples that have broken, since it can't be scored with them.
+        """
+        self._allow_change = allow_change
+        self.digest, self._read, self._on_change = digest, read, on_change
+        self._sets: Mapping[str, list[Any]] = {}
+
+    def settle(self, sets: dict[str, list[E]], load: Callable[[E], object]) -> dict[str, list[E]]:
+        """The examples to use: those that were found just now, or the frozen ones if some have since broken."""
+        digest = _digest(sets)
+        if len(set(cluster.gather(digest))) > 1:
+            raise Refusal("the processes found different examples. Give each the same flags and the same files.")
+        if self.digest and self.digest != digest and (frozen := self._reconcile(sets, load)):
+            return frozen
+        self.digest, self._sets = digest, sets
+        return sets
+
+    def contents(self) -> bytes | None:
+        """A gzipped line of JSON for each example, or None if the stored index still holds."""
+        lines = (
+            json.dumps([name, {field.name: getattr(example, field.name) for field in dataclasses.fields(example)}])
+            for name, examples in self._sets.items()
+            for example in examples
+        )
+        return gzip.compress("\n".join(lines).encode(), compresslevel=1) if self._sets else None
+
+    def _reconcile(self, sets: dict[str, list[E]], load: Callable[[E], object]) -> dict[str, list[E]] | None:
+        found = {_key(example): example for example in _each(sets)}
+        kind = type(next(iter(found.values())))
+        frozen: dict[str, list[E]] = {}
+        for line in self._read().splitlines():
+            name, fields = json.loads(line)
+            frozen.setdefault(name, []).append(kind(**fields))
+        known = {_key(example): example for example in _each(frozen)}
+        new = [example for key, example in found.items() if key not in known]
+        gone = [example for key, example in known.items() if key not in found]
+        # One that can still be read was taken out on purpose.
+        removed = next((example for example in gone if _loads(example, load)), None)
+        changes = [f"  data: {count(len(new), 'example')} new or changed; first: {new[0].file}"] if new else []
+        changes += [f"  data: some examples are no longer used; first: {removed.file}"] if removed else []
+        # A broken file may shift a held-out split, so only with none is a move the user's doing.
+        if not (new or gone) and _places(sets) != _places(frozen):
+            changes.append("  data: some examples are in another set, or are listed another number of times")
+        dev = {name: examples for name, examples in frozen.items() if name.startswith(_DEV_SETS)}
+        lost = [example for example in _each(dev) if _key(example) not in found]
+        if lost and self._allow_change:
+            changes.append(f"  data: {count(len(lost), 'dev example')} gone; first: {lost[0].file}")
+        if changes or frozen.keys() != sets.keys():
+            self._on_change(changes or ["  data: the sets have other names"])
+            return None
+        log.info("Keeping the examples and the order that this run started with. Broken files count for nothing.")
+        return frozen
+
+
+def _each(sets: Mapping[str, list[E]]) -> Iterator[E]:
+    return (example for examples in sets.values() for example in examples)
+
+
+def _key(example: Example) -> str:
+    return json.dumps([example.file, example.identity])
+
+
+def _places(sets: Mapping[str, list[E]]) -> collections.Counter[tuple[str, str]]:
+    return collections.Counter((name, _key(example)) for name, examples in sets.items() for example in examples)
+
+
+def _digest(sets: Mapping[str, list[E]]) -> str:
+    """It leaves out the folders, so that a run can resume where the same data lies elsewhere."""
+    digest = hashlib.sha256()
+    for name, examples in sets.items():
+        for example in examples:
+            digest.update(json.dumps([name, PurePath(example.file).name, example.identity]).encode())
+    return digest.hexdigest()
+
+
+def _loads(example: E, load: Callable[[E], object]) -> bool:
+    try:
+        load(example)
+    except BadFile:
+        return False
+    return True

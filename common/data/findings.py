@@ -1,0 +1,70 @@
+"""What the data checks found, and whether training may go on."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from common.io.errors import Refusal
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Finding:
+    file: str  # The audio, image or mask at fault; else the list.
+    kind: str  # A few words that group findings in a count, such as "missing file".
+    reason: str  # What is wrong with this one, with its values, and the fix.
+    where: str = ""  # The list and line that named it, as "train.txt:12".
+
+    def __str__(self) -> str:
+        source = f" ({self.where})" if self.where and self.where != self.file else ""
+        return f"{self.file}{source}: {self.reason}"
+
+
+@dataclasses.dataclass
+class Findings:
+    """The outcome of checking a run's data. `to_json()` is what `check --json` prints."""
+
+    usable: int = 0
+    problems: list[Finding] = dataclasses.field(default_factory=list)  # Examples that are left out.
+    warnings: list[Finding] = dataclasses.field(default_factory=list)  # Used all the same.
+    facts: dict[str, Any] = dataclasses.field(default_factory=dict)  # Hours, class shares and the like.
+    refusals: list[str] = dataclasses.field(default_factory=list)  # Why training would not start.
+
+    def limit_unusable(self, name: str, problems: list[Finding], total: int, limit: float) -> None:
+        """Adds a refusal if `problems`, one an example, take over `limit` of the set `name`, or all of it."""
+        if not problems or (len(problems) <= limit * total and len(problems) < total):
+            return
+        advice = "Mend them" + (
+            f", or go on without them: --config.data.max_unusable={min(len(problems) / total + 0.01, 1):.2f}."
+            if len(problems) < total
+            else " and run again."
+        )
+        headline = f"{len(problems):,} of {total:,} examples in {name} can't be used."
+        self.refusals.append("\n".join([headline, *_by_kind(problems), f"  {advice}"]))
+
+    def raise_refusal(self) -> None:
+        if self.refusals:
+            raise Refusal(self.refusals[0])
+
+    def summary(self) -> list[str]:
+        """A count for each kind of finding, with its first case."""
+        lines = []
+        for title, findings in ("Left out", self.problems), ("Warnings", self.warnings):
+            if findings:
+                lines += [f"{title}: {len(findings):,}", *_by_kind(findings)]
+        return lines
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "usable": self.usable,
+            "problems": [dataclasses.asdict(finding) for finding in self.problems],
+            "warnings": [dataclasses.asdict(finding) for finding in self.warnings],
+            "refusals": self.refusals,
+            **self.facts,
+        }
+
+
+def _by_kind(findings: Iterable[Finding]) -> list[str]:
+    groups: dict[str, list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault(finding.kind, []).append(finding)
+    return [f"  {len(group):,} x {kind}; first: {group[0]}" for kind, group in groups.items()]

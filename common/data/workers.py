@@ -1,0 +1,135 @@
+"""Reads examples in processes of their own, for devices that eat faster than one interpreter can decode.
+
+Each worker answers over its standard input and output, and ends when they close. So a killed job leaves
+none behind, and none needs shared memory, of which containers have little.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from common import cluster
+from common.cluster.stopping import SIGNALS
+from common.hardware.capacity import cores, host_room
+from common.io.console import log
+from common.io.errors import BadFile, Refusal
+
+Load = Callable[[Any, np.random.Generator], Any]
+Job = tuple[Any, list[int]]  # An example, and the seed of its randomness.
+Reader = Callable[[Sequence[Job]], list[Any]]  # For each job, its row or its BadFile.
+
+BYTES = 300 * 2**20  # About what a worker takes, nearly all of it for its imports.
+_FOR_A_DEVICE, _MEMORY_SHARE = 8, 0.25
+
+
+def suitable_count(devices: Sequence[Any], neighbours: int) -> int:
+    """For one of `neighbours` processes on a host. A CPU's cores are better spent on the step."""
+    if devices[0].platform == "cpu":
+        return 0
+    affordable = int(_MEMORY_SHARE * host_room().size / neighbours / BYTES)
+    spare_cores = _own_cores(neighbours) - 1  # One drives the devices.
+    if spare_cores < 2:
+        log.warning(
+            "this process has too few cores to read data for an accelerator, which may wait for it. "
+            "Give srun more --cpus-per-task, or mpirun --bind-to none."
+        )
+    return max(min(_FOR_A_DEVICE * len(devices), spare_cores, affordable), 0)
+
+
+def _own_cores(neighbours: int) -> int:
+    """A launcher may bind each process to its own cores, several to one socket, or none to anything."""
+    is_unbound = cores() == os.cpu_count()
+    return cores() // (neighbours if is_unbound else cluster.core_sharers())
+
+
+def read_here(load: Load, jobs: Sequence[Job]) -> list[Any]:
+    def attempt(item: Any, seed: list[int]) -> Any:
+        try:
+            return load(item, np.random.default_rng(seed))
+        except BadFile as fault:
+            return fault
+
+    return [attempt(*job) for job in jobs]
+
+
+@contextlib.contextmanager
+def reading(load: Load, workers: int) -> Iterator[Reader]:
+    """A reader that several threads may call. With workers, `load` is pickled."""
+    if not workers:
+        yield lambda jobs: read_here(load, jobs)
+        return
+    idle: queue.SimpleQueue[subprocess.Popen] = queue.SimpleQueue()
+
+    def ask(job: Job) -> Any:
+        worker = idle.get()
+        try:
+            return _exchange(worker, job)
+        finally:
+            idle.put(worker)
+
+    with contextlib.ExitStack() as cleanup:
+        started = [cleanup.enter_context(_worker()) for _ in range(workers)]
+        threads = cleanup.enter_context(ThreadPoolExecutor(workers, "loader"))
+        for worker, _ in zip(started, threads.map(_exchange, started, [load] * workers), strict=True):
+            idle.put(worker)
+        yield lambda jobs: list(threads.map(ask, jobs))
+
+
+@contextlib.contextmanager
+def _worker() -> Iterator[subprocess.Popen]:
+    """It inherits blocked signals: a scheduler signals every process of a job, and stopping is the parent's to do."""
+    command = [sys.executable, "-c", "import common.data.workers; common.data.workers.serve()"]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1", "JAX_PLATFORMS": "cpu"}
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    try:
+        yield worker
+    finally:
+        worker.kill()
+        worker.communicate()
+
+
+def _exchange(worker: Any, message: Any) -> Any:
+    try:
+        pickle.dump(message, worker.stdin)
+        worker.stdin.flush()
+        answer = pickle.load(worker.stdout)
+    except (EOFError, OSError, pickle.UnpicklingError) as error:
+        worker.kill()
+        raise Refusal(
+            f"a loader worker ended with status {worker.wait()}; -9 mostly means that memory ran out.\n"
+            "  Run the same command to go on from the last checkpoint, with a lower --config.loader.workers."
+        ) from error
+    if isinstance(answer, Exception) and not isinstance(answer, BadFile):
+        raise answer
+    return answer
+
+
+def serve() -> None:
+    questions, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Whatever a library prints must not land among the answers.
+    with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+        load, answer = pickle.load(questions), None
+        while True:
+            pickle.dump(answer, answers)
+            answers.flush()
+            job = pickle.load(questions)
+            try:
+                (answer,) = read_here(load, [job])
+            except Exception as error:
+                error.add_note(f"In a loader worker:\n{traceback.format_exc()}")
+                answer = error
+    os._exit(0)

@@ -1,0 +1,1 @@
+"""Exported models: folders and ONNX."""

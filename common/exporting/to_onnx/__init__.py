@@ -1,0 +1,71 @@
+"""Writes a JAX function as one ONNX file, whose inputs may have free sizes.
+
+The function is traced with symbolic shapes, and each primitive becomes ONNX operators. So a model needs no second
+definition. jax2onnx does this too, but holds Orbax to a version that Keel has left behind.
+"""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from onnx import helper
+
+from common.exporting.to_onnx.graph import Graph
+from common.exporting.to_onnx.primitives import translate
+from common.io import storage
+from common.io.errors import Refusal
+from common.layers.network import Weights
+
+FILE = "model.onnx"
+_OPSET, _IR_VERSION = 18, 8
+_MOST_BYTES = 2**31 - 2**26  # Of weights, in a protocol buffer of at most 2 GiB.
+
+
+class Signature(NamedTuple):
+    inputs: Mapping[str, tuple[str, Any]]  # By name: the shape, as "batch, frames, 40", and the dtype.
+    outputs: Mapping[str, str]  # By name: the shape to declare.
+    constraints: Sequence[str] = ()  # On the sizes, as "frames >= 400".
+    # Sizes that follow from an input's, as (that size, steps, unit): the least step that reaches it, in units.
+    rounded: Mapping[str, tuple[str, Sequence[int], int]] = {}
+
+
+def write_onnx(
+    folder: Path, function: Callable[..., Any], weights: Weights, signature: Signature, notes: Mapping[str, Any]
+) -> Path:
+    """`function(weights, sizes, *inputs)` gets the rounded sizes by name. Each of `notes` is stored as JSON."""
+    if (size := sum(array.nbytes for array in weights.named().values())) > _MOST_BYTES:
+        raise Refusal(f"{size / 2**30:.1f} GiB of weights is more than one ONNX file holds. Use --format=safetensors.")
+    scope, graph = jax.export.SymbolicScope(signature.constraints), Graph()
+    inputs = {
+        name: jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape, scope=scope), dtype)
+        for name, (shape, dtype) in signature.inputs.items()
+    }
+    for name, array in inputs.items():
+        graph.add_input(name, array)
+    for name, (source, steps, unit) in signature.rounded.items():
+        graph.add_rounded_size(name, source, steps, unit)
+    sizes = {name: jax.export.symbolic_shape(name, scope=scope)[0] for name in signature.rounded}
+    try:
+        traced = jax.make_jaxpr(lambda weights, *arrays: function(weights, sizes, *arrays))(weights, *inputs.values())
+    except (TypeError, jax.errors.InconclusiveDimensionOperation) as error:
+        raise Refusal(
+            f"the model can't be traced with free sizes: {str(error).partition(chr(10))[0]}\n"
+            "  docs/code.md says how to write one that can. Or use --format=safetensors."
+        ) from error
+    stored = [graph.constant(array, path[-1].key) for path, array in jax.tree.leaves_with_path(weights)]
+    results = translate(graph, traced, [*stored, *inputs])
+    outputs = []
+    for (name, shape), result, array in zip(signature.outputs.items(), results, traced.out_avals, strict=True):
+        graph.nodes.append(helper.make_node("Identity", [result], [name]))
+        kind = helper.np_dtype_to_tensor_dtype(np.dtype(array.dtype))
+        outputs.append(
+            helper.make_tensor_value_info(name, kind, [int(n) if n.isdigit() else n for n in shape.split(", ")])
+        )
+    opsets = [helper.make_opsetid("", _OPSET)]
+    model = helper.make_model(graph.finish(outputs), opset_imports=opsets, ir_version=_IR_VERSION, producer_name="keel")
+    helper.set_model_props(model, {name: json.dumps(value) for name, value in notes.items()})
+    storage.write_file(folder / FILE, model.SerializeToString())
+    return folder / FILE

@@ -1,0 +1,1 @@
+"""Devices, targets to compile for, and pmap."""

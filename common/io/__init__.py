@@ -1,0 +1,1 @@
+"""Storage, the hub, downloads, caches, the console and errors."""

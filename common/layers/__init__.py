@@ -1,0 +1,175 @@
+"""Layers that give the same result on any number of devices, with any padding.
+
+Arrays are channels-last. Weights are float32, and are cast to the input's type where they are used.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from common.layers.mode import Mode
+from common.ops import conv, norm
+
+
+def random_kernel(rngs: nnx.Rngs, shape: tuple[int, ...], variance: float) -> nnx.Param:
+    """Uniform weights around 0."""
+    bound = math.sqrt(3 * variance)
+    return nnx.Param(jax.random.uniform(rngs.params(), (math.prod(shape),), jnp.float32, -bound, bound).reshape(shape))
+
+
+class Dense(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, *, bias: bool = True, rngs: nnx.Rngs) -> None:
+        self.kernel = random_kernel(rngs, (inputs, outputs), 1 / (3 * inputs))
+        self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = conv.pointwise(x, self.kernel[...].astype(x.dtype))
+        return y if self.bias is None else y + self.bias[...].astype(x.dtype)
+
+
+class Conv(nnx.Module):
+    """A 2-D convolution with no bias, padded as in PyTorch: an axis of n becomes ceil(n / stride)."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        size: int | tuple[int, int] = 1,
+        stride: int | tuple[int, int] = 1,
+        dilation: int = 1,
+        *,
+        rngs: nnx.Rngs,
+    ) -> None:
+        size = _pair(size)
+        self.kernel = random_kernel(rngs, (*size, inputs, outputs), 1 / (math.prod(size) * inputs))
+        self.stride, self.dilation = _pair(stride), dilation
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return conv.dense(x, self.kernel[...].astype(x.dtype), self.stride, self.dilation)
+
+
+class DepthwiseConv(nnx.Module):
+    """A 3x3 convolution of each channel on its own."""
+
+    def __init__(self, channels: int, stride: int = 1, dilation: int = 1, *, rngs: nnx.Rngs) -> None:
+        self.kernel = random_kernel(rngs, (3, 3, 1, channels), 1 / 9)
+        if dilation > 1:
+            # A tap that reaches past a training crop never learns. At zero, it can't spoil a whole image.
+            self.kernel = nnx.Param(jnp.zeros((3, 3, 1, channels)).at[1, 1].set(1))
+        self.stride, self.dilation = _pair(stride), dilation
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return conv.depthwise(x, self.kernel[...].astype(x.dtype), self.stride, self.dilation)
+
+
+class BatchNorm(nnx.Module):
+    """Normalises by the statistics of the real positions on all devices.
+
+    It pools sums and counts. Flax's averages the devices' means, which uneven padding biases.
+    """
+
+    def __init__(self, channels: int, *, scale: float = 1.0, momentum: float = 0.9, epsilon: float = 1e-5) -> None:
+        self.scale, self.bias = nnx.Param(jnp.full(channels, scale)), nnx.Param(jnp.zeros(channels))
+        self.mean, self.variance = nnx.BatchStat(jnp.zeros(channels)), nnx.BatchStat(jnp.ones(channels))
+        self.momentum, self.epsilon = momentum, epsilon
+        self.frozen = False  # If set, training too goes by the running statistics, and leaves them be.
+
+    def __call__(self, x: jax.Array, mode: Mode, mask: jax.Array | None = None) -> jax.Array:
+        """`mask` covers the leading axes of x, and by default marks the real rows.
+
+        Positions outside it must be finite, and their outputs mean nothing.
+        """
+        scale, bias = self.scale[...], self.bias[...]
+        gain = scale * jax.lax.rsqrt(self.variance[...] + self.epsilon)
+        by_running = ((x - self.mean[...]) * gain + bias).astype(x.dtype)
+        if self.frozen or not mode.training:
+            return by_running
+        mask = mode.real_rows(len(x)) if mask is None else mask
+        y, (mean, variance, count) = norm.batch_norm(x, scale, bias, mask, self.epsilon, mode.axis)
+        # A single value has no spread, so it must neither pull the running statistics nor be its own.
+        rate = jnp.where(count > 1, 1 - self.momentum, 0)
+        for running, measured in (self.mean, mean), (self.variance, variance * count / jnp.maximum(count - 1, 1)):
+            running.set_value(running[...] + rate * (measured - running[...]))
+        one_value_a_row = math.prod(x.shape[1:-1]) == 1
+        return jnp.where(count > 1, y, by_running) if one_value_a_row else y
+
+
+class GroupNorm(nnx.Module):
+    """Normalises each row alone, in the number of groups nearest to 32 that divides its channels."""
+
+    def __init__(self, scale: nnx.Param, bias: nnx.Param, epsilon: float) -> None:
+        self.scale, self.bias, self.epsilon = scale, bias, epsilon
+        channels = scale.shape[-1]
+        self.groups = min((n for n in range(channels, 0, -1) if channels % n == 0), key=lambda n: abs(n - 32))
+
+    def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
+        def group_mean(values: jax.Array) -> jax.Array:
+            # Summing the pixels first keeps the channels, which lie side by side in memory, in one piece.
+            means = values.mean(1, jnp.float32).reshape(x.shape[0], 1, self.groups, -1).mean(-1)
+            return jnp.repeat(means, x.shape[-1] // self.groups, -1)
+
+        pixels = x.reshape(x.shape[0], -1, x.shape[-1])
+        centred = pixels - group_mean(pixels)
+        gain = self.scale[...] * jax.lax.rsqrt(group_mean(jnp.square(centred)) + self.epsilon)
+        return (centred * gain + self.bias[...]).astype(x.dtype).reshape(x.shape)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, channels: int, epsilon: float = 1e-5) -> None:
+        self.scale, self.bias = nnx.Param(jnp.ones(channels)), nnx.Param(jnp.zeros(channels))
+        self.epsilon = epsilon
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        centred = x - x.mean(-1, jnp.float32, keepdims=True)
+        gain = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + self.epsilon)
+        return (centred * gain * self.scale[...] + self.bias[...]).astype(x.dtype)
+
+
+def gelu(x: jax.Array) -> jax.Array:
+    """The exact form, which pretrained weights expect. `jax.nn.gelu` approximates by default."""
+    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
+
+
+def use_group_norm(model: nnx.Module) -> None:
+    """Puts a GroupNorm in the place of each BatchNorm, under the same name."""
+    for _, parent in list(nnx.iter_modules(model)):
+        for name, layer in list(vars(parent).items()):
+            if isinstance(layer, BatchNorm):
+                setattr(parent, name, GroupNorm(layer.scale, layer.bias, layer.epsilon))
+
+
+class Repeated(nnx.Module):
+    """Blocks of one shape in sequence. Their weights are stacked, and a scan compiles the block once."""
+
+    def __init__(self, make_block: Callable[[], nnx.Module], count: int) -> None:
+        graphs, states = zip(*(nnx.split(make_block()) for _ in range(count)), strict=True)
+        self.blocks = nnx.merge(graphs[0], jax.tree.map(lambda *leaves: jnp.stack(leaves), *states))
+        self.count = count
+
+    def __call__(self, x: jax.Array, mode: Mode, *context: jax.Array) -> jax.Array:
+        """Each block is called as `block(x, *context, mode)`, and draws random numbers of its own."""
+        graph, (params, stats) = nnx.graphdef(self.blocks), nnx.state(self.blocks, nnx.Param, ...)
+
+        def apply(x: jax.Array, one: tuple) -> tuple[jax.Array, nnx.State]:
+            number, *weights = one
+            block = nnx.merge(graph, *weights, copy=True)
+            return block(x, *context, mode.branch(number)), nnx.state(block, nnx.Not(nnx.Param))
+
+        x, stats = jax.lax.scan(apply, x, (jnp.arange(self.count), params, stats))
+        nnx.update(self.blocks, stats)
+        return x
+
+
+def dropout(x: jax.Array, rate: float, mode: Mode, stream: str) -> jax.Array:
+    """Dropout for x with rows first. Each use in a model needs a `stream` name of its own."""
+    if not mode.training or rate == 0:
+        return x
+    keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))(mode.row_keys(stream))
+    return jnp.where(keep, x / (1 - rate), 0)
+
+
+def _pair(value: int | tuple[int, int]) -> tuple[int, int]:
+    return (value, value) if isinstance(value, int) else (value[0], value[1])

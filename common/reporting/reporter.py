@@ -1,0 +1,52 @@
+"""Keeps `report.html` in the workdir up to date."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from common import cluster
+from common.io import storage
+from common.reporting.gallery import Worst, drawing
+from common.reporting.markup import Html
+from common.reporting.page import run_page
+from common.reporting.runs import read_run
+from common.runs.workdir import REPORT
+from common.task import Task
+
+
+class Reporter:
+    def __init__(self, task: Task, workdir: str, summary: Sequence[str], total_steps: int) -> None:
+        self._task, self._workdir, self._summary, self._total_steps = task, workdir, summary, total_steps
+        self._exhibits: list[Html] = []
+        self._outcome: list[str] = []
+
+    def watcher(self) -> Worst | None:
+        gallery = getattr(self._task, "gallery", None)
+        return gallery and Worst(gallery)
+
+    def keep(self, worst: Worst | None, step: int, dev_set: str) -> None:
+        self._exhibits = worst.sections(f"Of {dev_set}, at step {step:,}.") if worst else []
+
+    @cluster.leader_only
+    def refresh(self, step: int, latest: dict[str, Any], best: dict[str, Any]) -> None:
+        """`latest` are the step's metrics, and `best` has the best checkpoint's `step` and `metrics`."""
+        headline, done = self._task.scorer.headline, step == self._total_steps
+        best = best if "metrics" in best else {"step": step, "metrics": latest}
+        self._outcome = [
+            headline(best["metrics"]),
+            f"That is the best checkpoint on the dev set, at step {best['step']:,}. "
+            + (
+                f"The run has finished its {step:,} steps."
+                if done
+                else f"The run is at {step:,} of {self._total_steps:,}."
+            ),
+            *[f"At step {step:,}: {headline(latest)}"] * (best["step"] != step),
+        ]
+        self.add([])
+
+    @cluster.leader_only
+    def add(self, lines: Sequence[str]) -> None:
+        """Adds to the outcome. A job that has evaluated nothing leaves the last one's page, which has examples."""
+        if self._outcome:
+            with drawing(REPORT):
+                page = run_page(read_run(self._workdir), [*self._outcome, *lines], self._summary, self._exhibits)
+                storage.write_file(storage.open_path(self._workdir) / REPORT, page)

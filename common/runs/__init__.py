@@ -1,0 +1,1 @@
+"""The workdir: checkpoints, the journal, the lock and the logs."""

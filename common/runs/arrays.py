@@ -1,0 +1,88 @@
+"""Writes and reads a flat dictionary of named arrays with Orbax, in a local folder of any name."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from common.layers.network import Arrays
+
+_PLAIN_PATH = re.compile(r"[\w/.=,+-]+", re.ASCII)
+
+
+def save_arrays(folder: Path, arrays: Arrays) -> None:
+    handler = _PatientHandler()
+    try:
+        with _plainly_named(folder) as name, _orbax(handler) as orbax:
+            orbax.save(name, args=ocp.args.PyTreeSave(arrays))
+    finally:
+        if handler.failed_writes:  # The cause of anything else that Orbax has raised.
+            raise handler.failed_writes[0]
+
+
+def load_arrays(folder: Path) -> Arrays:
+    with _plainly_named(folder) as name, _orbax(_PatientHandler()) as orbax:
+        return orbax.restore(name, args=ocp.args.PyTreeRestore())
+
+
+class _PatientHandler(ocp.type_handlers.NumpyHandler):
+    """Lets every read or write end before one that failed is reported.
+
+    Orbax's own closes its event loop at the first failure, and each array that is still under way
+    then prints an "Event loop is closed" traceback.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.failed_writes: list[Exception] = []
+
+    async def _open_and_write(self, *arguments: Any, **options: Any) -> None:
+        try:
+            await super()._open_and_write(*arguments, **options)
+        except Exception as error:
+            self.failed_writes.append(error)
+
+    async def deserialize(self, infos: Sequence[Any], args: Sequence[Any] | None = None) -> list[np.ndarray]:
+        read = super().deserialize
+        results = await asyncio.gather(*(read([info]) for info in infos), return_exceptions=True)
+        arrays: list[np.ndarray] = []
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+            arrays += result
+        return arrays
+
+
+@contextlib.contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """Orbax takes a path for a glob pattern and TensorStore for a URL, so they get a link to any unusual one."""
+    if _PLAIN_PATH.fullmatch(str(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as temporary:
+        link = Path(temporary, "link")
+        link.symlink_to(folder.parent, target_is_directory=True)
+        yield link / folder.name
+
+
+def _orbax(numpy_handler: _PatientHandler) -> ocp.Checkpointer:
+    logging.getLogger("absl").addFilter(_is_news)
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    usual = [(kind, ocp.type_handlers.get_type_handler(kind)) for kind in (np.number, jax.Array)]
+    registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, numpy_handler), *usual)
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, type_handler_registry=registry)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax's threads log the traceback of each error that they go on to raise."""
+    return not (record.exc_info and "orbax" in Path(record.pathname).parts)

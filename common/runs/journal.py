@@ -1,0 +1,140 @@
+"""What the loop writes to its workdir and reads back: metrics and checkpoints. Only the leader does."""
+
+import math
+import time
+from typing import Any, Self
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from common import cluster
+from common.hardware import sharding
+from common.io.errors import Refusal
+from common.layers.network import Network, replace_weights
+from common.runs import averaging, stored
+from common.runs.checkpoint import LIVE, OWES_EVALUATION, Checkpoint, Checkpoints, Damaged, named_leaves
+from common.runs.logs.tracking import Tracker
+from common.runs.logs.writers import Writers
+from common.runs.workdir import Workdir
+from common.training.step import AVERAGE, State
+
+
+def restore(workdir: Workdir, like: State) -> tuple[State, dict[str, Any]]:
+    """The newest whole checkpoint and its notes, on the leader's host."""
+    checkpoints = Checkpoints(workdir.path)
+    step, items, notes = checkpoints.first_whole(checkpoints.steps()[::-1], ["weights", "optimizer", LIVE])
+    source = str(checkpoints.folder / str(step))
+    weights = replace_weights(like.weights, items["weights"] | items.get(LIVE, {}), source)
+    names = [name for name, _ in named_leaves(like.optimizer)]
+    items["optimizer"] |= {f"{AVERAGE}.{name}": items["weights"][name] for name in like.optimizer.get(AVERAGE, ())}
+    if items["optimizer"].keys() != set(names):
+        raise Refusal(
+            f"{source} was trained with another optimiser, or other layers frozen. Use its config.optimizer.name and "
+            f"--freeze, or start another --workdir with --init_from_pretrained_model={workdir.path}:last."
+        )
+    optimizer = jax.tree.unflatten(jax.tree.structure(like.optimizer), [items["optimizer"][name] for name in names])
+    return State(np.int32(step), weights, optimizer), notes
+
+
+def read_back(workdir: Workdir, task: str, network: Network, step: int) -> dict[str, Any]:
+    """Opens a finished run as another process would. Returns the best checkpoint's notes, with its `step`."""
+    checkpoints = Checkpoints(workdir.path)
+    try:
+        checkpoints.read(step, ["weights", "optimizer", LIVE])
+    except Damaged as fault:
+        advice = "Check the disk, then run the same command to take its steps again."
+        raise Refusal(f"{fault} It is the run's last.\n  {advice}") from fault
+    model = stored.open_model(f"{workdir.path}:best", task)
+    model.weights(network)
+    best = int(model.name.rpartition(":")[2])
+    return checkpoints.notes(best) | {"step": best}
+
+
+class Journal:
+    def __init__(self, workdir: Workdir, config: ConfigDict, step: int, owes_evaluation: bool) -> None:
+        self._workdir, self._config = workdir, config
+        self.best: dict[str, Any] = {}  # The best checkpoint's step, score and metrics.
+        self._saved = time.monotonic()
+        self._saved_step = step
+        self._scores: list[float] = []  # Of the checkpoints that were saved with one.
+        if cluster.is_leader():
+            workdir.lock.check(look=True)
+            self._checkpoints = checkpoints = Checkpoints(workdir.path)
+            checkpoints.set_aside_after(step)
+            self._writers = Writers(workdir.path, step, owes_evaluation)
+            for best in checkpoints.scored()[:1]:
+                self.best = checkpoints.notes(best) | {"step": best}
+            self._tracker = Tracker(workdir.path, config) if config.wandb.project else None
+            self._scores = [checkpoints.notes(scored)["score"] for scored in checkpoints.scored()]
+
+    def __enter__(self) -> Self:
+        return self
+
+    @cluster.leader_only
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            self._checkpoints.wait()
+            self._workdir.lock.check()
+            self._writers.flush()
+        finally:
+            if self._tracker:
+                self._tracker.close(failed=kind is not None)
+
+    @cluster.leader_only
+    def check(self) -> None:
+        """Raises if the save in the background has failed, or another job has taken the workdir."""
+        self._checkpoints.wait(block=False)
+        self._workdir.lock.check()
+
+    @cluster.leader_only
+    def write(self, step: int, split: str, values: dict[str, Any], set_name: str = "") -> None:
+        self._writers.write(step, split, values, set_name)
+        if self._tracker:
+            self._tracker.write(step, split, values, set_name)
+
+    @cluster.leader_only
+    def flush(self) -> None:
+        self._writers.flush()
+
+    def save_is_overdue(self) -> bool:
+        minutes = self._config.checkpoint_minutes
+        return cluster.is_leader() and 0 < 60 * minutes < time.monotonic() - self._saved
+
+    def improves(self, notes: dict[str, Any]) -> bool:
+        """Whether it would be among the best checkpoints, which are kept."""
+        return "score" in notes and sum(score > notes["score"] for score in self._scores) < self._config.average.best
+
+    @cluster.leader_only
+    def save(self, state: State, notes: dict[str, Any]) -> None:
+        """It does nothing if no step has been taken since the last checkpoint."""
+        if int(state.step) == self._saved_step:
+            return
+        self._workdir.lock.check(look=True)
+        self._writers.flush()  # The lines up to a checkpoint are never written again.
+        self._checkpoints.wait()  # So that the host holds one copy of the state, not two.
+        state = sharding.to_host(state)
+        moments = {stage: value for stage, value in state.optimizer.items() if stage != AVERAGE}
+        items = {"weights": state.averaged.named(), "optimizer": dict(named_leaves(moments))}
+        if AVERAGE in state.optimizer:
+            items[LIVE] = averaging.moving_part(state.weights)
+        keep = self._config.keep_checkpoints, self._config.average.best
+        self._checkpoints.save(Checkpoint(int(state.step), items, notes), *keep)
+        self._rank(int(state.step), notes)
+        self._saved = time.monotonic()
+        self._saved_step = int(state.step)
+
+    @cluster.leader_only
+    def amend(self, step: int, notes: dict[str, Any]) -> None:
+        """Gives a saved checkpoint the `metrics` and `score` that it was owed."""
+        self._writers.flush()
+        notes = self._checkpoints.notes(step) | notes
+        notes.pop(OWES_EVALUATION, None)
+        self._checkpoints.replace_notes(step, notes)
+        self._rank(step, notes)
+
+    def _rank(self, step: int, notes: dict[str, Any]) -> None:
+        if "score" in notes:
+            self._scores.append(notes["score"])
+            if (notes["score"], step) >= (self.best.get("score", -math.inf), self.best.get("step", 0)):
+                self.best = notes | {"step": step}

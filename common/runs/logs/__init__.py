@@ -1,0 +1,1 @@
+"""The log writers: metrics.jsonl, TensorBoard and Weights & Biases."""

@@ -1,0 +1,126 @@
+"""Opens the trained model that `--model` names."""
+
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from common.config import changes
+from common.config.values import differences, from_json
+from common.exporting import folders as exports
+from common.io import storage
+from common.io.console import log
+from common.io.errors import Refusal
+from common.layers.network import Arrays, Network, Weights, replace_weights
+from common.runs import averaging, workdir
+from common.runs.checkpoint import Checkpoints, Damaged
+
+
+class StoredModel(NamedTuple):
+    name: str  # As D:STEP.
+    config: ConfigDict
+    assets: dict[str, Any]
+    arrays: Arrays
+
+    def weights(self, network: Network) -> Weights:
+        return replace_weights(network.shapes, self.arrays, self.name)
+
+    def require_same(self, config: ConfigDict, *prefixes: str) -> None:
+        """Refuses to fine-tune under settings that would change what the weights mean."""
+        changed = differences(self.config, config)
+        lines = [line for name, line in changed.items() if name.startswith(prefixes)]
+        if lines:
+            headline = f"{self.name} was trained with other settings than this run has."
+            raise Refusal("\n".join([headline, *lines, "  Use its recipe, or set those fields to its values."]))
+
+
+def is_workdir(spec: str) -> bool:
+    return (_split(spec)[0] / workdir.MODEL).is_file()
+
+
+def folder_of(spec: str) -> storage.AnyPath:
+    return _split(spec)[0]
+
+
+def has_checkpoint(folder: str) -> bool:
+    return bool(Checkpoints(storage.open_path(folder)).steps())
+
+
+def describe_model(spec: str, task: str) -> StoredModel:
+    """The model of a workdir or an export, without its arrays. It touches no device.
+
+    The config is that of the checkpoint that `spec` names.
+    """
+    model = describe_run(spec, task)
+    path, choice = _split(spec)
+    checkpoints = Checkpoints(path)
+    steps = _choices(checkpoints).get(choice) or checkpoints.by_merit()
+    return _as_trained(model, checkpoints, steps[0]) if steps else model
+
+
+def describe_run(spec: str, task: str) -> StoredModel:
+    """The same with the latest config, which is the one that a run goes on with."""
+    path, _ = _split(spec)
+    if not (path / workdir.MODEL).is_file():
+        cause = f"it has no {workdir.MODEL}" if path.exists() else "there is no such folder"
+        raise Refusal(f"{path} is not a Keel model: {cause}. Name the --workdir of a training run, or an export.")
+    assets = workdir.read_model_file(path)["assets"]
+    config = from_json(workdir.read_config(path / workdir.CONFIG, path))
+    if config.task != task:
+        raise Refusal(f"{path} is a model for {config.task}, not {task}. Use the {config.task} commands.")
+    return StoredModel(str(path), config, assets, {})
+
+
+def open_model(spec: str, task: str) -> StoredModel:
+    """`D:best`, `D:last` and `D:STEP` are a workdir's checkpoints, and `D:average` is the mean of its best ones.
+
+    `D` is `D:average` where that did as well on dev, and otherwise `D:best`.
+    """
+    model, (path, choice) = describe_run(spec, task), _split(spec)
+    if exports.is_export(path):
+        if choice:
+            raise Refusal(f"{path} is an export, which has one set of weights. Leave out :{choice}.")
+        return model._replace(arrays=exports.read_weights(path))
+    checkpoints = Checkpoints(path)
+    if not checkpoints.steps():
+        raise Refusal(f"{path} has no checkpoint yet. Let its training run for longer.")
+    best = model.config.average.best
+    if choice == "average":
+        averaged = checkpoints.scored()[:best]
+        if len(averaged) < 2:
+            raise Refusal(f"{path} keeps only one best checkpoint to average. Train with --config.average.best=5.")
+        model = _as_trained(model, checkpoints, averaged[0])
+        return model._replace(name=f"{path}:average", arrays=averaging.mean_of(checkpoints, averaged))
+    if not choice and averaging.winning_steps(path, best):
+        try:
+            return open_model(f"{path}:average", task)
+        except Damaged as fault:
+            log.warning(f"{fault} Using one checkpoint, and not the mean of the best.")
+    choice = choice or "best"
+    known = _choices(checkpoints)
+    if choice not in known:
+        raise Refusal(f"{path} has no checkpoint {choice!r}. Choose from: {', '.join(known)}.")
+    checkpoint = checkpoints.first_whole(known[choice], ["weights"])
+    model = _as_trained(model, checkpoints, checkpoint.step)
+    return model._replace(name=f"{path}:{checkpoint.step}", arrays=checkpoint.items["weights"])
+
+
+def _choices(checkpoints: Checkpoints) -> dict[str, list[int]]:
+    """The steps to try for each name of a checkpoint."""
+    steps = checkpoints.steps()
+    return {"best": checkpoints.by_merit(), "last": steps[::-1]} | {str(step): [step] for step in steps}
+
+
+def _as_trained(model: StoredModel, checkpoints: Checkpoints, step: int) -> StoredModel:
+    """With the config that the checkpoint was trained with, if the run has gone on with another."""
+    own = checkpoints.own_config(step)
+    if own is None:
+        return model
+    trained = workdir.read_config(own, checkpoints.folder.parent)
+    return model._replace(config=from_json(changes.as_trained(trained, model.config.to_dict())))
+
+
+def _split(spec: str) -> tuple[storage.AnyPath, str]:
+    folder, colon, choice = spec.rpartition(":")
+    if not colon or "/" in choice or storage.open_path(spec).exists():
+        folder, choice = spec, ""
+    return storage.open_path(folder), choice

@@ -1,0 +1,1 @@
+"""Fitting: the loop, the step, evaluation, optimisers and the memory plan."""

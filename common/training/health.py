@@ -1,0 +1,134 @@
+"""Watches a run for the faults that no check before step 1 can find."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from common.data.findings import Finding, Findings
+from common.data.outages import DataLost
+from common.io.console import log
+from common.io.errors import BadFile, Refusal
+from common.layers.network import Arrays
+from common.task import Plan
+
+# Far beyond a run that merely learns badly. Adam moves a weight by about the learning rate a step.
+_LARGEST_WEIGHT = 1e6
+_LOSS_GROWTH = 1e4  # Over the first step's loss.
+_DIVERGED_STEPS = 2  # At the end of a run. One alone may be the fault of its batch.
+_ADVICE = "Lower --learning_rate, or try --config.precision=float32."
+
+
+class Health:
+    def __init__(
+        self,
+        findings: Findings,
+        max_unusable: float,
+        max_skipped_steps: int,
+        on_finding: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_finding()` is called when `accept_broken` has added to the findings."""
+        self._findings = findings
+        self._max_unusable = max_unusable
+        self._max_skipped = max_skipped_steps
+        self._on_finding = on_finding
+        self._reported: set[str] = set()
+        self._unreadable: set[str] = set()
+        self._collapsed = 0  # Evaluations in a row.
+        self._skipped = 0  # Steps in a row that were not finite.
+        self._diverged = 0  # Steps in a row that were not finite, or whose loss had exploded.
+        self._first_loss: float | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """For a checkpoint, so that a resumed run is judged as an unbroken one is."""
+        streaks: dict[str, Any] = {"skipped": self._skipped, "diverged": self._diverged}
+        return streaks if self._first_loss is None else streaks | {"first_loss": self._first_loss}
+
+    def restore(self, stored: Mapping[str, Any]) -> None:
+        self._first_loss = stored.get("first_loss")
+        self._skipped = stored.get("skipped", 0)
+        self._diverged = stored.get("diverged", 0)
+
+    def has_news(self, faults: Iterable[BadFile]) -> bool:
+        return any(str(fault) not in self._reported for fault in faults)
+
+    def accept_broken(self, faults: list[BadFile]) -> None:
+        """For training files that the run goes on without."""
+        if self.report_broken(faults):
+            self._on_finding()
+        self.limit_broken(faults)
+
+    def report_broken(self, faults: Iterable[BadFile]) -> bool:
+        """Adds files that broke since the check to the findings. Returns whether any is new."""
+        before = len(self._reported)
+        for fault in faults:
+            if str(fault) not in self._reported:
+                self._reported.add(str(fault))
+                self._findings.problems.append(Finding(fault.file, "broke during training", fault.reason))
+                log.warning(f"{fault} It passed the check at the start, and now counts for nothing.")
+        return len(self._reported) > before
+
+    def limit_broken(self, faults: list[BadFile]) -> None:
+        """Stops the run once too many training examples can't be read."""
+        self._unreadable.update(map(str, faults))
+        examples = self._findings.usable + self._findings.facts.get("unpaired_clips", 0)
+        if len(self._unreadable) > self._max_unusable * examples:
+            raise DataLost(
+                f"{len(self._unreadable):,} of {examples:,} examples broke during training.\n"
+                f"  latest: {faults[-1]}\n"
+                "  Check the disk or mount, then run the same command to go on from the last checkpoint. "
+                "config.data.max_unusable sets this limit."
+            )
+
+    def observe_step(self, step: int, applied: bool, plan: Plan) -> None:
+        self._skipped = 0 if applied else self._skipped + 1
+        if not applied:
+            self._diverged += 1
+            files = ", ".join(item.file for item in plan.items)
+            log.warning(f"step {step:,} was not applied: its loss or gradient is not finite. Examples: {files}")
+        if self._skipped >= self._max_skipped:
+            raise Refusal(
+                f"{self._skipped} steps in a row were not finite, up to step {step:,}. Saved checkpoints are intact.\n"
+                f"  The run has most likely diverged. {_ADVICE}"
+            )
+
+    def observe_loss(self, loss: float) -> None:
+        """That of a step that was applied."""
+        if self._first_loss is None:
+            self._first_loss = loss
+        exploded = loss > _LOSS_GROWTH * max(abs(self._first_loss), 1)
+        self._diverged = self._diverged + 1 if exploded else 0
+
+    @property
+    def diverging(self) -> bool:
+        """Whether the latest step was not finite or its loss had exploded, so that the weights may be beyond use."""
+        return self._diverged > 0
+
+    def check_weights(self, step: int, params: Arrays) -> None:
+        for name, array in params.items():
+            largest = float(np.abs(np.asarray(array)).max(initial=0))
+            if not largest <= _LARGEST_WEIGHT:  # NaN fails too.
+                raise _diverged(step, f"{name} has reached {largest:.2g}")
+
+    def check_last_steps(self, step: int) -> None:
+        """At the end of a run, which may come before `max_skipped_steps` have passed."""
+        if self._skipped >= min(step, _DIVERGED_STEPS):
+            raise _diverged(step, f"no step was finite from step {step - self._skipped + 1:,} on")
+        if self._diverged >= _DIVERGED_STEPS:
+            raise _diverged(step, f"its loss is over {_LOSS_GROWTH:,.0f} times the first step's")
+
+    def check_last_scores(self, step: int, metrics: Mapping[str, Any], goal: str) -> None:
+        for name in goal, "loss":
+            if isinstance(metrics.get(name), float) and not math.isfinite(metrics[name]):
+                raise _diverged(step, f"its dev {name} is {metrics[name]}")
+
+    def observe_evaluation(self, collapse: str, last: bool) -> None:
+        """One collapsed evaluation is normal early on. Two in a row, or the last, are explained."""
+        self._collapsed = self._collapsed + 1 if collapse else 0
+        if collapse and (last or self._collapsed == 2):
+            log.warning(collapse)
+
+
+def _diverged(step: int, sign: str) -> Refusal:
+    return Refusal(f"the run diverged by step {step:,}: {sign}. Any earlier checkpoints are intact.\n  {_ADVICE}")

@@ -1,0 +1,66 @@
+"""What a run compiles: its network, optimiser, train step and evaluator. It allocates no weights."""
+
+import statistics
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from common.hardware import sharding
+from common.hardware.devices import Hardware
+from common.io.console import count
+from common.layers.network import Network, Weights
+from common.task import Task
+from common.training import optim
+from common.training.evaluation import Evaluator
+from common.training.step import State, initial_state, make_train_step
+
+
+class Program:
+    """The trainer runs it, and `--target` compiles it for another machine."""
+
+    def __init__(self, task: Task, config: ConfigDict, hardware: Hardware) -> None:
+        self._task = task
+        self._config = config
+        self._hardware = hardware
+        self._train_steps: dict[bool, Any] = {}
+        self.total_steps = optim.run_length(config, len(task.batches))
+        self.network = Network(task.build_model, config.freeze, config.freeze_statistics)
+        self.network.require_layers(config.slow.layers if config.slow.rate != 1 else (), "config.slow.layers")
+        rows = statistics.fmean(shape.rows for shape in task.sizing.shapes)
+        self.optimizer = optim.make_optimizer(config, self.total_steps, len(task.batches), rows)
+        self.evaluator = Evaluator(self.network, task.scorer, hardware)
+        self.shapes: State = jax.eval_shape(self.initial_state, self.network.shapes)
+
+    def initial_state(self, weights: Weights) -> State:
+        return initial_state(weights, self.optimizer, self._config.average.ema)
+
+    def train_step(self, remat: bool) -> Any:
+        """`step(state, batch)` over all devices. It is made once, so that it keeps what it has compiled."""
+        if remat not in self._train_steps:
+            step = make_train_step(
+                self.network,
+                self._task.loss,
+                self.optimizer,
+                self._config.seed,
+                self._hardware.dtype,
+                remat,
+                self._config.average.ema,
+                getattr(self._task, "teach", None),
+            )
+            self._train_steps[remat] = sharding.parallel_step(step, self._hardware.devices)
+        return self._train_steps[remat]
+
+    def summary(self, findings: list[str]) -> list[str]:
+        """The lines that open a run's log, with those of the data check's `findings`."""
+        config = self._config
+        frozen = f" to train, with {', '.join(map(str, config.freeze))} frozen" if config.freeze else ""
+        epochs = self.total_steps / len(self._task.batches)
+        return [
+            f"Devices: {self._hardware}",
+            *self._task.summary,
+            *findings,
+            f"Model: {config.model.name}, {self.network.size:,} parameters{frozen}",
+            f"Global batch: {self._task.sizing.global_batch}",
+            f"Length: {count(self.total_steps, 'step')}, {epochs:.3g} epochs",
+        ]

@@ -1,0 +1,278 @@
+"""The one training loop: restore, step, log, evaluate, save."""
+
+import time
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from common import cluster
+from common.cluster.stopping import StopRequest
+from common.data.loader import Loader
+from common.data.outages import DataLost
+from common.hardware import allocator, sharding
+from common.hardware.devices import Hardware
+from common.hardware.profiling import Profiler
+from common.io import storage
+from common.io.console import Progress, log
+from common.io.errors import Stopped
+from common.reporting.reporter import Reporter
+from common.runs import averaging, journal, succession
+from common.runs.checkpoint import OWES_EVALUATION, Checkpoints
+from common.runs.workdir import Workdir
+from common.task import Task
+from common.training import memory, optim
+from common.training.dev_scores import DevScores
+from common.training.health import Health
+from common.training.log_interval import Window
+from common.training.program import Program
+from common.training.step import State
+
+
+class Result(NamedTuple):
+    step: int
+    finished: bool
+    best_step: int
+    metrics: dict[str, Any]  # Of the best checkpoint, on the first dev set.
+
+
+class _Postponed(Stopped):
+    """Ends the loop, an evaluation or a wait for data, which may take longer than a scheduler waits for a stop."""
+
+    def __init__(self) -> None:
+        super().__init__("the job was asked to stop. Run the same command again.")
+
+
+class Trainer:
+    """Making one makes every check and prints the summary, so that `run` has nothing left to refuse."""
+
+    def __init__(self, task: Task, config: ConfigDict, hardware: Hardware, workdir: Workdir) -> None:
+        self.task, self.config, self.devices, self.workdir = task, config, hardware.devices, workdir
+        self.total_steps = optim.run_length(config, len(task.batches))
+        workdir.check_same_run(task.assets, self.total_steps)
+        program = Program(task, config, hardware)
+        self.network = program.network
+        self.optimizer = program.optimizer
+        self.evaluator = program.evaluator
+        self.health = Health(task.findings, config.data.max_unusable, config.max_skipped_steps, self._write_findings)
+        where = f"Workdir: {config.workdir}"
+        log.info("\n".join([*program.summary(task.findings.summary()), where]))
+        self.reporter = Reporter(task, config.workdir, [*program.summary([]), where], self.total_steps)
+
+        planner = memory.Planner(task, config, hardware, program.shapes)
+        self.state, self._notes = self._first_state(program)
+        self.health.restore(self._notes.get("health", {}))
+        self._stop = StopRequest()
+        self._owes_evaluation = False  # True while one is under way.
+        self.memory = planner.fit(
+            lambda remat, batch: program.train_step(remat).lower(self.state, batch).compile(),
+            lambda batch: self.evaluator.compile(self.state.weights, batch),
+            workdir.stored.get("memory"),
+        )
+        self.train_step = program.train_step(self.memory.plan.remat)
+        if self.devices[0].platform == "cpu" and self.memory.has_plenty:
+            self.train_step = allocator.reusing_scratch(self.train_step)
+        self.dev_sets = task.dev_sets(len(self.devices), self.memory.plan.eval_share)
+        self._write_findings()
+        if cluster.is_leader():
+            Checkpoints(workdir.path).check_saving()
+
+    def run(self, stop: StopRequest) -> Result:
+        """If it finishes, the result is that of the checkpoint as it was read back."""
+        self._stop = stop
+        first = int(self.state.step)
+        owing = cluster.from_leader(self._take_over_workdir)
+        with (
+            journal.Journal(self.workdir, self.config, first, first in owing) as record,
+            self.memory.explaining(self.task.sizing),
+            self._loader() as loader,
+        ):
+            self.workdir.write_run(**self._facts())
+            self._catch_up(owing, record, loader)
+            stop.defer(self.config.max_minutes)
+            finished = self._train(record, loader)
+        step = int(self.state.step)
+        best = self._read_back(step) if finished else record.best
+        return Result(step, finished, best.get("step", step), best.get("metrics", {}))
+
+    def score_average(self) -> dict[str, Any]:
+        """Scores the mean of the best checkpoints. Returns its `steps`, `metrics` and if it is `used`."""
+        best = self.config.average.best
+        steps = cluster.from_leader(lambda: Checkpoints(self.workdir.path).scored()[:best])
+        if len(steps) < 2:
+            return {}
+        with self._loader() as loader:
+            otherwise = "So the best checkpoints are not averaged."
+            notes = self._dev_scores(loader).of_mean(self.workdir, steps, self.state.weights, otherwise)
+        if not notes:
+            return {}
+        if cluster.is_leader():
+            averaging.write_record(self.workdir.path, steps, notes)
+        used = cluster.from_leader(lambda: bool(averaging.winning_steps(self.workdir.path, best)))
+        return {"steps": sorted(steps), "metrics": notes["metrics"], "used": used}
+
+    def _train(self, record: journal.Journal, loader: Loader) -> bool:
+        """Returns whether the run is complete. Whatever ends it early for want of time or data, it saves first."""
+        window = Window(self._notes.get("window", {}), self.health.observe_step, self.health.observe_loss)
+        try:
+            self._loop(record, loader, window)
+        except (_Postponed, DataLost) as cause:
+            with window.paused():
+                self._save(record, window, {OWES_EVALUATION: True} if self._owes_evaluation else {})
+            if isinstance(cause, DataLost):
+                raise
+            return False
+        return True
+
+    def _loop(self, record: journal.Journal, loader: Loader, window: Window) -> None:
+        config = self.config
+        first = int(self.state.step)
+        steps = range(first + 1, self.total_steps + 1)
+        with (
+            loader.training(range(first, self.total_steps)) as batches,
+            Progress("step", self.total_steps, first) as progress,
+            Profiler(storage.local_folder(config.workdir, "profile") if config.profile else None, steps) as profiler,
+        ):
+            for step in steps:
+                profiler.before(step, self.state)
+                asked = time.perf_counter()
+                loaded = next(batches)
+                waited = time.perf_counter() - asked
+                self.state, report = self.train_step(self.state, loaded.placed)
+                window.add(step, report, loaded.plan, waited)
+                progress.advance()
+                record.check()
+
+                stopping = self._should_stop()
+                logs = self._due(step, config.log_every)
+                evaluates = self._due(step, config.eval_every, config.eval_epochs)
+                saves = self._due(step, config.checkpoint_every, config.checkpoint_epochs) or record.save_is_overdue()
+                if not (stopping or logs or evaluates or saves):
+                    continue
+                with window.paused():
+                    if logs:
+                        line = window.take_line()
+                        record.write(step, "train", {**line, "epoch": step / len(self.task.batches)})
+                        progress.note(f"loss {line['loss']:.4g}  {line['step_seconds']:.3g} s/step")
+                    if evaluates or saves:
+                        self._refuse_divergence(step)
+                    notes = self._evaluate(step, record, loader) if evaluates else {}
+                    # Weights that give non-finite steps must not push the good checkpoints out.
+                    worthwhile = (saves or record.improves(notes)) and not self.health.diverging
+                    if worthwhile or stopping or step == self.total_steps:
+                        self._save(record, window, notes)
+                    if "metrics" in notes:
+                        self.reporter.refresh(step, notes["metrics"], record.best)
+                if stopping:
+                    raise _Postponed
+
+    def _due(self, step: int, steps: int, epochs: int = 0) -> bool:
+        periods = steps, epochs * len(self.task.batches)
+        return step == self.total_steps or any(every > 0 and step % every == 0 for every in periods)
+
+    def _should_stop(self) -> bool:
+        """Whether any process was asked to."""
+        return any(cluster.gather(bool(self._stop)))
+
+    def _heed_stop(self) -> None:
+        if self._should_stop():
+            raise _Postponed
+
+    def _save(self, record: journal.Journal, window: Window, notes: dict[str, Any]) -> None:
+        record.save(self.state, notes | {"window": dict(window.sums), "health": self.health.to_json()})
+
+    def _refuse_divergence(self, step: int) -> None:
+        if step >= self.total_steps:
+            self.health.check_last_steps(step)
+        self.health.check_weights(step, self.state.weights.params)
+
+    def _evaluate(self, step: int, record: journal.Journal, loader: Loader) -> dict[str, Any]:
+        """Returns the first dev set's `metrics` and `score`."""
+        scorer = self.task.scorer
+        self._owes_evaluation = True
+        notes = self._dev_scores(loader).of_step(step, self.state.averaged, record, self.reporter)
+        self._owes_evaluation = False
+        last = step >= self.total_steps
+        if last:
+            self.health.check_last_scores(step, notes["metrics"], scorer.goal)
+        self.health.observe_evaluation(scorer.collapse(notes["metrics"]), last)
+        return notes
+
+    def _take_over_workdir(self) -> list[int]:
+        """Returns the steps of the checkpoints that have yet to be scored."""
+        self.workdir.lock.check(look=True)
+        if not self.workdir.stored:
+            succession.clear_earlier_run(self.workdir.path)
+            return []
+        succession.adopt_checkpoints(self.workdir, self.config)
+        checkpoints = Checkpoints(self.workdir.path)
+        steps = [step for step in checkpoints.steps() if step <= int(self.state.step)]
+        return [step for step in steps if checkpoints.notes(step).get(OWES_EVALUATION)]
+
+    def _catch_up(self, owing: list[int], record: journal.Journal, loader: Loader) -> None:
+        """Makes up for an evaluation that a stop cut short, and for those that a change of data made void."""
+        first = int(self.state.step)
+        if first >= self.total_steps:
+            self._refuse_divergence(first)
+        for step in owing:
+            if step == first:
+                notes = self._evaluate(step, record, loader)
+                record.amend(step, notes)
+                self.reporter.refresh(step, notes["metrics"], record.best)
+                continue
+            notes = self._dev_scores(loader).of_mean(self.workdir, [step], self.state.weights, "So it is not ranked.")
+            if notes:
+                record.amend(step, notes)
+
+    def _read_back(self, step: int) -> dict[str, Any]:
+        self.workdir.write_model(**self._facts())  # Again, in case they were removed while the run went on.
+        return cluster.from_leader(lambda: journal.read_back(self.workdir, self.config.task, self.network, step))
+
+    def _facts(self) -> dict[str, Any]:
+        """For model.json."""
+        return {
+            "assets": self.task.assets,
+            "total_steps": self.total_steps,
+            "memory": self.memory.to_json(),
+            "kept": getattr(self.task, "kept", {}),
+        }
+
+    def _loader(self) -> Loader:
+        return Loader(
+            self.task.batches,
+            self.dev_sets,
+            self.config,
+            self.devices,
+            self.health,
+            micro_batches=self.memory.plan.micro_batches,
+            workers=self.memory.workers,
+            heed_stop=self._heed_stop,
+        )
+
+    def _dev_scores(self, loader: Loader) -> DevScores:
+        return DevScores(self.task.scorer, self.evaluator, loader, self._heed_stop)
+
+    def _write_findings(self) -> None:
+        self.workdir.write_report(self.task.findings)
+
+    def _first_state(self, program: Program) -> tuple[State, dict[str, Any]]:
+        """The leader makes it, or reads it with its notes, and hands it to the rest."""
+        notes: dict[str, Any] = {}
+        if not cluster.is_leader():
+            state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), program.shapes)
+        elif self.workdir.stored:
+            state, notes = journal.restore(self.workdir, program.shapes)
+            succession.require_readable_scores(self.workdir, self.task.scorer)
+            if state.step >= self.total_steps:
+                succession.require_steps_to_change(self.workdir, self.config, int(state.step))
+            log.info(f"Resuming from step {state.step:,}." if state.step < self.total_steps else "Already trained.")
+        else:
+            weights = drawn = self.network.initial_weights(self.config.seed)
+            if source := self.config.init_from_pretrained_model:
+                weights = self.task.warm_start(weights, source)
+            if idle := [n for n, array in drawn.stats.items() if n.endswith("kernel") and array is weights.stats[n]]:
+                log.warning(f"--freeze holds {idle[0]} at its random start, since no pretrained model supplies it.")
+            state = jax.device_get(jax.jit(program.initial_state)(weights))
+        notes = cluster.from_leader(lambda: notes)  # It also waits, however long the leader takes.
+        return sharding.replicate(sharding.from_leader(state), self.devices), notes
