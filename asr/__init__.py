@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from asr.recognizer import Recognizer
+    from asr.inference.recognizer import Recognizer
 
 
 def load(
@@ -16,7 +16,7 @@ def load(
     from common.io.console import leaving_logging_alone
 
     with leaving_logging_alone(), os_errors.as_refusals(), trust.trusting(trust_code):
-        from asr.recognizer import Recognizer
+        from asr.inference.recognizer import Recognizer
         from common.hardware.devices import as_found
 
         return Recognizer(os.fspath(path), as_found(), decoder, **search)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from absl import flags
 
-from asr import outputs
-from asr.settings import define_manifest_flags, one_manifest
-from asr.transcripts import Transcript
+from asr.cli import outputs
+from asr.cli.flags import define_manifest_flags, one_manifest
+from asr.inference.transcripts import Transcript
 from common.cli import command
 from common.cli import config_flags as settings
 from common.data.lists import read_lines
@@ -31,7 +31,7 @@ def main(files: list[str]) -> command.Outcome:
     if len(sources) != 1 or len(files) != (FLAGS.manifest is None):
         raise Refusal("name one audio file with --text or --text_file, or else only a --manifest.")
     from asr.corpus import Utterance, read_corpus
-    from asr.recognizer import Recognizer
+    from asr.inference.recognizer import Recognizer
 
     if FLAGS.manifest is not None:
         utterances = read_corpus(one_manifest(FLAGS), FLAGS.data_root, FLAGS.allow_commands)

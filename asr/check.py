@@ -7,7 +7,7 @@ import sys
 
 from absl import flags
 
-from asr import settings
+from asr.cli import flags as settings
 from common.cli import command, launch
 from common.cli.config_flags import DATA_ROOT, ConfigFlags, Short
 from common.io.errors import Refusal
@@ -32,9 +32,9 @@ def main(_: list[str]) -> command.Outcome:
     config = CONFIG.read()
     if not config.data.train_manifest:
         raise Refusal("--manifest is needed: the corpus to inspect, file or folder.")
-    from asr.data import describe
-    from asr.features import build_frontend
-    from asr.pretrained import inherit
+    from asr.audio.features import build_frontend
+    from asr.data.datasets import describe
+    from asr.pretrained.sources import inherit
     from asr.task import check_data, model_subsampling, refuse_conflicts
     from common.hardware import devices
 

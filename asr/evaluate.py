@@ -10,7 +10,7 @@ from typing import Any
 
 from absl import flags
 
-from asr import settings
+from asr.cli import flags as settings
 from asr.decoding import options
 from common.cli import command
 from common.cli.config_flags import define_model_flags, start_hardware
@@ -29,8 +29,8 @@ def main(_: list[str]) -> command.Outcome:
     manifest = settings.one_manifest(FLAGS)
     if output := FLAGS.hypotheses and Path(FLAGS.hypotheses).expanduser():
         claim_output(output, [manifest, FLAGS.lm or "", FLAGS.lexicon or ""], "--hypotheses")
-    from asr.comparison import show_pairs, worst
-    from asr.recognizer import Recognizer
+    from asr.inference.recognizer import Recognizer
+    from asr.metrics.comparison import show_pairs, worst
 
     recognizer = Recognizer(FLAGS.model, start_hardware(FLAGS), FLAGS.decoder, **options.given(FLAGS))
     recognizer.config.data.update(root=FLAGS.data_root, allow_commands=FLAGS.allow_commands)

@@ -13,7 +13,7 @@ settings.define_export_flags(FLAGS)
 
 
 def main(_: list[str]) -> command.Outcome:
-    from asr import exporting
+    from asr.inference import exporting
     from common.exporting import folders as exports
 
     return exports.export(FLAGS.model, FLAGS.output_dir, FLAGS.format, exporting.as_folder, exporting.as_onnx)

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from absl import flags
 
-from asr import settings
-from asr.text import Normalizer, split_words
+from asr.cli import flags as settings
+from asr.text.normalizer import Normalizer, split_words
 from common.cli import command
 from common.data.lists import read_lines
 from common.io.console import count
@@ -44,7 +44,7 @@ def main(_: list[str]) -> command.Outcome:
 
     normalize = Normalizer()
     if FLAGS.model:
-        from asr.pretrained import open_model
+        from asr.pretrained.sources import open_model
 
         normalize = Normalizer(**open_model(FLAGS.model, weights=False).config.text)
     lines = itertools.chain(

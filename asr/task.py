@@ -9,22 +9,23 @@ from typing import Any
 from flax import nnx
 from ml_collections import ConfigDict
 
-from asr import models, pretrained
-from asr.batches import EvaluationBatches, TrainingBatches
-from asr.data import SpeechData, choose_vocabulary, load_data
+from asr import models
+from asr.audio.features import Statistics, build_frontend
+from asr.data.batches import EvaluationBatches, TrainingBatches
+from asr.data.datasets import SpeechData, choose_vocabulary, load_data
+from asr.data.statistics import measure_statistics, read_statistics
 from asr.decoding import stored
 from asr.decoding.options import Joint, recipe_search
-from asr.features import Statistics, build_frontend
-from asr.gallery import SpeechGallery
-from asr.objective import speech_loss
-from asr.scoring import SpeechScorer
-from asr.statistics import measure_statistics, read_statistics
-from asr.text import Normalizer
+from asr.loss.objective import speech_loss
+from asr.metrics.gallery import SpeechGallery
+from asr.metrics.scoring import SpeechScorer
+from asr.pretrained import sources as pretrained
+from asr.text.normalizer import Normalizer
+from asr.text.vocabulary import Vocabulary
 from asr.unpaired.batches import StreamBatches
 from asr.unpaired.objective import UnpairedLoss
 from asr.unpaired.sources import lacks_teacher, uses_sounds, uses_text
 from asr.unpaired.teacher import pseudo_labels
-from asr.vocabulary import Vocabulary
 from common import cluster
 from common.data.examples import ExampleIndex
 from common.io import storage
@@ -116,7 +117,7 @@ class SpeechTask:
         self.batches = self.sizing = self._with_unpaired(paired, resumes)
         self._loss = _objective(config, data.vocabulary.blank, paired.shapes[-1].rows)
         if config.decoder.lm or (resumes and _has_decoder(config.workdir)):
-            from asr.finishing import RecipeDecoder  # Numba takes a second to import.
+            from asr.inference.recipe_decoder import RecipeDecoder  # Numba takes a second to import.
 
             self.finish = RecipeDecoder(config, data.texts, next(iter(data.dev.values())), data.vocabulary).store
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from absl import flags
 from ml_collections import ConfigDict
 
-from asr import demo, settings
+from asr import demo
+from asr.cli import flags as settings
 from common.cli import command, launch
 from common.cli.config_flags import Short, define_training_flags
 from common.io.console import log
@@ -49,7 +50,8 @@ def make_task(config: ConfigDict, index: "ExampleIndex") -> "Task":
 
 def configure() -> ConfigDict:
     config = CONFIG.read()
-    from asr import effects, pretrained
+    from asr.augment import effects
+    from asr.pretrained import sources as pretrained
     from asr.unpaired.sources import lacks_teacher
 
     if config.init_from_pretrained_model and not FLAGS["config"].present:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from absl import flags
 
-from asr import outputs
+from asr.cli import outputs
 from asr.decoding import options
-from asr.transcripts import Transcript
+from asr.inference.transcripts import Transcript
 from common.cli import command
 from common.cli import config_flags as settings
 from common.io.errors import Refusal
@@ -34,10 +34,10 @@ def main(arguments: list[str]) -> command.Outcome:
         raise Refusal("--nbest needs a beam search. Leave out --decoder=greedy.")
     import numpy as np
 
-    from asr.audio import Clip
+    from asr.audio.files import Clip
     from asr.corpus.utterance import is_audio_name
     from asr.decoding.beam import BeamDecoder
-    from asr.recognizer import Recognizer
+    from asr.inference.recognizer import Recognizer
 
     files = expand_folders(arguments, lambda folder: filter(is_audio_name, walk(folder)), "audio files")
     recognizer = Recognizer(FLAGS.model, settings.start_hardware(FLAGS), FLAGS.decoder, **options.given(FLAGS))

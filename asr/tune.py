@@ -10,7 +10,7 @@ import sys
 
 from absl import flags
 
-from asr import settings
+from asr.cli import flags as settings
 from asr.decoding import options
 from common.cli import command
 from common.cli.config_flags import define_model_flags, start_hardware
@@ -33,12 +33,12 @@ for _name, _values in options.GRID.items():
 
 def main(_: list[str]) -> command.Outcome:
     manifest, changes = settings.one_manifest(FLAGS), options.given(FLAGS)
-    from asr import tuning
-    from asr.data import load_references
+    from asr.data.datasets import load_references
     from asr.decoding import Greedy, stored
     from asr.decoding.beam import BeamDecoder
-    from asr.pretrained import model_folder
-    from asr.recognizer import Recognizer
+    from asr.inference import lm_tuning as tuning
+    from asr.inference.recognizer import Recognizer
+    from asr.pretrained.sources import model_folder
     from common.io import storage
 
     grid = {name: parse_as(getattr(FLAGS, f"{name}_grid"), (0.0,), f"--{name}_grid") for name in options.WEIGHTS}

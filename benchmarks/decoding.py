@@ -37,11 +37,11 @@ PEER_DEFAULTS = 0.5, 1.5, -10.0
 def main(_: list[str]) -> command.Outcome:
     import jiwer
 
-    from asr import tuning
-    from asr.data import load_references
+    from asr.data.datasets import load_references
     from asr.decoding import Greedy
     from asr.decoding.beam import BeamDecoder
-    from asr.recognizer import Recognizer
+    from asr.inference import lm_tuning as tuning
+    from asr.inference.recognizer import Recognizer
     from common.hardware import devices
 
     recognizer = Recognizer(FLAGS.model, devices.start("cpu"), "beam", lm=FLAGS.lm, beam=FLAGS.beam)

@@ -24,7 +24,14 @@ BETWEEN = "between"  # None of those, as when it waits for a batch or writes its
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    ["common.training.trainer", "asr.train", "asr.task", "asr.finishing", "segmentation.train", "segmentation.task"]
+    [
+        "common.training.trainer",
+        "asr.train",
+        "asr.task",
+        "asr.inference.recipe_decoder",
+        "segmentation.train",
+        "segmentation.task",
+    ]
 )
 
 
@@ -130,7 +137,7 @@ class _Watch:
         return run
 
     def install(self) -> None:
-        from asr.finishing import RecipeDecoder
+        from asr.inference.recipe_decoder import RecipeDecoder
         from common.runs.checkpoint import Checkpoints
         from common.training.dev_scores import DevScores
         from common.training.trainer import Trainer

@@ -45,7 +45,7 @@ def long_audio(minutes: float, folder: str) -> dict[str, Any]:
     import soundfile
 
     from asr.corpus import read_corpus
-    from asr.text import Normalizer
+    from asr.text.normalizer import Normalizer
 
     used = []
     with soundfile.SoundFile(path := f"{folder}/long.wav", "w", 16000, 1) as sound:

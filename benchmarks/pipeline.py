@@ -73,10 +73,10 @@ def examples_a_second(batches: Any, config: ConfigDict, workers: int) -> float:
 
 def padding(lengths: Path) -> dict[str, Any]:
     """Over the default recipe's second epoch, with speed perturbation. Rows that only fill a batch count too."""
-    from asr.batches import TrainingBatches
+    from asr.audio.features import build_frontend
     from asr.corpus import Utterance
-    from asr.features import build_frontend
-    from asr.vocabulary import Vocabulary
+    from asr.data.batches import TrainingBatches
+    from asr.text.vocabulary import Vocabulary
 
     config, records = ds2.get_config(), map(json.loads, lengths.read_text().splitlines())
     clips = [Utterance("", record["text"], record["duration"]) for record in records]

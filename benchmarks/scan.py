@@ -20,8 +20,8 @@ from pathlib import Path
 
 import numpy as np
 
-from asr import checks
-from asr.data import load_data
+from asr.data import checks
+from asr.data.datasets import load_data
 from configs import ds2
 
 WORDS = "It was the first great sorrow of his life, and he didn't so much as look at the cotton.".split()  # noqa: SIM905

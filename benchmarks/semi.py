@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from absl import flags
 
-from asr.comparison import interval
+from asr.metrics.comparison import interval
 from common.cli import command
 
 FLAGS = command.new_flags()

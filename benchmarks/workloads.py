@@ -56,9 +56,9 @@ def random_job(config: ConfigDict, batch: int, size: int) -> tuple[Callable, Cal
     """The recipe's model and loss, and rows for them."""
     rng = np.random.default_rng(0)
     if config.task == "asr":
-        from asr.features import build_frontend
+        from asr.audio.features import build_frontend
+        from asr.loss.objective import speech_loss
         from asr.models import build_model
-        from asr.objective import speech_loss
 
         frontend = build_frontend(**config.features)
         bins, frames = frontend.bins, size * frontend.sample_rate // (100 * frontend.hop)

@@ -1,7 +1,7 @@
 """Tiny exports with random weights, for tests of what is around a model."""
 
-from asr import recognizer
-from asr.vocabulary import Vocabulary
+from asr.inference import recognizer
+from asr.text.vocabulary import Vocabulary
 from segmentation import segmenter
 from tests.test_onnx import LABELS, VIT, random_model
 

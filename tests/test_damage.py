@@ -15,10 +15,11 @@ from PIL import Image
 
 import asr
 import segmentation
-from asr import recognizer, train, transcribe
+from asr import train, transcribe
 from asr.decoding.options import Search
 from asr.decoding.stored import write_search
-from asr.vocabulary import Vocabulary
+from asr.inference import recognizer
+from asr.text.vocabulary import Vocabulary
 from common import report
 from common.cli import command
 from common.exporting.folders import read_weights

@@ -11,9 +11,10 @@ from PIL import Image
 
 import asr
 import segmentation
-from asr import audio, check, train, transcribe
-from asr.batches import EvaluationBatches
-from asr.data import load_references
+from asr import check, train, transcribe
+from asr.audio import files as audio
+from asr.data.batches import EvaluationBatches
+from asr.data.datasets import load_references
 from common.io import heartbeat
 from common.io.errors import Refusal
 from segmentation import evaluate, predict

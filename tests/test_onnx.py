@@ -13,8 +13,8 @@ import pytest
 import asr
 import segmentation
 from asr import export as asr_export
-from asr import recognizer
-from asr.vocabulary import Vocabulary
+from asr.inference import recognizer
+from asr.text.vocabulary import Vocabulary
 from common.config.values import load_recipe
 from common.exporting.folders import write_export
 from common.exporting.to_onnx import Signature, write_onnx

@@ -14,9 +14,10 @@ import numpy as np
 import soundfile
 from PIL import Image
 
-from asr import demo, recognizer
-from asr.audio import read_audio
-from asr.vocabulary import Vocabulary
+from asr import demo
+from asr.audio.files import read_audio
+from asr.inference import recognizer
+from asr.text.vocabulary import Vocabulary
 from segmentation import segmenter
 from tests.conftest import ROOT
 from tests.test_onnx import DS2, LABELS, VIT, random_model

@@ -14,11 +14,12 @@ from PIL import Image
 
 import asr
 import segmentation
-from asr import export, recognizer, train, transcribe
-from asr.audio import read_audio
+from asr import export, train, transcribe
+from asr.audio.files import read_audio
 from asr.decoding.options import Search
 from asr.decoding.stored import write_search
-from asr.vocabulary import Vocabulary
+from asr.inference import recognizer
+from asr.text.vocabulary import Vocabulary
 from common.io.errors import Refusal
 from segmentation import export as export_scenes
 from segmentation import segmenter

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from asr import archives
+from asr.audio import archives
 from asr.corpus.utterance import AUDIO_SUFFIXES, Utterance, is_audio_name, seconds
 from common.data.lists import Resolver
 from common.io.errors import BadFile, Refusal

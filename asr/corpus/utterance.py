@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from asr.audio import Clip, read_clip
+from asr.audio.files import Clip, read_clip
 from common.data.findings import Finding
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", ".oga", ".aif", ".aiff", ".au", ".m4a")

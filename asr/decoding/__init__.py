@@ -4,8 +4,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from asr.text import Normalizer
-from asr.vocabulary import Vocabulary
+from asr.text.normalizer import Normalizer
+from asr.text.vocabulary import Vocabulary
 
 
 class Hypothesis(NamedTuple):

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from asr.text import split_words
-from asr.vocabulary import Vocabulary
+from asr.text.normalizer import split_words
+from asr.text.vocabulary import Vocabulary
 from common.io import numba_cache
 
 numba_cache.make_optional()

@@ -11,8 +11,8 @@ from asr.decoding import Hypothesis, ngrams
 from asr.decoding.dictionary import build_dictionary
 from asr.decoding.options import Search
 from asr.decoding.search import Rules, Spellings, search
-from asr.text import Normalizer, is_unspaced
-from asr.vocabulary import Vocabulary
+from asr.text.normalizer import Normalizer, is_unspaced
+from asr.text.vocabulary import Vocabulary
 
 _NEGLIGIBLE = 5  # Nats behind the last text that is wanted, past which a prefix is not even spelt out.
 

@@ -11,7 +11,7 @@ import numpy as np
 from asr.decoding import trie
 from asr.decoding.ngrams import LanguageModel
 from asr.decoding.options import LM_WORDS, Search
-from asr.text import Normalizer, is_special
+from asr.text.normalizer import Normalizer, is_special
 from common.data.lists import read_lines
 from common.io.console import count, log
 from common.io.errors import Refusal

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from asr.decoding.options import Joint
-from asr.models.speller import Carry, Speller
+from asr.models.attention_decoder import Carry, Speller
 
 NEVER = -1e30  # The logarithm of 0, kept finite so that a weight of 0 cancels it.
 _FEWEST_CANDIDATES = 32

@@ -13,8 +13,8 @@ TRAIN, DEV = FOLDER / "train.jsonl", FOLDER / "dev.jsonl"
 
 def epilogue(workdir: str, hardware: "Hardware") -> str:
     """What the trained model hears in a few held-out clips, and what to run next."""
-    from asr.audio import read_audio
-    from asr.recognizer import Recognizer
+    from asr.audio.files import read_audio
+    from asr.inference.recognizer import Recognizer
 
     recognizer = Recognizer(workdir, hardware)
     lines = ["Held-out clips of the synthetic demo:"]

@@ -5,10 +5,10 @@ from typing import Any
 
 from flax import nnx
 
+from asr.models.attention_decoder import Speller
 from asr.models.conformer import Conformer
 from asr.models.deepspeech2 import DeepSpeech2
 from asr.models.encoder import Encoder, emitted, output_frames
-from asr.models.speller import Speller
 from asr.models.wav2vec2 import Wav2Vec2
 from common.config.classes import build
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from asr.loss import within
+from asr.loss.sequence import within
 from asr.models.encoder import Encoder
 from asr.models.positions import ATTENTIONS
 from common.io.errors import Refusal, choose

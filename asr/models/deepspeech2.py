@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from asr.loss import within
+from asr.loss.sequence import within
 from asr.models.cells import CELLS, clipped_relu
 from asr.models.encoder import Encoder
 from asr.models.recurrent import Bidirectional

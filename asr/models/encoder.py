@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
-from asr.models.speller import Speller
+from asr.models.attention_decoder import Speller
 from common.io.errors import Refusal
 from common.layers import Dense
 from common.layers.mode import Mode

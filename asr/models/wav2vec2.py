@@ -9,7 +9,7 @@ import numpy as np
 import scipy.fft
 from flax import nnx
 
-from asr.loss import within
+from asr.loss.sequence import within
 from asr.models.encoder import Encoder, emitted
 from common.io.errors import Refusal
 from common.layers import Dense, LayerNorm, dropout, gelu, random_kernel

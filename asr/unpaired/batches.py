@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asr.batches import Clip, ClipReader, TrainingBatches
 from asr.corpus import Utterance
+from asr.data.batches import Clip, ClipReader, TrainingBatches
 from common.task import Plan, Row
 
 _DRAWS = 2**32 - 3  # Keeps these apart from the draws of `common.data.sampling`.

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from asr.loss import within
-from asr.models.speller import standardised
-from asr.objective import spelling
+from asr.loss.objective import spelling
+from asr.loss.sequence import within
+from asr.models.attention_decoder import standardised
 from asr.unpaired.domain import DISTANCES
 from common.layers.mode import Mode
 from common.task import Losses, Rows, Term

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from asr import checks
 from asr.corpus import Utterance
 from asr.corpus.utterance import is_audio_name
-from asr.holdout import Sets, by_hash, identity
-from asr.text import Normalizer
-from asr.vocabulary import Vocabulary
+from asr.data import checks
+from asr.data.holdout import Sets, by_hash, identity
+from asr.text.normalizer import Normalizer
+from asr.text.vocabulary import Vocabulary
 from common.data.findings import Finding, Findings
 from common.data.lists import read_lines
 from common.io.console import count

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from asr.decoding.joint import joint_search
 from asr.decoding.options import Joint
-from asr.loss import within
+from asr.loss.sequence import within
 from asr.models import emitted
 from common.layers.mode import Mode
 from common.task import Rows

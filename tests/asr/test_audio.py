@@ -11,7 +11,7 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asr.audio import Clip, measure, read_audio, read_clip
+from asr.audio.files import Clip, measure, read_audio, read_clip
 from common.io.errors import BadFile
 
 FORMS = [
@@ -82,7 +82,7 @@ def test_an_mp3_read_in_segments_or_blocks_has_no_seams(path, monkeypatch):
     path.write_bytes(encoded(chirp(16000, 6), container="MP3"))
     whole = read_audio(str(path), 16000)
     assert error(read_audio(str(path), 16000, 4.0), whole[64000:]) < 1e-6
-    monkeypatch.setattr("asr.audio._BLOCK_SAMPLES", 1000)
+    monkeypatch.setattr("asr.audio.files._BLOCK_SAMPLES", 1000)
     assert error(read_audio(str(path), 16000), whole) == 0
 
 
@@ -186,6 +186,6 @@ def test_a_command_is_outside_the_jobs_process_group():
     ("command", "message"), [("echo lost >&2 | cat", "printed no audio: lost"), ("sleep 60 | cat", "ran for over")]
 )
 def test_a_pipeline_that_fails_says_why(monkeypatch, command, message):
-    monkeypatch.setattr("asr.audio._COMMAND_SECONDS", 1)
+    monkeypatch.setattr("asr.audio.files._COMMAND_SECONDS", 1)
     with pytest.raises(BadFile, match=message):
         measure(Clip(command, command=True))

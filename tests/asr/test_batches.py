@@ -6,11 +6,11 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asr.batches import EvaluationBatches, TrainingBatches
-from asr.buckets import fit_buckets
+from asr.audio.features import Frontend
 from asr.corpus import Utterance
-from asr.features import Frontend
-from asr.vocabulary import Vocabulary
+from asr.data.batches import EvaluationBatches, TrainingBatches
+from asr.data.buckets import fit_buckets
+from asr.text.vocabulary import Vocabulary
 from common.io.errors import BadFile
 from configs import ds2
 

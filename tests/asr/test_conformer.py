@@ -4,9 +4,9 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 from asr import models
-from asr.loss import ctc_loss
+from asr.loss.objective import speech_loss
+from asr.loss.sequence import ctc_loss
 from asr.models.positions import ATTENTIONS
-from asr.objective import speech_loss
 from common.layers.mode import Mode
 from common.layers.network import Network
 from configs import conformer

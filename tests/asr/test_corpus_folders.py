@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asr.audio import Clip
+from asr.audio.files import Clip
 from asr.corpus import read_corpus
 from common.io.errors import Refusal
 

@@ -7,8 +7,8 @@ import pytest
 import soundfile
 
 from asr.corpus import Utterance
-from asr.data import describe, load_data, load_references
-from asr.holdout import split
+from asr.data.datasets import describe, load_data, load_references
+from asr.data.holdout import split
 from common.io.errors import Refusal
 from configs import ds2
 

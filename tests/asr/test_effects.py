@@ -8,12 +8,12 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asr.batches import TrainingBatches
+from asr.audio.features import build_frontend
+from asr.augment.effects import inline_effects, load_effects
 from asr.corpus import Utterance
-from asr.corpus.sounds import read_sounds
-from asr.effects import inline_effects, load_effects
-from asr.features import build_frontend
-from asr.vocabulary import Vocabulary
+from asr.corpus.untranscribed import read_sounds
+from asr.data.batches import TrainingBatches
+from asr.text.vocabulary import Vocabulary
 from common.data.findings import Findings
 from common.io.errors import Refusal
 from configs import ds2, ds2_paddle

@@ -2,8 +2,8 @@ import librosa
 import numpy as np
 import pytest
 
-from asr.augment import spec_augment
-from asr.features import Frontend, PaddleFrontend
+from asr.audio.features import Frontend, PaddleFrontend
+from asr.augment.masking import spec_augment
 
 MASKS = dict(frequency_masks=2, frequency_width=0.15, time_masks=1.0, time_width=10)
 

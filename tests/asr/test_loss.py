@@ -7,7 +7,7 @@ import pytest
 from scipy.special import log_softmax, logsumexp
 
 from asr.decoding import greedy
-from asr.loss import alignable, ctc_loss
+from asr.loss.sequence import alignable, ctc_loss
 from tests.toy import assert_close
 
 FRAMES, SYMBOLS = 5, 3

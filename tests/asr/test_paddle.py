@@ -10,13 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asr import evaluate, paddle, train, transcribe
-from asr.audio import read_audio
+from asr import evaluate, train, transcribe
+from asr.audio.features import build_frontend
+from asr.audio.files import read_audio
 from asr.corpus import Utterance
-from asr.features import build_frontend
-from asr.loss import ctc_loss
-from asr.pretrained import open_model
-from asr.statistics import measure_statistics, read_statistics
+from asr.data.statistics import measure_statistics, read_statistics
+from asr.loss.sequence import ctc_loss
+from asr.pretrained import paddle
+from asr.pretrained.sources import open_model
 from asr.task import speech_loss
 from common.io.errors import Refusal
 from common.layers.mode import Mode

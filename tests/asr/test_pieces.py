@@ -2,7 +2,7 @@ import base64
 
 import pytest
 
-from asr.vocabulary import Vocabulary
+from asr.text.vocabulary import Vocabulary
 from common.io.errors import Refusal
 
 TEXTS = ["the cat sat on the mat", "the thin cat", "", "naïve 中国"] * 5

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asr.text import Normalizer
-from asr.vocabulary import Vocabulary, frames_needed
+from asr.text.normalizer import Normalizer
+from asr.text.vocabulary import Vocabulary, frames_needed
 from common.io.errors import Refusal
 from configs import ds2
 

@@ -9,9 +9,9 @@ import pytest
 import soundfile
 
 from asr import align, evaluate, lm, train, transcribe, tune
-from asr.audio import read_audio
-from asr.comparison import interval, show_pairs, word_pairs
-from asr.recognizer import Recognizer
+from asr.audio.files import read_audio
+from asr.inference.recognizer import Recognizer
+from asr.metrics.comparison import interval, show_pairs, word_pairs
 from tests.asr.test_commands import CLIPS, manifest
 from tests.toy import metrics_lines
 

@@ -9,9 +9,9 @@ import pytest
 import safetensors.numpy
 
 from asr import demo, evaluate, models, train, transcribe
-from asr.audio import read_audio
-from asr.pretrained import open_model as open_pretrained
-from asr.recognizer import Recognizer
+from asr.audio.files import read_audio
+from asr.inference.recognizer import Recognizer
+from asr.pretrained.sources import open_model as open_pretrained
 from common.hardware.devices import Hardware
 from common.layers.mode import Mode
 from common.layers.network import Network

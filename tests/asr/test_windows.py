@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import soundfile
 
-from asr import audio, windows
+from asr.audio import files as audio
 from asr.decoding import greedy
-from asr.vocabulary import Vocabulary
+from asr.inference import chunking as windows
+from asr.text.vocabulary import Vocabulary
 
 VOCABULARY = Vocabulary(("<blank>", " ", *"abcdefgh"))
 

@@ -102,7 +102,7 @@ def test_librosa_loads_for_a_user_without_a_home(tmp_path):
     program = """
 import pwd
 pwd.getpwuid = {}.__getitem__
-from asr.features import Frontend
+from asr.audio.features import Frontend
 import numpy as np
 print(Frontend("mel", 16000, 25, 10, 40)(np.ones(1600)).shape)
 """

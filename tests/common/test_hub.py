@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 from huggingface_hub import constants
 
-from asr.huggingface import is_huggingface
+from asr.pretrained.huggingface import is_huggingface
 from common.io import hub
 from common.io.errors import Refusal
 from segmentation.models.timm import read_backbone

@@ -6,8 +6,8 @@ from scipy.special import log_softmax
 
 from asr.decoding import alignment, greedy
 from asr.decoding.alignment import Word, align_tokens, align_words
-from asr.transcripts import Transcript, as_srt, as_vtt
-from asr.vocabulary import Vocabulary
+from asr.inference.transcripts import Transcript, as_srt, as_vtt
+from asr.text.vocabulary import Vocabulary
 
 
 def peaked(path, symbols):

@@ -9,8 +9,8 @@ from scipy.special import expit, log_softmax, softmax
 
 from asr.decoding.joint import NEVER, joint_search
 from asr.decoding.options import Joint
-from asr.loss import attention_loss
-from asr.models.speller import Speller
+from asr.loss.sequence import attention_loss
+from asr.models.attention_decoder import Speller
 from common.layers.mode import Mode
 from common.layers.network import Network
 from tests.toy import some_weights

@@ -13,8 +13,8 @@ from asr.decoding.arpa import encode_arpa
 from asr.decoding.beam import BeamDecoder
 from asr.decoding.kneser_ney import estimate
 from asr.decoding.options import Search
-from asr.text import Normalizer
-from asr.vocabulary import Vocabulary
+from asr.text.normalizer import Normalizer
+from asr.text.vocabulary import Vocabulary
 from common.io.errors import Refusal
 from tests.asr.decoding.plain import PlainModel
 

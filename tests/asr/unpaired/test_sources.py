@@ -10,7 +10,7 @@ import pytest
 
 from asr import check, demo, train
 from asr.corpus import Utterance
-from asr.corpus.sounds import read_sounds
+from asr.corpus.untranscribed import read_sounds
 from asr.task import SpeechTask
 from asr.unpaired.sources import withhold
 from asr.unpaired.teacher import greedy_labels

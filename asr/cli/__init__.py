@@ -1,0 +1,1 @@
+"""The flags and outputs that the speech commands share."""

@@ -1,0 +1,1 @@
+"""From manifests to checked utterances and padded batches."""

@@ -1,0 +1,1 @@
+"""Using a trained model: transcribing, aligning, tuning its language model and exporting."""

@@ -1,0 +1,73 @@
+"""What went wrong in a set of hypotheses: the kinds of error, how sure the rates are, and the worst cases."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from rapidfuzz.distance import Levenshtein
+from rich.cells import cell_len
+
+from asr.corpus import Utterance
+from asr.metrics.scoring import edits, error_rates
+
+_KINDS = {"replace": "substitutions", "insert": "insertions", "delete": "deletions"}
+_RESAMPLES = 2000
+
+
+def summarise(utterances: Sequence[Utterance], heard: Sequence[str]) -> dict[str, Any]:
+    """The rates, totals of each kind of word error, 95% intervals, and the `hypotheses` in the utterances' order."""
+    rows = []
+    for utterance, hypothesis in zip(utterances, heard, strict=True):
+        kinds = collections.Counter(
+            edit.tag for edit in Levenshtein.editops(utterance.text.split(), hypothesis.split())
+        )
+        place = {"file": utterance.file} | ({"offset": utterance.offset} if utterance.length else {})
+        counts = edits(utterance.text, hypothesis) | {name: kinds[tag] for tag, name in _KINDS.items()}
+        rows.append(place | {"reference": utterance.text, "hypothesis": hypothesis} | counts)
+    columns = {name: np.array([row[name] for row in rows]) for name in [*edits("", ""), *_KINDS.values()]}
+    return {
+        **error_rates({name: int(column.sum()) for name, column in columns.items()}),
+        "utterances": len(rows),
+        **{name: int(columns[name].sum()) for name in ("words", *_KINDS.values())},
+        "wer_interval": interval(columns["word_errors"], columns["words"]),
+        "cer_interval": interval(columns["character_errors"], columns["characters"]),
+        "hypotheses": rows,
+    }
+
+
+def interval(errors: np.ndarray, sizes: np.ndarray) -> list[float]:
+    """The middle 95% of the rate, over sets drawn from the utterances with replacement (Bisani and Ney, 2004)."""
+    rng = np.random.default_rng(0)
+    draws = (rng.integers(len(errors), size=len(errors)) for _ in range(_RESAMPLES))
+    return np.quantile([errors[draw].sum() / max(sizes[draw].sum(), 1) for draw in draws], [0.025, 0.975]).tolist()
+
+
+def worst(hypotheses: Sequence[dict[str, Any]], most: int) -> list[dict[str, Any]]:
+    """Those with the most wrong words, each with its `alignment`."""
+    wrong = sorted(
+        (row for row in hypotheses if row["word_errors"]), key=lambda row: (-row["word_errors"], row["words"])
+    )
+    return [row | {"alignment": word_pairs(row["reference"], row["hypothesis"])} for row in wrong[:most]]
+
+
+def word_pairs(reference: str, hypothesis: str) -> list[tuple[str, str]]:
+    """Each (said, heard), of which one is empty for a deletion or an insertion."""
+    said, heard, pairs = reference.split(), hypothesis.split(), list[tuple[str, str]]()
+    for run in Levenshtein.opcodes(said, heard):
+        ours, theirs = said[run.src_start : run.src_end], heard[run.dest_start : run.dest_end]
+        pairs += zip(ours or [""] * len(theirs), theirs or [""] * len(ours), strict=True)
+    return pairs
+
+
+def show_pairs(pairs: Sequence[tuple[str, str]], width: int = 100) -> list[str]:
+    """Three lines for each `width` columns: the label, what was heard, and S, I or D under each error."""
+    lines: list[str] = []
+    for said, heard in pairs:
+        size = max(cell_len(said), cell_len(heard))
+        if not lines or cell_len(lines[-3]) + size > width:
+            lines += ["  label:", "  heard:", "        "]
+        mark = "" if said == heard else "S" if said and heard else "D" if said else "I"
+        for n, cell in zip((-3, -2, -1), (said or "*" * size, heard or "*" * size, mark), strict=True):
+            lines[n] += f" {cell}{' ' * (size - cell_len(cell))}"
+    return [line.rstrip() for line in lines]

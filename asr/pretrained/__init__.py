@@ -1,0 +1,1 @@
+"""Pretrained models in each format, and fine-tuning from them."""
