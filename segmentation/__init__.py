@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from segmentation.segmenter import Segmenter
+    from segmentation.inference.segmenter import Segmenter
 
 
 def load(path: str | os.PathLike[str], *, trust_code: bool = False) -> "Segmenter":
@@ -15,6 +15,6 @@ def load(path: str | os.PathLike[str], *, trust_code: bool = False) -> "Segmente
 
     with leaving_logging_alone(), os_errors.as_refusals(), trust.trusting(trust_code):
         from common.hardware.devices import as_found
-        from segmentation.segmenter import Segmenter
+        from segmentation.inference.segmenter import Segmenter
 
         return Segmenter(os.fspath(path), as_found())

@@ -8,7 +8,7 @@ import sys
 from common.cli import command, launch
 from common.cli.config_flags import DATA_ROOT, ConfigFlags
 from common.io.errors import Refusal
-from segmentation import settings
+from segmentation.cli import flags as settings
 
 FLAGS = command.new_flags()
 CONFIG = ConfigFlags(FLAGS, "segmentation", settings.RECIPE, settings.DATASET_FLAGS | DATA_ROOT, settings.RULES)
@@ -18,7 +18,7 @@ def main(_: list[str]) -> command.Outcome:
     config = CONFIG.read()
     if not config.data.path:
         raise Refusal("--dataset_path is needed: the folder of the data set to inspect.")
-    from segmentation.data import describe, load_data
+    from segmentation.data.splits import describe, load_data
 
     data = load_data(config, hold_out=False)
     return launch.checked(data.findings, [*data.notes, *describe(data)])

@@ -12,7 +12,7 @@ from absl import flags
 from common.cli import command
 from common.cli import config_flags as settings
 from common.io.console import count, log
-from segmentation.settings import define_inference_flags, set_inference
+from segmentation.cli.flags import define_inference_flags, set_inference
 
 FLAGS = command.new_flags()
 settings.define_model_flags(FLAGS)
@@ -26,7 +26,7 @@ define_inference_flags(FLAGS)
 
 
 def main(_: list[str]) -> command.Outcome:
-    from segmentation.segmenter import Segmenter
+    from segmentation.inference.segmenter import Segmenter
 
     segmenter = Segmenter(FLAGS.model, settings.start_hardware(FLAGS))
     set_inference(segmenter.config, FLAGS)

@@ -14,7 +14,7 @@ settings.define_export_flags(FLAGS)
 
 def main(_: list[str]) -> command.Outcome:
     from common.exporting import folders as exports
-    from segmentation import exporting
+    from segmentation.inference import exporting
 
     return exports.export(FLAGS.model, FLAGS.output_dir, FLAGS.format, exporting.as_folder, exporting.as_onnx)
 

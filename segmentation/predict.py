@@ -13,7 +13,7 @@ from common.cli import config_flags as settings
 from common.io.console import Progress
 from common.io.errors import BadFile, Refusal
 from common.io.files import expand_folders, walk
-from segmentation.settings import define_inference_flags, set_inference
+from segmentation.cli.flags import define_inference_flags, set_inference
 
 FLAGS = command.new_flags()
 settings.define_model_flags(FLAGS)
@@ -27,9 +27,9 @@ define_inference_flags(FLAGS)
 def main(arguments: list[str]) -> command.Outcome:
     if not arguments:
         raise Refusal("name one or more images or folders to segment.")
-    from segmentation.images import SUFFIXES, read_image
-    from segmentation.predictions import is_result, prepare_folder, write_prediction
-    from segmentation.segmenter import Segmenter
+    from segmentation.images.files import SUFFIXES, read_image
+    from segmentation.inference.predictions import is_result, prepare_folder, write_prediction
+    from segmentation.inference.segmenter import Segmenter
 
     folder = Path(FLAGS.output_dir).expanduser()
 

@@ -13,14 +13,14 @@ from common.io.console import count
 from common.layers.mode import Mode
 from common.layers.network import Weights
 from common.task import Batches, Losses, Rows
-from segmentation import pretrained
-from segmentation.batches import EvaluationBatches, Padding, TrainingBatches
-from segmentation.blocks import Blocks
-from segmentation.data import load_data
-from segmentation.gallery import SceneGallery
-from segmentation.metrics import SceneScorer
+from segmentation.data.batches import EvaluationBatches, Padding, TrainingBatches
+from segmentation.data.blocks import Blocks
+from segmentation.data.splits import load_data
+from segmentation.loss.objective import make_objective, scene_loss
+from segmentation.metrics.gallery import SceneGallery
+from segmentation.metrics.iou import SceneScorer
 from segmentation.models import SegmentationModel
-from segmentation.objective import make_objective, scene_loss
+from segmentation.pretrained import sources as pretrained
 
 
 class SegmentationTask:

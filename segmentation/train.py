@@ -14,7 +14,7 @@ from common.cli.config_flags import Short, define_training_flags
 from common.config.values import require
 from common.io.console import log
 from common.io.errors import Refusal
-from segmentation import settings
+from segmentation.cli import flags as settings
 
 if TYPE_CHECKING:
     from common.data.examples import ExampleIndex
@@ -53,7 +53,7 @@ def configure() -> ConfigDict:
         config.data.path = str(make_demo())
         if not CONFIG.gives_length():
             config.total_step = DEMO_STEPS
-    from segmentation import pretrained
+    from segmentation.pretrained import sources as pretrained
 
     given = CONFIG.given()
     if "augment.crop_size" in given and "augment.crop_width" not in given:
@@ -73,9 +73,9 @@ def epilogue(config: ConfigDict, hardware: "Hardware") -> str:
     if not is_demo(config.data.path):
         return ""
     from common.io.storage import local_folder
-    from segmentation.images import read_image
-    from segmentation.predictions import prepare_folder, write_prediction
-    from segmentation.segmenter import Segmenter
+    from segmentation.images.files import read_image
+    from segmentation.inference.predictions import prepare_folder, write_prediction
+    from segmentation.inference.segmenter import Segmenter
 
     segmenter = Segmenter(config.workdir, hardware)
     folder = local_folder(config.workdir, "predictions")

@@ -2,7 +2,7 @@
 
 from asr.inference import recognizer
 from asr.text.vocabulary import Vocabulary
-from segmentation import segmenter
+from segmentation.inference import segmenter
 from tests.test_onnx import LABELS, VIT, random_model
 
 

@@ -19,8 +19,8 @@ from common.io import heartbeat
 from common.io.errors import Refusal
 from segmentation import evaluate, predict
 from segmentation import train as train_scenes
-from segmentation.blocks import Blocks
-from segmentation.inference import Inference
+from segmentation.data.blocks import Blocks
+from segmentation.inference.predictor import Inference
 from tests.asr.test_commands import CLIPS, manifest
 from tests.conftest import ROOT
 from tests.models import scenes_export, speech_export

@@ -22,9 +22,9 @@ from common.io.errors import Refusal
 from common.layers.network import Weights
 from common.runs.stored import StoredModel
 from segmentation import export as segmentation_export
-from segmentation import segmenter
-from segmentation.batches import padded_shape
-from segmentation.labels import Labels
+from segmentation.data.batches import padded_shape
+from segmentation.images.labels import Labels
+from segmentation.inference import segmenter
 from segmentation.models import xception
 from tests.toy import manual_code, some_weights
 

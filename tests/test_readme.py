@@ -18,7 +18,7 @@ from asr import demo
 from asr.audio.files import read_audio
 from asr.inference import recognizer
 from asr.text.vocabulary import Vocabulary
-from segmentation import segmenter
+from segmentation.inference import segmenter
 from tests.conftest import ROOT
 from tests.test_onnx import DS2, LABELS, VIT, random_model
 from tests.toy import manual_code

@@ -20,9 +20,9 @@ from common.reporting.charts import chart
 from common.reporting.gallery import Worst
 from common.reporting.markup import document
 from segmentation.datasets import Sample
-from segmentation.gallery import SceneGallery
-from segmentation.labels import Labels
-from segmentation.metrics import confusion_matrix
+from segmentation.images.labels import Labels
+from segmentation.metrics.gallery import SceneGallery
+from segmentation.metrics.iou import confusion_matrix
 from tests.asr.test_commands import CLIPS, TINY, manifest
 from tests.toy import metrics_lines
 

@@ -22,7 +22,7 @@ from asr.inference import recognizer
 from asr.text.vocabulary import Vocabulary
 from common.io.errors import Refusal
 from segmentation import export as export_scenes
-from segmentation import segmenter
+from segmentation.inference import segmenter
 from tests.asr.test_commands import CLIPS, manifest
 from tests.conftest import ROOT
 from tests.test_onnx import DS2, LABELS, VIT, random_model

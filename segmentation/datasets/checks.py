@@ -8,8 +8,8 @@ from common.data.findings import Finding, Findings
 from common.io.console import count
 from segmentation.datasets.published import look_like_label_ids
 from segmentation.datasets.survey import Pair, pixels_by_value
-from segmentation.images import is_colour, show_value
-from segmentation.labels import UNKNOWN, VOID, Labels
+from segmentation.images.files import is_colour, show_value
+from segmentation.images.labels import UNKNOWN, VOID, Labels
 
 _SHOWN = 4  # Values or names in one message.
 _MOST_CLASSES = 100  # In one mask. The busiest scenes of ADE20K have about 30.

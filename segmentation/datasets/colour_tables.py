@@ -9,8 +9,8 @@ from pathlib import Path
 
 from common.data.lists import read_lines
 from common.io.errors import Refusal
-from segmentation.images import COLOUR, show_value
-from segmentation.labels import VOID, Labels
+from segmentation.images.files import COLOUR, show_value
+from segmentation.images.labels import VOID, Labels
 
 USUAL_NAMES = ("class_dict.csv", "label_colors.txt", "labelmap.txt", "colours.txt", "colors.txt")
 

@@ -11,7 +11,7 @@ from common.data.findings import Finding
 from common.data.lists import read_lines
 from common.io.errors import Refusal
 from segmentation.datasets.sample import NO_MASK, UNSPLIT, Listing, Sample, split_named
-from segmentation.images import SUFFIXES
+from segmentation.images.files import SUFFIXES
 
 # In lower case, and in order of preference.
 _IMAGE_FOLDERS = (

@@ -11,8 +11,8 @@ from segmentation.datasets import published
 from segmentation.datasets.colour_tables import USUAL_NAMES, read_colour_table
 from segmentation.datasets.published import PUBLISHED
 from segmentation.datasets.survey import Pair, pixels_by_value
-from segmentation.images import COLOUR, is_colour
-from segmentation.labels import VOID, Labels
+from segmentation.images.files import COLOUR, is_colour
+from segmentation.images.labels import VOID, Labels
 
 MAX_CLASSES = 65_535
 

@@ -10,7 +10,7 @@ from common.data.findings import Finding
 from common.data.lists import Resolver, read_lines
 from common.io.errors import Refusal
 from segmentation.datasets.sample import UNSPLIT, Listing, Sample, split_named
-from segmentation.images import SUFFIXES
+from segmentation.images.files import SUFFIXES
 
 MAX_LINE = 20_000  # Characters. Linux allows a path 4,096 bytes.
 

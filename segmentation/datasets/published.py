@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from segmentation.labels import VOID, Labels
+from segmentation.images.labels import VOID, Labels
 
 # Name, label id and colour, in the order of the train ids.
 _CITYSCAPES = (

@@ -14,7 +14,7 @@ from common.data.findings import Finding
 from common.data.scan import scan
 from common.io.errors import BadFile
 from segmentation.datasets.sample import Sample
-from segmentation.images import is_colour, read_mask, read_photo
+from segmentation.images.files import is_colour, read_mask, read_photo
 
 _MAX_COLOURS = 256  # The commonest ones in a mask. Only a photograph or a JPEG has more.
 

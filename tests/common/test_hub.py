@@ -15,7 +15,7 @@ from huggingface_hub import constants
 from asr.pretrained.huggingface import is_huggingface
 from common.io import hub
 from common.io.errors import Refusal
-from segmentation.models.timm import read_backbone
+from segmentation.pretrained.timm import read_backbone
 
 NAME = "someone/model"
 

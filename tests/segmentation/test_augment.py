@@ -4,8 +4,8 @@ import pytest
 from PIL import Image
 
 from common.data.batches import assemble
-from segmentation.augment import augment
-from segmentation.batches import Padding, TrainingBatches
+from segmentation.augment.crops import augment
+from segmentation.data.batches import Padding, TrainingBatches
 from segmentation.datasets import Sample
 
 ROWS, COLUMNS = np.mgrid[:24, :30]

@@ -14,11 +14,11 @@ from common.io.hub import read_safetensors
 from common.layers.mode import Mode
 from common.layers.network import Network, replace_weights
 from configs import deeplab
-from segmentation import pretrained
-from segmentation.labels import Labels
+from segmentation.images.labels import Labels
 from segmentation.models import BACKBONES, HEADS, SegmentationModel
 from segmentation.models.dinov2 import Dinov2
-from segmentation.models.timm import read_backbone, read_config
+from segmentation.pretrained import sources as pretrained
+from segmentation.pretrained.timm import read_backbone, read_config
 from tests.toy import assert_close, some_weights
 
 RNG = np.random.default_rng(0)

@@ -14,7 +14,7 @@ from common.layers.network import Network
 from common.runs.stored import open_model
 from configs import deeplab
 from segmentation import evaluate, train
-from segmentation.augment import augment
+from segmentation.augment.crops import augment
 from segmentation.task import SegmentationTask
 from tests.segmentation import tiny
 from tests.toy import metrics_lines

@@ -9,7 +9,7 @@ from PIL import Image
 
 from common.io.errors import BadFile, Refusal
 from configs import deeplab
-from segmentation.data import describe, load_data, load_split
+from segmentation.data.splits import describe, load_data, load_split
 
 LABEL_IDS = [7, 7, 7, 8, 11, 21, 23, 26, 33, 1]
 TRAIN_IDS = [0, 0, 0, 1, 2, 8, 10, 13, 18, 255]

@@ -2,7 +2,7 @@ import numpy as np
 
 from configs import deeplab
 from segmentation import demo
-from segmentation.data import load_data
+from segmentation.data.splits import load_data
 
 
 def test_the_demo_reads_as_cityscapes_with_void_and_ten_classes(tmp_path, monkeypatch):

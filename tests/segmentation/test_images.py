@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from common.io.errors import BadFile
-from segmentation.images import read_image, read_mask, unpack
+from segmentation.images.files import read_image, read_mask, unpack
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 10, 3), dtype=np.uint8)
 GREY = RGB[..., 0]

@@ -4,8 +4,8 @@ from scipy.ndimage import uniform_filter
 from scipy.special import softmax
 
 from configs import dinov2_camvid
-from segmentation.blocks import Blocks
-from segmentation.inference import Inference
+from segmentation.data.blocks import Blocks
+from segmentation.inference.predictor import Inference
 
 RNG = np.random.default_rng(0)
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segmentation.datasets.published import PUBLISHED
-from segmentation.images import COLOUR
-from segmentation.labels import UNKNOWN, VOID, Labels
+from segmentation.images.files import COLOUR
+from segmentation.images.labels import UNKNOWN, VOID, Labels
 
 tables = st.dictionaries(st.integers(-5, 300), st.integers(VOID, 2), min_size=1)
 

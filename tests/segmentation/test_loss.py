@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from common.ops import upsample
-from segmentation.loss import cross_entropy, upsampled_cross_entropy
-from segmentation.metrics import class_iou, confusion_matrix
+from segmentation.loss.cross_entropy import cross_entropy, upsampled_cross_entropy
+from segmentation.metrics.iou import class_iou, confusion_matrix
 from tests.toy import assert_close
 
 RNG = np.random.default_rng(0)

@@ -12,8 +12,8 @@ from configs import deeplab_cityscapes
 from segmentation.models import SegmentationModel
 from segmentation.models.blocks import image_mean
 from segmentation.models.resnet import ResNet18
-from segmentation.models.timm import read_backbone
 from segmentation.models.xception import Xception65
+from segmentation.pretrained.timm import read_backbone
 from tests.toy import assert_close
 
 HUB_NAME = "timm/resnet18.a1_in1k"

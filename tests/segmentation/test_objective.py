@@ -10,7 +10,7 @@ from scipy.special import softmax
 from common.io.errors import Refusal
 from common.ops import upsample
 from configs import deeplab
-from segmentation.objective import Objective, make_objective
+from segmentation.loss.objective import Objective, make_objective
 from tests.toy import assert_close
 
 RNG = np.random.default_rng(0)

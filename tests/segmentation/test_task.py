@@ -16,11 +16,11 @@ from common.layers.network import Network
 from common.runs.stored import open_model
 from common.training.evaluation import Evaluator
 from segmentation import check, evaluate, predict, train
-from segmentation.batches import Padding, Sought, TrainingBatches
-from segmentation.blocks import Blocks
+from segmentation.data.batches import Padding, Sought, TrainingBatches
+from segmentation.data.blocks import Blocks
 from segmentation.datasets import Sample
-from segmentation.labels import Labels
-from segmentation.predictions import overlay
+from segmentation.images.labels import Labels
+from segmentation.inference.predictions import overlay
 from segmentation.task import SegmentationTask
 from tests import toy
 from tests.segmentation import tiny

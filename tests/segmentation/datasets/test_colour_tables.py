@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from common.io.errors import Refusal
 from segmentation.datasets.colour_tables import read_colour_table
-from segmentation.images import pack
-from segmentation.labels import VOID
+from segmentation.images.files import pack
+from segmentation.images.labels import VOID
 
 FORMS = [
     ("", "{name} {r} {g} {b}\n"),

@@ -10,9 +10,9 @@ from PIL import Image
 
 from common.io.errors import Refusal
 from common.io.files import claim_outputs, writing_in
-from segmentation import cityscapes
 from segmentation.datasets.published import LABEL_IDS
-from segmentation.labels import Labels
+from segmentation.images.labels import Labels
+from segmentation.metrics import cityscapes
 
 _FLAG = "--submission_dir"
 _FRAME = re.compile(r"[^_]+_\d+_\d+")  # City, sequence and frame.

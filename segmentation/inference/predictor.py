@@ -9,8 +9,8 @@ import cv2
 import numpy as np
 
 from common.io.heartbeat import Heartbeat
-from segmentation.batches import padded_shape
-from segmentation.blocks import Blocks, starts
+from segmentation.data.batches import padded_shape
+from segmentation.data.blocks import Blocks, starts
 
 # (image, the shape to pad it to) -> (height, width, classes) probabilities of the image's own pixels.
 Run = Callable[[np.ndarray, tuple[int, int]], np.ndarray]

@@ -8,10 +8,10 @@ from common.config.values import BELOW_ONE, SHARE
 from common.runs import stored, validation
 from common.runs.stored import StoredModel
 from common.runs.validation import require, require_arguments, require_like, require_like_where_given
-from segmentation.inference import Inference
+from segmentation.cli.flags import RULES
+from segmentation.inference.predictor import Inference
 from segmentation.models import HEADS, SegmentationModel
 from segmentation.models.dinov2 import Dinov2
-from segmentation.settings import RULES
 
 _OWN_HEADS = "deeplabv3plus", "unet", "mlp"
 _DATA_RULES = {"data.max_unusable": SHARE, "data.dev_fraction": BELOW_ONE}

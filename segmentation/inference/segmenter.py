@@ -23,18 +23,18 @@ from common.runs import validation
 from common.runs.stored import StoredModel
 from common.task import Row, Sums
 from common.training.evaluation import Evaluation, Evaluator
-from segmentation.batches import EvaluationBatches, Padding, padded_shape
-from segmentation.blocks import Blocks
-from segmentation.cityscapes import scorer_for
-from segmentation.data import Split, list_images, load_split
+from segmentation.data.batches import EvaluationBatches, Padding, padded_shape
+from segmentation.data.blocks import Blocks
+from segmentation.data.splits import Split, list_images, load_split
 from segmentation.datasets import Sample
-from segmentation.images import from_array, read_image
-from segmentation.inference import Inference
-from segmentation.labels import Labels
-from segmentation.metrics import SceneScorer, answerable, best_class, breakdown
+from segmentation.images.files import from_array, read_image
+from segmentation.images.labels import Labels
+from segmentation.inference.predictor import Inference
+from segmentation.inference.submission import Submission
+from segmentation.metrics.cityscapes import scorer_for
+from segmentation.metrics.iou import SceneScorer, answerable, best_class, breakdown
 from segmentation.models import SegmentationModel
-from segmentation.submission import Submission
-from segmentation.validation import open_model
+from segmentation.pretrained.validation import open_model
 
 Picture = str | os.PathLike[str] | np.ndarray
 

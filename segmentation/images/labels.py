@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from segmentation.images import COLOUR, is_colour, pack, unpack
+from segmentation.images.files import COLOUR, is_colour, pack, unpack
 
 VOID = -1  # In a table, and from `lookup`: the pixel is ignored.
 UNKNOWN = -2  # From `lookup`: the value is neither a class nor ignored.

@@ -8,8 +8,8 @@ import numpy as np
 from common.reporting.charts import key
 from common.reporting.markup import Html, file_heading, note, picture, section, table, tag
 from common.task import Row, Sums
-from segmentation.labels import Labels
-from segmentation.metrics import class_iou
+from segmentation.images.labels import Labels
+from segmentation.metrics.iou import class_iou
 
 _SIDE = 400  # Pixels, at most.
 _MOST_CLASSES = 40  # In the matrix.

@@ -15,9 +15,9 @@ import numpy as np
 from common.data import sampling
 from common.data.batches import padded_size
 from common.task import Plan, Row
-from segmentation.augment import augment
-from segmentation.blocks import Block, Blocks
-from segmentation.data import Reader
+from segmentation.augment.crops import augment
+from segmentation.data.blocks import Block, Blocks
+from segmentation.data.splits import Reader
 from segmentation.datasets import Sample
 
 _USUAL_CROP, _SMALLEST_CROP = 256, 16

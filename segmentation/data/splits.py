@@ -12,14 +12,14 @@ from ml_collections import ConfigDict
 from common.data.findings import Findings
 from common.io.console import count
 from common.io.errors import BadFile, Refusal
-from segmentation.balance import enet
 from segmentation.datasets import checks
 from segmentation.datasets.label_maps import adapt_labels, choose_labels
 from segmentation.datasets.layouts import Dataset, find_dataset
 from segmentation.datasets.sample import NO_MASK, UNSPLIT, Listing, Sample, split_named
 from segmentation.datasets.survey import Pair, survey
-from segmentation.images import read_image, read_mask
-from segmentation.labels import UNKNOWN, VOID, Labels
+from segmentation.images.files import read_image, read_mask
+from segmentation.images.labels import UNKNOWN, VOID, Labels
+from segmentation.loss.balance import enet
 
 HELD_OUT = "held_out"  # The split that training makes of a data set with no val.
 

@@ -12,9 +12,9 @@ from common.io.errors import BadFile
 from common.task import Row, Sums
 from segmentation.datasets import Sample
 from segmentation.datasets.published import LABEL_IDS, PUBLISHED
-from segmentation.images import read_mask
-from segmentation.labels import Labels
-from segmentation.metrics import SceneScorer, class_iou, mean_of
+from segmentation.images.files import read_mask
+from segmentation.images.labels import Labels
+from segmentation.metrics.iou import SceneScorer, class_iou, mean_of
 
 NAMES = PUBLISHED["cityscapes"].names
 

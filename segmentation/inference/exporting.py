@@ -14,10 +14,10 @@ from common.exporting.to_onnx import Signature, write_onnx
 from common.io.console import log
 from common.layers.mode import Mode
 from common.layers.network import Weights
-from segmentation.inference import Inference
-from segmentation.metrics import answerable
-from segmentation.segmenter import restore
-from segmentation.validation import open_model
+from segmentation.inference.predictor import Inference
+from segmentation.inference.segmenter import restore
+from segmentation.metrics.iou import answerable
+from segmentation.pretrained.validation import open_model
 
 _UNIT = 16  # Every padded side is a multiple of it.
 _SIDES = sorted({padded_size(side) for side in range(_UNIT, 2**16 + 1, _UNIT)})

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from common.io.files import claim_outputs, writing_in
-from segmentation.labels import Labels
+from segmentation.images.labels import Labels
 
 OVERLAYS, CONFIDENCE = "overlays", "confidence"
 

@@ -14,8 +14,8 @@ from ml_collections import ConfigDict
 from common.io.errors import Refusal
 from common.layers.mode import Mode
 from common.task import Losses, Rows, Term
-from segmentation.balance import BALANCES
-from segmentation.loss import full_size, upsampled_cross_entropy
+from segmentation.loss.balance import BALANCES
+from segmentation.loss.cross_entropy import full_size, upsampled_cross_entropy
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,9 +15,9 @@ from common.layers.network import Weights, replace_weights
 from common.runs import stored
 from common.runs.origin import find_origin, follow
 from common.runs.stored import StoredModel
-from segmentation import validation
-from segmentation.labels import Labels
-from segmentation.models.timm import read_backbone, read_config
+from segmentation.images.labels import Labels
+from segmentation.pretrained import validation
+from segmentation.pretrained.timm import read_backbone, read_config
 
 _VIT = {"width": "hidden_size", "layers": "num_hidden_layers", "heads": "num_attention_heads", "patch": "patch_size"}
 _ADDED = "head.", "detail.", "auxiliary."  # To a backbone.

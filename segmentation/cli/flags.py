@@ -19,7 +19,7 @@ from common.config.values import (
     up_to,
 )
 from common.io.errors import Refusal
-from segmentation.balance import BALANCES
+from segmentation.loss.balance import BALANCES
 
 RECIPE = "configs/deeplab.py"
 MAX_WINDOW = 4096  # Pixels a side. A smaller image is padded to the window.

@@ -1,0 +1,1 @@
+"""Augmentation of an image and its mask together."""

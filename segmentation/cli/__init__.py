@@ -1,0 +1,1 @@
+"""The flags that the segmentation commands share."""

@@ -1,0 +1,1 @@
+"""Reading images and masks, and mapping mask values to classes."""

@@ -1,0 +1,1 @@
+"""The segmentation training loss."""

@@ -1,0 +1,1 @@
+"""IoU, the Cityscapes scores and the report's examples."""

@@ -1,0 +1,1 @@
+"""Pretrained weights in each format, and fine-tuning from them."""
