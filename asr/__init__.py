@@ -3,6 +3,8 @@
 import os
 from typing import TYPE_CHECKING, Any
 
+from common import compat
+
 if TYPE_CHECKING:
     from asr.inference.recognizer import Recognizer
 
@@ -20,3 +22,7 @@ def load(
         from common.hardware.devices import as_found
 
         return Recognizer(os.fspath(path), as_found(), decoder, **search)
+
+
+def __getattr__(name: str) -> Any:
+    return compat.old_submodule(__name__, name)

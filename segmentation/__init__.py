@@ -1,7 +1,9 @@
 """Semantic segmentation."""
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from common import compat
 
 if TYPE_CHECKING:
     from segmentation.inference.segmenter import Segmenter
@@ -18,3 +20,7 @@ def load(path: str | os.PathLike[str], *, trust_code: bool = False) -> "Segmente
         from segmentation.inference.segmenter import Segmenter
 
         return Segmenter(os.fspath(path), as_found())
+
+
+def __getattr__(name: str) -> Any:
+    return compat.old_submodule(__name__, name)

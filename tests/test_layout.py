@@ -1,14 +1,22 @@
 """The rules of the code's layout."""
 
 import ast
+import collections
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from common import compat
+
 ROOT = Path(__file__).parent.parent
 PACKAGES = ["asr", "common", "configs", "segmentation"]
+ORDER = {
+    "common": "cli training reporting exporting task runs data hardware cluster config layers ops io",
+    "asr": "cli task demo inference pretrained unpaired metrics data decoding loss models augment corpus audio text",
+    "segmentation": "cli task demo inference pretrained metrics data loss models datasets augment images",
+}
 
 
 def imported(package):
@@ -26,6 +34,67 @@ def imported(package):
 @pytest.mark.parametrize("package", PACKAGES)
 def test_no_package_imports_a_task_or_another_framework(package):
     assert not imported(package) & ({"asr", "segmentation", "torch", "tensorflow"} - {package})
+
+
+def modules_imported(file):
+    """Keel's own, with each name after `import` taken for a submodule where there is one."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                inner = f"{node.module}.{alias.name}"
+                yield inner if is_module(inner) or inner in compat.MODULES else node.module
+
+
+def is_module(name):
+    path = ROOT.joinpath(*name.split("."))
+    return path.with_suffix(".py").is_file() or (path / "__init__.py").is_file()
+
+
+def sources(package):
+    return [file for file in (ROOT / package).rglob("*.py") if "compat" not in file.parts[len(ROOT.parts) :]]
+
+
+def place(package, parts):
+    """In the order. The commands and `__init__.py` are above it all."""
+    order = ORDER[package].split()
+    name = parts[1].removesuffix(".py") if parts[1:] else ""
+    return order.index(name) if name in order else -1
+
+
+@pytest.mark.parametrize("package", ORDER)
+def test_a_folder_imports_only_from_those_below_it(package):
+    upwards = []
+    for file in sources(package):
+        parts = file.relative_to(ROOT).parts
+        assert len(parts) == 2 or place(package, parts) >= 0, f"{file} is in a folder that has no place in the order"
+        for name in modules_imported(file):
+            if name.split(".")[0] == package and place(package, name.split(".")) < place(package, parts):
+                upwards.append(f"{'/'.join(parts)} imports {name}")
+    assert not upwards, "\n".join(upwards)
+
+
+@pytest.mark.parametrize("package", ORDER)
+def test_only_commands_know_of_flags(package):
+    for file in sources(package):
+        if place(package, file.relative_to(ROOT).parts) > 0:
+            names = set(modules_imported(file))
+            assert not [name for name in names if name.startswith(("absl", "common.cli"))], file
+
+
+@pytest.mark.parametrize("package", ORDER)
+def test_no_folder_is_crowded(package):
+    counts = collections.Counter(file.parent for file in sources(package) if file.name != "__init__.py")
+    assert max(counts.values()) <= 13, counts
+
+
+@pytest.mark.parametrize("package", [*PACKAGES, "benchmarks", "examples"])
+def test_nothing_uses_an_old_path(package):
+    for file in sources(package):
+        for name in modules_imported(file):
+            assert name not in compat.MODULES or is_module(name), f"{file} imports {name}"
+            assert ".compat" not in name or file == ROOT / package / "__init__.py", f"{file} imports {name}"
 
 
 def test_only_sharding_calls_pmap():

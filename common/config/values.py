@@ -21,7 +21,7 @@ from common.config.classes import CLASS_FIELDS, class_name, identity
 from common.config.upgrades import upgraded
 from common.io.errors import Refusal, suggest
 
-PACKAGED = Path(__file__).parent.parent / "configs"
+PACKAGED = Path(__file__).parents[2] / "configs"
 
 Rule = tuple[Callable[[Any], bool], str]
 POSITIVE: Rule = (lambda value: value > 0, "above 0")

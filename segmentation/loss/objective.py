@@ -15,7 +15,7 @@ from common.io.errors import Refusal
 from common.layers.mode import Mode
 from common.task import Losses, Rows, Term
 from segmentation.loss.balance import BALANCES
-from segmentation.loss.cross_entropy import full_size, upsampled_cross_entropy
+from segmentation.loss.pixelwise import full_size, upsampled_cross_entropy
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ from common.layers.mode import Mode
 from common.task import Row, Rows, Sums
 from segmentation.datasets import Sample
 from segmentation.images.labels import Labels
-from segmentation.loss.cross_entropy import pixel_losses
+from segmentation.loss.pixelwise import pixel_losses
 
 _CONFUSIONS = 5
 _COLLAPSED = 0.999  # The share of the labelled pixels that one class is predicted for.

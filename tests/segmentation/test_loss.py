@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from common.ops import upsample
-from segmentation.loss.cross_entropy import cross_entropy, upsampled_cross_entropy
+from segmentation.loss.pixelwise import cross_entropy, upsampled_cross_entropy
 from segmentation.metrics.iou import class_iou, confusion_matrix
 from tests.toy import assert_close
 

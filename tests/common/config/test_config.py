@@ -106,5 +106,5 @@ def test_a_users_own_configs_package_does_not_hide_the_packaged_recipes(tmp_path
     (tmp_path / "configs/__init__.py").touch()
     (tmp_path / "configs/mine.py").write_text("from configs.ds2_an4 import get_config")
     program = "from common.config.values import load_recipe; print(load_recipe('configs/mine.py').task)"
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=env, text=True) == "asr\n"

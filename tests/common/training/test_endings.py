@@ -19,7 +19,7 @@ from common.runs.stored import open_model
 from tests import toy
 from tests.toy import on_step, saved_steps
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 ARRAYS = {f"layer{n}": np.random.default_rng(n).random(20_000) for n in range(40)}
 
 

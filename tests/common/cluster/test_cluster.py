@@ -13,7 +13,7 @@ import pytest
 from benchmarks.drill import free_port
 from tests import toy
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 LONG = "--total_step=100000", "--config.eval_every=0", "--config.checkpoint_every=0"
 
 
