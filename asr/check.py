@@ -24,7 +24,6 @@ CONFIG = ConfigFlags(
         **settings.CORPUS_FLAGS,
         **DATA_ROOT,
     },
-    settings.RULES,
 )
 
 

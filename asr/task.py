@@ -28,6 +28,7 @@ from asr.unpaired.sources import lacks_teacher, uses_sounds, uses_text
 from asr.unpaired.teacher import pseudo_labels
 from common import cluster
 from common.data.examples import ExampleIndex
+from common.data.plans import Batches
 from common.io import storage
 from common.io.console import clock, count, log
 from common.io.errors import Refusal
@@ -35,7 +36,7 @@ from common.layers.mode import Mode
 from common.layers.network import Weights
 from common.runs.stored import StoredModel
 from common.runs.workdir import read_model_file
-from common.task import Batches, Losses, Rows
+from common.task import Losses, Rows, Task
 from common.training.optim import run_length
 
 
@@ -78,7 +79,11 @@ def refuse_conflicts(config: ConfigDict) -> None:
         )
 
 
-class SpeechTask:
+class SpeechTask(Task):
+    scorer: SpeechScorer
+    summary: list[str]
+    assets: dict[str, Any]
+
     def __init__(self, config: ConfigDict, index: ExampleIndex) -> None:
         refuse_conflicts(config)
         if lacks_teacher(config):
@@ -187,7 +192,14 @@ def _unused(config: ConfigDict, data: SpeechData, uses_sounds: bool, uses_text: 
 
 def _objective(config: ConfigDict, blank: int, batch: int) -> UnpairedLoss:
     shared = dict(blank=blank, per=config.loss_per, label_smoothing=config.hybrid.label_smoothing)
-    supervised = functools.partial(speech_loss, batch=batch, attention=config.hybrid.attention, **shared, **config.loss)
+    supervised = functools.partial(
+        speech_loss,
+        batch=batch,
+        attention=config.hybrid.attention,
+        **shared,
+        inter_ctc=config.loss.inter_ctc,
+        consistency=config.loss.consistency,
+    )
     weights = {name: config.unpaired[name] for name in ("text", "text_masks", "domain", "distance", "pseudo")}
     return UnpairedLoss(supervised, **shared, **weights)
 

@@ -38,7 +38,6 @@ CONFIG = define_training_flags(
         **settings.CORPUS_FLAGS,
         **settings.PADDLE_FLAGS,
     },
-    settings.RULES,
 )
 
 

@@ -14,7 +14,7 @@ from asr.cli import flags as settings
 from asr.decoding import options
 from common.cli import command
 from common.cli.config_flags import define_model_flags, start_hardware
-from common.config.values import parse_as
+from common.config.editing import parse_as
 from common.io.console import log
 from common.io.errors import Refusal
 

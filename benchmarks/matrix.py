@@ -21,7 +21,9 @@ from absl import flags
 
 from benchmarks import made_up
 from common.cli import command
-from common.config.values import PACKAGED, load_recipe, set_field
+from common.config.declarations import PACKAGED
+from common.config.editing import set_field
+from common.config.recipes import load_recipe
 from common.hardware import deviceless
 from common.hardware.targets import parse_target
 from common.io.console import log

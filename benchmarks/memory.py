@@ -18,7 +18,8 @@ from typing import Any
 from absl import flags
 
 from common.cli import command
-from common.config.values import load_recipe, set_field
+from common.config.editing import set_field
+from common.config.recipes import load_recipe
 from common.hardware.capacity import format_size
 from common.io.console import log
 from common.io.errors import CRASHED, DONE

@@ -20,7 +20,7 @@ from absl import flags
 from asr.task import SpeechTask
 from common.cli import command
 from common.cluster.stopping import StopRequest
-from common.config.values import load_recipe
+from common.config.recipes import load_recipe
 from common.data import batches
 from common.hardware import devices, sharding
 from common.runs.logs.writers import METRICS

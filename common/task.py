@@ -1,43 +1,26 @@
 """What a task gives the engine. The engine alone owns gradients, randomness, checkpoints and logs."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from flax import nnx
 
 from common.data.findings import Findings
+from common.data.plans import Batches, FixedSizing, Row, Sizing
+from common.hardware.devices import Hardware
+from common.io.errors import Refusal
+from common.io.outcome import Outcome
 from common.layers.mode import Mode
 from common.layers.network import Weights
 
-Row = dict[str, np.ndarray]  # One example's arrays.
-Rows = dict[str, jax.Array]  # The same on a device, with rows along the first axis.
+Rows = dict[str, jax.Array]  # A batch's arrays on one device, with rows along the first axis.
 Sums = dict[str, Any]  # Numbers or NumPy arrays that add up over examples.
 
 
-class Plan(NamedTuple):
-    """One batch, before any file is read."""
-
-    items: Sequence[Any]  # The examples. Each has a `file` that names it in messages.
-    rows: int  # The global batch size, at least len(items).
-    blank: Row  # A padding row. It sets the shapes, and fills whatever an example leaves over.
-
-
-class Batches(Protocol):
-    def __len__(self) -> int:
-        """Batches in one pass over the examples."""
-
-    def plan(self, index: int) -> Plan:
-        """A pure function of `index`, which in training runs on through the epochs."""
-
-    @property
-    def load(self) -> Callable[[Any, np.random.Generator], Row]:
-        """Reads one example, no larger than the plan's blank row, or raises BadFile. Workers get it pickled."""
-
-
 class Term(NamedTuple):
-    """A part of the loss: weight * total / count, once each is pooled over the global batch."""
+    """A part of the loss: weight * total / size, once each is pooled over the global batch."""
 
     total: jax.Array
     size: jax.Array  # What `total` is a sum over: labels, pixels. Padding rows add to neither.
@@ -49,89 +32,99 @@ class Losses(NamedTuple):
     counts: Mapping[str, jax.Array] = {}  # Events for the log, such as rows that could not be used.
 
 
-class Scorer(Protocol):
+class Scorer:
     """Evaluation: a stage on the devices, then one on the host that keeps exact totals."""
 
     goal: str  # The metric that picks the best checkpoint.
-    higher_is_better: bool
+    higher_is_better: bool = False
 
     def infer(self, model: Any, rows: Rows, mode: Mode) -> Rows:
         """Outputs for each row."""
+        raise NotImplementedError
 
     def score(self, item: Any, row: Row, output: Row | None) -> tuple[Sums, str]:
         """One example's sums, and a line that shows it. `output` is None if its file is broken."""
+        raise NotImplementedError
 
-    def metrics(self, totals: Sums) -> dict[str, Any]: ...
+    def metrics(self, totals: Sums) -> dict[str, Any]:
+        """The named metrics, from the sums of a whole set."""
+        raise NotImplementedError
 
-    def headline(self, metrics: Mapping[str, Any]) -> str: ...
+    def headline(self, metrics: Mapping[str, Any]) -> str:
+        return f"{self.goal} {metrics[self.goal]:.4g}"
 
     def collapse(self, metrics: Mapping[str, Any]) -> str:
         """If the model gives one answer whatever the input: what that means, and what to try."""
+        return ""
 
 
-class Gallery(Protocol):
+class Gallery:
     """How the report shows an evaluation. What it draws is `common.reporting.markup.Html`."""
 
     title: str  # Over the worst examples.
 
     def badness(self, sums: Sums) -> float:
         """Of one example. At 0 it is not shown."""
+        raise NotImplementedError
 
-    def draw(self, item: Any, row: Row, output: Row) -> Any: ...
+    def draw(self, item: Any, row: Row, output: Row) -> Any:
+        raise NotImplementedError
 
     def overview(self, totals: Sums) -> list[Any]:
         """Sections about the whole set."""
+        return []
 
 
-class Sizing(Protocol):
-    """What the memory plan needs to know of an example's size. Rows here are blank ones."""
+class Task:
+    """Training needs `batches`, `build_model` and `loss`. All else is optional."""
 
-    global_batch: str  # For the summary.
-    largest: Row  # In training.
-    most_micro_batches: int  # Before BatchNorm's groups become too small.
+    @functools.cached_property
+    def batches(self) -> Batches:
+        """The training set. Like each property here, it may simply be assigned in `__init__`."""
+        raise NotImplementedError("a task needs `batches`.")
 
-    @property
-    def shapes(self) -> Sequence[Plan]:
-        """A plan with no items for each shape of training batch. The last is that of `largest`."""
+    def build_model(self, rngs: nnx.Rngs) -> nnx.Module:
+        raise NotImplementedError
 
-    def shrink(self, row: Row, scale: float) -> Row:
-        """One with about `scale` of the data, but no less than the least that is useful."""
+    def loss(self, model: Any, rows: Rows, mode: Mode) -> Losses:
+        raise NotImplementedError
 
-    def describe(self, row: Row) -> str:
-        """Its size in the user's units, such as seconds."""
+    # Scoring. Without it, the model is the last checkpoint.
 
-    def flag(self, row: Row) -> str:
-        """The flag that keeps training to this size."""
-
-
-class Task(Protocol):
-    """It may also have these:
-
-    - `teach(teacher, rows, mode)` gives more arrays for the rows of a step, from the model with averaged weights.
-    - `kept` is JSON for `model.json`, which the task can read back when the run resumes.
-    - `gallery` is a `Gallery`.
-    - `finish(hardware)` completes the trained model, and returns an `Outcome` to print.
-    """
-
-    findings: Findings
-    summary: list[str]  # Lines about the data, for the start of the run.
-    assets: dict[str, Any]  # What inference needs besides the config and weights, as JSON.
-
-    @property
-    def batches(self) -> Batches: ...
-
-    @property
-    def sizing(self) -> Sizing: ...
-
-    @property
-    def scorer(self) -> Scorer: ...
-
-    def build_model(self, rngs: nnx.Rngs) -> nnx.Module: ...
-
-    def warm_start(self, weights: Weights, source: str) -> Weights:
-        """`weights`, with what the pretrained model `source` can supply."""
-
-    def loss(self, model: Any, rows: Rows, mode: Mode) -> Losses: ...
+    scorer: Scorer | None = None
 
     def dev_sets(self, devices: int, share: float = 1.0) -> Mapping[str, Batches]:
         """By name, in batches of `share` of the usual size. The first picks the best checkpoint."""
+        return {}
+
+    # Reporting.
+
+    summary: Sequence[str] = ()  # Lines about the data, for the start of the run.
+    gallery: Gallery | None = None
+
+    @functools.cached_property
+    def findings(self) -> Findings:
+        """What the checks of the data found."""
+        plans = map(self.batches.plan, range(len(self.batches)))
+        return Findings(usable=sum(len(plan.items) for plan in plans))
+
+    # What is stored with the model.
+
+    assets: Mapping[str, Any] = {}  # What inference needs besides the config and weights, as JSON.
+    kept: Mapping[str, Any] = {}  # JSON for model.json, which the task can read back when the run resumes.
+    finish: Callable[[Hardware], Outcome] | None = None  # Completes the trained model, as by tuning a decoder.
+
+    # More ways to train.
+
+    @functools.cached_property
+    def sizing(self) -> Sizing:
+        """How the memory plan may make examples smaller."""
+        return FixedSizing(self.batches)
+
+    def warm_start(self, weights: Weights, source: str) -> Weights:
+        """`weights`, with what the pretrained model `source` can supply."""
+        raise Refusal(f"this task can't start from {source}. Give it a warm_start method.")
+
+    def teach(self, teacher: Any, rows: Rows, mode: Mode) -> Rows:
+        """More arrays for the rows of a step, from the model with averaged weights. No gradient flows through them."""
+        return {}

@@ -11,6 +11,7 @@ from configs import conformer
 
 def get_config() -> ConfigDict:
     config = conformer.get_config()
+    config.recipe = "configs/conformer_an4.py"
     config.num_epoch = 60
     config.average.best = 3
     config.augment.time_masks = 2.0

@@ -14,6 +14,7 @@ from configs import base, conformer
 
 def get_config(variant: str = "") -> ConfigDict:
     config = conformer.get_config()
+    config.recipe = "configs/conformer_librispeech.py"
     config.update(num_epoch=100, learning_rate=1e-3, eval_every=0, eval_epochs=1, checkpoint_every=1000)
     config.batch_size = 256
     config.optimizer.weight_decay = 1e-3

@@ -11,6 +11,7 @@ from configs import deeplab
 
 def get_config() -> ConfigDict:
     config = deeplab.get_config()
+    config.recipe = "configs/deeplab_camvid.py"
     config.init_from_pretrained_model = "timm/resnet18.a1_in1k"
     config.total_step = 1000
     config.learning_rate = 1e-3

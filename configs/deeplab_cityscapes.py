@@ -12,6 +12,7 @@ from configs import deeplab
 
 def get_config() -> ConfigDict:
     config = deeplab.get_config("large")
+    config.recipe = "configs/deeplab_cityscapes.py"
     config.update(batch_size=4, total_step=500_000, learning_rate=1e-3, eval_every=10_000, log_every=10)
     config.schedule.warmup = 0.0
     config.optimizer.update(weight_decay=4e-5, clip_norm=0.0, no_decay=("*.depthwise.*", "*norm.*", "*.bn*"))

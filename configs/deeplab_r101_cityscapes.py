@@ -10,6 +10,7 @@ from configs import deeplab_r50_cityscapes
 
 def get_config() -> ConfigDict:
     config = deeplab_r50_cityscapes.get_config()
+    config.recipe = "configs/deeplab_r101_cityscapes.py"
     config.init_from_pretrained_model = "timm/resnet101.a1_in1k"
     config.model.backbone = "resnet101"
     return config

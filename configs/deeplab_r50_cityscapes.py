@@ -12,6 +12,7 @@ from configs import deeplab
 
 def get_config() -> ConfigDict:
     config = deeplab.get_config("large")
+    config.recipe = "configs/deeplab_r50_cityscapes.py"
     config.update(init_from_pretrained_model="timm/resnet50.a1_in1k", eval_every=8000)
     config.schedule.update(warmup=0.0, final=0.01)
     config.optimizer.update(no_decay=(), clip_norm=0.0)

@@ -11,6 +11,7 @@ from configs import deeplab_camvid
 
 def get_config() -> ConfigDict:
     config = deeplab_camvid.get_config()
+    config.recipe = "configs/dinov2_camvid.py"
     config.init_from_pretrained_model = "facebook/dinov2-small"
     config.freeze = ("backbone.embedding", *(f"backbone.layers.{number}" for number in range(6)))
     config.update(batch_size=4, total_step=1800, learning_rate=5e-3, eval_every=0, checkpoint_every=300)

@@ -13,6 +13,7 @@ from configs import ds2
 
 def get_config() -> ConfigDict:
     config = ds2.get_config()
+    config.recipe = "configs/ds2_an4.py"
     config.num_epoch = 80
     config.eval_every = config.checkpoint_every = 500
     config.augment.time_masks = 2.0

@@ -13,6 +13,7 @@ from configs import ds2
 
 def get_config() -> ConfigDict:
     config = ds2.get_config("large")
+    config.recipe = "configs/ds2_librispeech.py"
     config.update(num_epoch=70, learning_rate=1.5e-4, eval_every=0, eval_epochs=1)
     config.schedule.update(name="staircase", warmup=0.0, factor=0.99)
     config.optimizer.weight_decay = 1e-5

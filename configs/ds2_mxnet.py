@@ -12,6 +12,7 @@ from configs import ds2
 
 def get_config() -> ConfigDict:
     config = ds2.get_config("large")
+    config.recipe = "configs/ds2_mxnet.py"
     config.update(batch_size=12, num_epoch=70, min_step=0, learning_rate=3e-4, loss_per="utterance")
     config.update(log_every=100, eval_every=0, eval_epochs=1, checkpoint_every=3000, checkpoint_epochs=1)
     config.schedule.update(name="staircase", warmup=0.0, factor=1 / 1.1)

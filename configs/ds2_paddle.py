@@ -12,6 +12,7 @@ from configs import ds2
 
 def get_config() -> ConfigDict:
     config = ds2.get_config("large")
+    config.recipe = "configs/ds2_paddle.py"
     config.update(batch_size=256, batch_per_device=True, num_epoch=200, min_step=0, loss_per="paddle")
     config.update(log_every=100, eval_every=0, eval_epochs=1, checkpoint_every=0, checkpoint_epochs=10)
     config.learning_rate = 5e-4

@@ -15,6 +15,7 @@ from configs import base, ds2
 
 def get_config(variant: str = "") -> ConfigDict:
     config = ds2.get_config()
+    config.recipe = "configs/semi_an4.py"
     config.update(batch_size=8, num_epoch=40, min_step=2400, eval_every=400, checkpoint_every=400)
     config.average.ema = 0.99
     config.data.buckets = 3

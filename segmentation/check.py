@@ -11,7 +11,7 @@ from common.io.errors import Refusal
 from segmentation.cli import flags as settings
 
 FLAGS = command.new_flags()
-CONFIG = ConfigFlags(FLAGS, "segmentation", settings.RECIPE, settings.DATASET_FLAGS | DATA_ROOT, settings.RULES)
+CONFIG = ConfigFlags(FLAGS, "segmentation", settings.RECIPE, settings.DATASET_FLAGS | DATA_ROOT)
 
 
 def main(_: list[str]) -> command.Outcome:

@@ -9,10 +9,11 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from common.data.examples import ExampleIndex
+from common.data.plans import Batches
 from common.io.console import count
 from common.layers.mode import Mode
 from common.layers.network import Weights
-from common.task import Batches, Losses, Rows
+from common.task import Losses, Rows, Task
 from segmentation.data.batches import EvaluationBatches, Padding, TrainingBatches
 from segmentation.data.blocks import Blocks
 from segmentation.data.splits import load_data
@@ -23,7 +24,7 @@ from segmentation.models import SegmentationModel
 from segmentation.pretrained import sources as pretrained
 
 
-class SegmentationTask:
+class SegmentationTask(Task):
     def __init__(self, config: ConfigDict, index: ExampleIndex) -> None:
         data = load_data(config)
         data.findings.raise_refusal()

@@ -11,7 +11,8 @@ from ml_collections import ConfigDict
 
 from common.cli import command, launch
 from common.cli.config_flags import Short, define_training_flags
-from common.config.values import require
+from common.config.declarations import rules_of
+from common.config.editing import require
 from common.io.console import log
 from common.io.errors import Refusal
 from segmentation.cli import flags as settings
@@ -34,7 +35,6 @@ CONFIG = define_training_flags(
         "backbone_rate": Short("slow.rate", "The backbone's learning rate, as a share of the head's."),
         **settings.PADDLE_FLAGS,
     },
-    settings.RULES,
 )
 
 
@@ -60,7 +60,7 @@ def configure() -> ConfigDict:
         config.augment.crop_width = 0
     pretrained.inherit(config, given)
     try:
-        require(config, settings.RULES)
+        require(config, rules_of(config))
     except Refusal as refusal:
         raise Refusal(f"the config.json that this run follows is damaged: {refusal} Restore it.") from refusal
     return config

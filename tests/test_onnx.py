@@ -15,7 +15,7 @@ import segmentation
 from asr import export as asr_export
 from asr.inference import recognizer
 from asr.text.vocabulary import Vocabulary
-from common.config.values import load_recipe
+from common.config.recipes import load_recipe
 from common.exporting.folders import write_export
 from common.exporting.to_onnx import Signature, write_onnx
 from common.io.errors import Refusal

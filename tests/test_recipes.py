@@ -6,7 +6,8 @@ import pytest
 
 from benchmarks import workloads
 from benchmarks.workloads import WORKLOADS, Workload
-from common.config.values import PACKAGED, load_recipe
+from common.config.declarations import PACKAGED
+from common.config.recipes import load_recipe
 from common.hardware import sharding
 from common.layers.network import Network
 from common.training.optim import make_optimizer

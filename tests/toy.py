@@ -11,16 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+import common
 from common.cli import command, launch
 from common.cli import config_flags as settings
 from common.data import batches, sampling
 from common.data.findings import Findings
+from common.data.plans import Plan
 from common.hardware import sharding
 from common.io.errors import BadFile
 from common.layers import BatchNorm, Dense, dropout
 from common.layers.network import Network
 from common.runs.stored import open_model
-from common.task import Losses, Plan, Term
+from common.task import Losses, Term
 from common.training import optim
 from common.training.log_interval import Window
 from common.training.step import initial_state, make_train_step
@@ -96,7 +98,7 @@ class Model(nnx.Module):
         return self.output(dropout(jnp.tanh(x), 0.1, mode, "hidden"))[:, 0]
 
 
-class Scorer:
+class Scorer(common.Scorer):
     goal, higher_is_better = "error", False
 
     def infer(self, model, rows, mode):
@@ -117,7 +119,7 @@ class Scorer:
         return ""
 
 
-class Task:
+class Task(common.Task):
     def __init__(self, config, index=None):
         data = config.data
         self.norm, self.scorer, self.summary, self.assets = config.model.norm, Scorer(), [], {}

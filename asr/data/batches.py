@@ -19,8 +19,8 @@ from asr.data import shuffling as orders
 from asr.data.buckets import fit_buckets, given_buckets
 from asr.text.vocabulary import Vocabulary
 from common.data import sampling
+from common.data.plans import Plan, Row
 from common.io.errors import BadFile
-from common.task import Plan, Row
 
 _NO_EFFECTS = Effects()
 _EVAL_SECONDS = 120  # Of padded audio on each device, unless one clip is longer.

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from asr.decoding.options import LM_WORDS, WEIGHTS, Joint, Search
-from common.io import storage
+from common.io import json_checks, storage
 from common.io.errors import Refusal
 from common.io.files import cache_dir, claim_output
-from common.runs import validation
 
 FOLDER, RECORD = "decoder", "decoder.json"
 REPLACES_JOINT = "a stored decoder takes the place of this hybrid's joint search. Compare it with --decoder=joint."
@@ -130,22 +129,22 @@ def _files_named(folder: storage.AnyPath) -> set[str]:
 
 def _read_record(folder: storage.AnyPath) -> dict[str, Any] | None:
     try:
-        record = validation.parse((folder / RECORD).read_bytes())
-        validation.require_like(record, {"format": 0})
+        record = json_checks.parse((folder / RECORD).read_bytes())
+        json_checks.require_like(record, {"format": 0})
         if record["format"] != _FORMAT:
             raise Refusal(f"{folder} has format {record['format']}, and this Keel reads {_FORMAT}. Upgrade Keel.")
         _check(record)
         return record
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, validation.Invalid) as error:
+    except (OSError, json_checks.Invalid) as error:
         raise _damaged(folder, error) from error
 
 
 def _check(record: dict[str, Any]) -> None:
-    validation.require_like(record, {"search": {"lm": "", "lexicon": "", "hotwords": []}})
-    validation.require_like_where_given(record, {"notes": {}})
-    validation.require_arguments(record["search"], Search, "search")
+    json_checks.require_like(record, {"search": {"lm": "", "lexicon": "", "hotwords": []}})
+    json_checks.require_like_where_given(record, {"notes": {}})
+    json_checks.require_arguments(record["search"], Search, "search")
 
 
 def _damaged(folder: storage.AnyPath, error: Exception) -> Refusal:

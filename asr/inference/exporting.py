@@ -17,17 +17,12 @@ from common.io.console import log
 from common.layers.mode import Mode
 from common.layers.network import Weights
 
-_PATHS = (
-    *("data.train_manifest", "data.dev_manifest", "data.vocab_path", "data.mean_std_path", "decoder.lm"),
-    *("unpaired.speech", "unpaired.sentences", "augment.impulse_manifest", "augment.noise_manifest", "augment.effects"),
-)
-
 
 def as_folder(spec: str, folder: Path) -> list[Path]:
     model, home = open_model(spec), model_folder(spec)
     search = home and stored.read_search(home / stored.FOLDER)
     weights = model.weights(restore(model)[1])
-    files = exports.write_export(folder, model.config, model.assets, weights.named(), _PATHS)
+    files = exports.write_export(folder, model.config, model.assets, weights.named())
     if search:
         stored.write_search(folder / stored.FOLDER, search, {})
     else:  # That of an earlier export is another model's.

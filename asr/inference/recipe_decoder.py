@@ -18,10 +18,10 @@ from asr.inference.recognizer import Recognizer
 from asr.text.normalizer import Normalizer, split_words
 from asr.text.vocabulary import Vocabulary
 from common import cluster
-from common.cli.command import Outcome
 from common.hardware.devices import Hardware
 from common.io import storage
 from common.io.console import count, log
+from common.io.outcome import Outcome
 
 TRANSCRIPTS = "transcripts"
 _MOST_SECONDS = 1800  # Of dev audio to tune on.

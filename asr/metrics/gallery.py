@@ -10,13 +10,14 @@ from asr.audio.features import Frontend
 from asr.data.batches import Clip
 from asr.metrics.comparison import word_pairs
 from asr.metrics.scoring import SpeechScorer, edits, error_rates
+from common.data.plans import Row
 from common.reporting.markup import Html, data_url, file_heading, note, picture, tag
-from common.task import Row, Sums
+from common.task import Gallery, Sums
 
 _RATE, _MOST_SECONDS, _RANGE_DB = 16000, 30, 70
 
 
-class SpeechGallery:
+class SpeechGallery(Gallery):
     title = "Worst utterances"
 
     def __init__(self, scorer: SpeechScorer) -> None:

@@ -17,8 +17,9 @@ from asr.loss.sequence import alignable, ctc_loss
 from asr.models import emitted
 from asr.text.normalizer import Normalizer
 from asr.text.vocabulary import Vocabulary
+from common.data.plans import Row
 from common.layers.mode import Mode
-from common.task import Row, Rows, Sums
+from common.task import Rows, Scorer, Sums
 
 _COLLAPSED = 0.02  # Characters predicted for each one in the references.
 
@@ -41,7 +42,7 @@ def error_rates(totals: Sums) -> dict[str, float]:
     }
 
 
-class SpeechScorer:
+class SpeechScorer(Scorer):
     goal, higher_is_better = "wer", False
 
     def __init__(

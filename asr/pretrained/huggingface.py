@@ -9,7 +9,8 @@ import numpy as np
 
 from asr.text.normalizer import Normalizer
 from asr.text.vocabulary import BLANK, Vocabulary
-from common.config.values import PACKAGED, load_recipe
+from common.config.declarations import PACKAGED
+from common.config.recipes import load_recipe
 from common.io import hub
 from common.io.errors import Refusal
 from common.layers.network import Arrays

@@ -18,7 +18,8 @@ from asr.cli.flags import paddle_convolutions
 from asr.data.statistics import read_statistics
 from asr.text.normalizer import Normalizer
 from asr.text.vocabulary import Vocabulary
-from common.config.values import PACKAGED, load_recipe
+from common.config.declarations import PACKAGED
+from common.config.recipes import load_recipe
 from common.io.console import log
 from common.io.errors import Refusal
 from common.layers.network import Arrays

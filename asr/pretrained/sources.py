@@ -12,8 +12,8 @@ from asr.models.cells import CELLS
 from asr.pretrained import huggingface, paddle, validation
 from asr.text.normalizer import Normalizer
 from asr.text.vocabulary import Vocabulary
-from common.cli.config_flags import Given
 from common.config.classes import identity
+from common.config.editing import Given
 from common.config.values import fields
 from common.io import storage
 from common.io.console import count, log

@@ -4,17 +4,17 @@ import math
 from typing import Any
 
 from asr.audio.features import Frontend, Waveform, build_frontend
-from asr.cli.flags import RECIPES, RULES
+from asr.cli.flags import RECIPES
 from asr.decoding.options import Joint
 from asr.models import MODELS, SPELLER_SIZES
 from asr.models.cells import CELLS
 from asr.text import subwords as pieces
 from asr.text.normalizer import Normalizer
 from asr.text.vocabulary import PIECES, SPLITS
-from common.config.values import SHARE
+from common.io import json_checks
+from common.io.json_checks import require, require_arguments, require_like
 from common.runs import validation
 from common.runs.stored import StoredModel
-from common.runs.validation import require, require_arguments, require_like
 
 # Each value is an example of its field's type.
 _FIELDS = {
@@ -31,11 +31,11 @@ _RULED = "model.", "features.", "tokens.", "hybrid.", "decoder.window_seconds", 
 
 def checked(model: StoredModel) -> StoredModel:
     config = model.config.to_dict()
-    with validation.checking(f"the config.json of {model.name}"):
+    with json_checks.checking(f"the config.json of {model.name}"):
         _check_config(config)
     with validation.building(model.name, {}):
         bins = build_frontend(**config["features"]).bins
-    with validation.checking(f"the model.json of {model.name}"):
+    with json_checks.checking(f"the model.json of {model.name}"):
         _check_vocabulary(model.assets)
         if config["features"]["convention"] == "paddle" or "statistics" in model.assets:
             _check_statistics(model.assets, bins)
@@ -44,7 +44,7 @@ def checked(model: StoredModel) -> StoredModel:
 
 def _check_config(config: dict[str, Any]) -> None:
     require_like(config, _FIELDS)
-    validation.require_text_or_null(config["data"], "root", "data")
+    json_checks.require_text_or_null(config["data"], "root", "data")
     require_arguments(config["text"], Normalizer, "text")
     require_arguments(config["decoder"]["joint"], Joint, "decoder.joint")
 
@@ -57,7 +57,7 @@ def _check_config(config: dict[str, Any]) -> None:
     if family in RECIPES:  # A user's own class has fields of its own.
         require_arguments(model, MODELS[family].__init__, "model", supplied=["self", "bins", "symbols", "rngs"])
         require(model.get("cell", "rnn") in CELLS, "model.cell", " or ".join(CELLS), model.get("cell"))
-    validation.require_rules(config, {**RULES, "data.max_unusable": SHARE}, (*_RULED, "data.max_unusable"))
+    validation.require_limits(config, (*_RULED, "data.max_unusable"))
 
 
 def _check_vocabulary(assets: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from asr.corpus import Utterance
 from asr.data.batches import Clip, ClipReader, TrainingBatches
-from common.task import Plan, Row
+from common.data.plans import Plan, Row
 
 _DRAWS = 2**32 - 3  # Keeps these apart from the draws of `common.data.sampling`.
 

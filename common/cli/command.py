@@ -17,12 +17,13 @@ import json
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from absl import flags
 
 from common import cluster
-from common.config import trust
+from common.config import reference, trust
+from common.config.recipes import load_recipe
 from common.io import os_errors
 from common.io.console import log, print_result, show_messages
 from common.io.errors import (
@@ -36,15 +37,9 @@ from common.io.errors import (
     is_out_of_memory,
     suggest,
 )
+from common.io.outcome import Outcome
 
 FIELD_PREFIX = "config."
-
-
-class Outcome(NamedTuple):
-    data: dict[str, Any]  # Printed with --json.
-    text: str  # Printed without it.
-    status: int = DONE
-    error: str = ""  # Why the status is REFUSED, for a command that has a result to show as well.
 
 
 def new_flags() -> flags.FlagValues:
@@ -150,4 +145,7 @@ def _help(values: flags.FlagValues, doc: str) -> str:
             flag = values[name]
             default = f" Default: {flag.default}." if flag.default else ""
             lines += [f"  --{name}", f"      {' '.join(flag.help.split())}{default}"]
+    if "config" in values and str(values["config"].default).startswith("configs/"):
+        recipe = str(values["config"].default)
+        lines += ["", f"fields, with their values in {recipe}:", *reference.help_lines(load_recipe(recipe))]
     return "\n".join(lines)

@@ -7,19 +7,10 @@ from absl import flags
 from ml_collections import ConfigDict
 
 from common.cli import command
-from common.config import trust
-from common.config.values import (
-    BELOW_ONE,
-    NOT_NEGATIVE,
-    POSITIVE,
-    SHARE,
-    Rule,
-    load_recipe,
-    parse_as,
-    require,
-    set_field,
-)
-from common.hardware.capacity import parse_size
+from common.config.declarations import declared, model_families, rules_of
+from common.config.editing import Given, parse_as, require, set_field
+from common.config.limits import Rule
+from common.config.recipes import LENGTHS, load_recipe, settle
 from common.io.console import log
 from common.io.errors import Refusal
 
@@ -31,7 +22,7 @@ class Short(NamedTuple):
     """A short flag for a config field."""
 
     field: str
-    help: str
+    help: str = ""  # By default, that of the field's declaration.
     define: Callable[..., Any] = flags.DEFINE_string  # Text is read as the type that the field has.
 
 
@@ -51,30 +42,22 @@ def unused(why: str) -> Old:
 Flags = Mapping[str, Short | Old]
 
 
-class Given(NamedTuple):
-    flag: str  # As it was typed.
-    value: Any
-
-
 DATA_ROOT = {"data_root": Short("data.root", "Where to find files listed under another machine's paths.")}
-_HARDWARE = {
-    "platform": Short("platform", "auto, cpu, gpu or tpu."),
-    "devices": Short("devices", "Which of the visible devices to use, as 0,2; by default all."),
-}
+_HARDWARE = {"platform": Short("platform"), "devices": Short("devices")}
 _TRAINING: Flags = {
-    "workdir": Short("workdir", "A folder or gs:// address; by default runs/<recipe>. Run again to resume."),
-    "batch_size": Short("batch_size", "Examples in one update, over all devices."),
-    "total_step": Short("total_step", "The run's length in updates, in place of the recipe's."),
-    "num_epoch": Short("num_epoch", "The run's length in passes over the data, in place of the recipe's."),
-    "learning_rate": Short("learning_rate", "The peak learning rate."),
-    "seed": Short("seed", "Decides the first weights, the order of the data and the augmentation."),
-    "init_from_pretrained_model": Short("init_from_pretrained_model", "Start from this model's weights."),
-    "freeze": Short("freeze", "Layers to leave as they are, as convs,rnns.0 or backbone."),
-    "memory_limit": Short("memory_limit", "The most that a step may take on one device, as 4GiB."),
-    "max_minutes": Short("max_minutes", "Save and exit with status 75 after this long."),
-    "profile": Short("profile", "Write a trace of five steps to profile/ in the workdir.", flags.DEFINE_bool),
-    "deterministic": Short("deterministic", "Make a GPU's results repeat bit for bit.", flags.DEFINE_bool),
-    "wandb_project": Short("wandb.project", "Also log to this Weights & Biases project."),
+    "workdir": Short("workdir"),
+    "batch_size": Short("batch_size"),
+    "total_step": Short("total_step"),
+    "num_epoch": Short("num_epoch"),
+    "learning_rate": Short("learning_rate"),
+    "seed": Short("seed"),
+    "init_from_pretrained_model": Short("init_from_pretrained_model"),
+    "freeze": Short("freeze"),
+    "memory_limit": Short("memory_limit"),
+    "max_minutes": Short("max_minutes"),
+    "profile": Short("profile", define=flags.DEFINE_bool),
+    "deterministic": Short("deterministic", define=flags.DEFINE_bool),
+    "wandb_project": Short("wandb.project"),
     **_HARDWARE,
     **DATA_ROOT,
     "use_gpu": Old(
@@ -82,24 +65,6 @@ _TRAINING: Flags = {
         lambda use: {} if use else {"platform": "cpu"},
         "True takes an accelerator if there is one, and --platform=gpu insists on it.",
     ),
-}
-
-_RULES: dict[str, Rule] = {
-    **dict.fromkeys(
-        ["batch_size", "micro_batches", "learning_rate", "keep_checkpoints", "average.best", "slow.rate"], POSITIVE
-    ),
-    **dict.fromkeys(["total_step", "num_epoch", "min_step", "max_minutes", "data.outage_seconds"], NOT_NEGATIVE),
-    **dict.fromkeys(["log_every", "eval_every", "checkpoint_every", "checkpoint_minutes"], NOT_NEGATIVE),
-    **dict.fromkeys(["eval_epochs", "checkpoint_epochs", "schedule.power", "schedule.period"], NOT_NEGATIVE),
-    **dict.fromkeys(["optimizer.weight_decay", "optimizer.clip_norm", "optimizer.clip_value"], NOT_NEGATIVE),
-    **dict.fromkeys(["optimizer.momentum", "optimizer.beta2", "schedule.warmup", "average.ema"], BELOW_ONE),
-    **dict.fromkeys(["schedule.final", "schedule.factor", "data.max_unusable"], SHARE),
-    **dict.fromkeys(["max_skipped_steps", "loader.threads", "loader.prefetch"], POSITIVE),
-    "loader.workers": (lambda workers: workers >= -1, "0 or more, or -1 to choose"),
-    "data.dev_fraction": BELOW_ONE,
-    "seed": (lambda seed: 0 <= seed < 2**31, "from 0 to 2147483647"),
-    "workdir": (bool, "a folder"),
-    "memory_limit": (lambda text: not text or parse_size(text) > 0, "a size"),
 }
 
 
@@ -112,12 +77,16 @@ class ConfigFlags:
         task: str,
         recipe: str,
         shorts: Flags,
-        rules: Mapping[str, Rule],
+        rules: Mapping[str, Rule] = {},
     ) -> None:
-        self._values, self._task, self._shorts, self._rules = values, task, shorts, {**_RULES, **rules}
+        """`rules` are limits for the fields of a task of one's own, which have no declarations."""
+        self._values = values
+        self._task = task
+        self._shorts = shorts
+        self._rules = rules
         about = "The recipe, as FILE[:variant]. Change any field with --config.name=value."
         flags.DEFINE_string("config", recipe, about, flag_values=values)
-        _define(values, shorts)
+        _define(values, shorts, task)
         _define_trust(values)
 
     def read(self, recipe: str = "") -> ConfigDict:
@@ -127,29 +96,24 @@ class ConfigFlags:
             raise Refusal(f"{self._values.config} is a recipe for {config.task or 'no task'}, not {self._task}.")
         if self.gives_length():
             config.update(total_step=0, num_epoch=0, min_step=0)
+        rules = rules_of(config) | dict(self._rules)
         for name, given in self.given().items():
             try:
                 set_field(config, name, given.value)
-                require(config, {name: self._rules[name]} if name in self._rules else {})
+                require(config, {name: rules[name]} if name in rules else {})
             except Refusal as refusal:
                 if given.flag.startswith(f"--{command.FIELD_PREFIX}"):
                     raise
                 raise Refusal(f"{given.flag} can't be used: {refusal}") from refusal
         require(config, self._rules)
-        trust.vouch_for(config.get("model", {}))
+        settle(config, self.given())
         for name, old in self._shorts.items():
             if isinstance(old, Old) and self._values[name].value is not None and not self._fields(name):
                 log.info(f"Note: {self._spelling(name)} changes nothing. {old.help}")
-        if not (config.total_step or config.num_epoch):
-            raise Refusal("the run has no length. Give --total_step or --num_epoch a value above 0.")
-        if config.total_step and "num_epoch" in self.given():
-            log.warning("--total_step sets the length, so --num_epoch has no effect.")
-        if config.micro_batches > config.batch_size:
-            raise Refusal(f"config.micro_batches must be at most the batch size, {config.batch_size}.")
         return config
 
     def gives_length(self) -> bool:
-        return bool(self.given().keys() & {"total_step", "num_epoch"})
+        return bool(self.given().keys() & set(LENGTHS))
 
     def given(self) -> dict[str, Given]:
         """The fields that the command line sets."""
@@ -162,7 +126,8 @@ class ConfigFlags:
         return given
 
     def _fields(self, name: str) -> dict[str, Any]:
-        value, short = self._values[name].value, self._shorts.get(name)
+        value = self._values[name].value
+        short = self._shorts.get(name)
         if value is None:
             return {}
         if isinstance(short, Old):
@@ -177,7 +142,7 @@ class ConfigFlags:
 
 
 def define_training_flags(
-    values: flags.FlagValues, task: str, recipe: str, shorts: Flags, rules: Mapping[str, Rule]
+    values: flags.FlagValues, task: str, recipe: str, shorts: Flags, rules: Mapping[str, Rule] = {}
 ) -> ConfigFlags:
     config_flags = ConfigFlags(values, task, recipe, {**shorts, **_TRAINING}, rules)
     define: list[tuple[Any, str, Any, str]] = [
@@ -224,6 +189,14 @@ def _define_trust(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("trust_code", False, about, flag_values=values)
 
 
-def _define(values: flags.FlagValues, shorts: Flags) -> None:
+def _define(values: flags.FlagValues, shorts: Flags, task: str = "") -> None:
     for name, short in shorts.items():
-        short.define(name, None, short.help, flag_values=values)
+        about = short.help if isinstance(short, Old) else short.help or _declared_help(task, short.field)
+        short.define(name, None, about, flag_values=values)
+
+
+def _declared_help(task: str, field: str) -> str:
+    for declarations in declared(task), *model_families(task).values():
+        if field in declarations:
+            return declarations[field].help
+    return f"Sets config.{field}."

@@ -141,6 +141,8 @@ def start_jax() -> None:
         return
     import jax
 
+    if jax.distributed.is_initialized():  # By an earlier run of this program.
+        return
     host, _ = channel.split_address(_member.address)
 
     def free_port() -> int:

@@ -19,7 +19,7 @@ MODULES = {
     "segmentation.predictions": ["segmentation.inference.predictions"],
     "segmentation.pretrained": ["segmentation.pretrained.sources"],
     "segmentation.segmenter": ["segmentation.inference.segmenter"],
-    "segmentation.settings": ["segmentation.cli.flags"],
+    "segmentation.settings": ["segmentation.cli.flags", "segmentation.compat"],
     "segmentation.submission": ["segmentation.inference.submission"],
 }
 

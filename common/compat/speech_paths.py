@@ -29,7 +29,7 @@ MODULES = {
     "asr.pretrained": ["asr.pretrained.sources"],
     "asr.recognizer": ["asr.inference.recognizer"],
     "asr.scoring": ["asr.metrics.scoring"],
-    "asr.settings": ["asr.cli.flags"],
+    "asr.settings": ["asr.cli.flags", "asr.compat"],
     "asr.statistics": ["asr.data.statistics"],
     "asr.text": ["asr.text.normalizer"],
     "asr.transcripts": ["asr.inference.transcripts"],

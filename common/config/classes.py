@@ -1,5 +1,9 @@
-"""Finds a model's class: one of Keel's by name, or a user's own as `FILE.py:Class` or `module:Class`."""
+"""Finds the class that a config names: Keel's, or a user's own as `use(Class)`, `FILE.py:Class` or `module:Class`.
 
+A stored config may be a stranger's, so a name is only ever taken for a subclass of a given class.
+"""
+
+import contextvars
 import functools
 import importlib
 import importlib.machinery
@@ -12,14 +16,29 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import cloudpickle
+
+from common.config.declarations import Code, fields_of
+from common.config.pieces import Piece
+from common.config.sources import source_hash
+from common.config.values import Config, fields
+from common.io.console import log
 from common.io.errors import Refusal, choose, suggest
 
-CLASS_FIELDS = "name", "backbone"  # Of `config.model`.
+# The file whose top-level code is being run for the sake of a class in it.
+importing: contextvars.ContextVar[str] = contextvars.ContextVar("importing", default="")
 
 
 def build(table: Mapping[str, Any], name: str, field: str, *arguments: Any, **options: Any) -> Any:
-    """An instance of the class that `name`, the value of the config's `field`, stands for."""
-    kind = _users_class(name, field) if ":" in name else choose(table, name, field)
+    """An instance of the nnx.Module that `name`, the value of the config's `field`, stands for.
+
+    A piece gets its own arguments, and those of `options` that it has parameters for. Any other class gets them all.
+    """
+    from flax import nnx
+
+    if isinstance(name, Piece):
+        return load_piece(name, field, nnx.Module)(*arguments, **options)
+    kind = find_class(name, field, nnx.Module) if ":" in name else choose(table, name, field)
     try:
         inspect.signature(kind.__init__).bind(None, *arguments, **options)
     except TypeError as error:
@@ -27,30 +46,57 @@ def build(table: Mapping[str, Any], name: str, field: str, *arguments: Any, **op
     return kind(*arguments, **options)
 
 
+def load_piece(piece: Piece, field: str, base: type) -> Piece:
+    """`piece` with its code, which must be a subclass of `base`."""
+    if piece.code is None:
+        kind = find_class(piece, field, base)
+        if source_hash(kind) != piece.sha256:
+            _warn_of_other_source(piece[:])
+        return Piece(piece, piece.arguments, piece.sha256, kind)
+    if not (isinstance(piece.code, type) and issubclass(piece.code, base)):
+        raise piece.mistake(f"is config.{field}, so it must be a subclass of {base.__name__}.")
+    return piece
+
+
+def find_class(name: str, field: str, base: type) -> Any:
+    source, _, attribute = name.rpartition(":")
+    module = import_source(source, field)
+
+    def is_wanted(member: str) -> bool:
+        value = getattr(module, member, None)
+        return isinstance(value, type) and issubclass(value, base)
+
+    if not is_wanted(attribute):
+        others = list(filter(is_wanted, vars(module)))
+        hint = suggest(attribute, others) if others else "Name one that is."
+        kind = "nnx.Module" if base.__name__ == "Module" else base.__name__
+        raise Refusal(f"config.{field} names {attribute}, which is no {kind} in {source}. {hint}")
+    return getattr(module, attribute)
+
+
+def class_fields(config: Config) -> dict[str, str]:
+    """By dotted name, the fields that name a user's own class, which opening the model imports."""
+    declared = [name for name, field in fields_of(config).items() if field.code is Code.INFERENCE]
+    names = "model.name", "model.backbone", *declared
+    return {name: value for name, value in fields(config) if name in names and isinstance(value, str) and ":" in value}
+
+
 def identity(name: str) -> str:
     """Without the folder of a class's file, so that a project that has moved has the same model."""
+    if isinstance(name, Piece):  # Its hash tells it from others of that name.
+        return name.short_name
     source, _, attribute = name.rpartition(":")
     return f"{Path(source).stem}:{attribute}" if source.endswith(".py") else name
 
 
 def class_name(value: type | str, recipe: Path) -> str:
     """What a config stores for a class that a recipe names. A file's path is made whole, to serve from any folder."""
+    if isinstance(value, Piece):
+        return value
     if isinstance(value, type):
         value = f"{recipe if value.__module__ == '<run_path>' else value.__module__}:{value.__name__}"
     source, _, attribute = value.rpartition(":")
     return f"{Path(source).expanduser().resolve()}:{attribute}" if source.endswith(".py") else value
-
-
-def users_classes(model: Mapping[str, Any]) -> dict[str, str]:
-    """The fields of `config.model` that name a user's own class. Keel's have plain names."""
-    return {field: model[field] for field in CLASS_FIELDS if isinstance(model.get(field), str) and ":" in model[field]}
-
-
-def refuse_bundled_code(folder: Any, model: Mapping[str, Any]) -> None:
-    """Refuses a stored `config.model` that would run untrusted code from inside its `folder`."""
-    from common.config.trust import admit_classes
-
-    admit_classes(folder, model)
 
 
 def files_imported(source: str) -> list[Path]:
@@ -89,20 +135,15 @@ def _locate(source: str) -> Path | str:
     return path.stem
 
 
-def _users_class(name: str, field: str) -> Any:
-    from flax import nnx
-
-    source, _, attribute = name.rpartition(":")
-    members = vars(_module(source, field)).items()
-    classes = {name: value for name, value in members if isinstance(value, type) and issubclass(value, nnx.Module)}
-    if attribute not in classes:
-        hint = suggest(attribute, classes) if classes else "Name one that is."
-        raise Refusal(f"config.{field} names {attribute}, which is no nnx.Module in {source}. {hint}")
-    return classes[attribute]
+@functools.cache
+def _warn_of_other_source(name: str) -> None:
+    log.warning(f"the source of {name} has changed since this model was trained. Its results may differ.")
 
 
 @functools.cache
-def _module(source: str, field: str) -> ModuleType:
+def import_source(source: str, field: str) -> ModuleType:
+    """`source` is a `FILE.py` or a module's name."""
+    token = importing.set(source)
     found = _locate(source)
     try:
         if isinstance(found, str):
@@ -110,9 +151,13 @@ def _module(source: str, field: str) -> ModuleType:
         spec: Any = importlib.util.spec_from_file_location(f"_keel_{found.stem}", found)
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
+        cloudpickle.register_pickle_by_value(module)  # A loader worker could not import it by this name.
         return module
     except Exception as error:  # The user's own code.
+        what = "a class" if field.startswith("model") else "code"
         raise Refusal(
-            f"config.{field} names a class in {source}, which can't be loaded: {type(error).__name__}: {error}.\n"
+            f"config.{field} names {what} in {source}, which can't be loaded: {type(error).__name__}: {error}.\n"
             "  Put that file in the folder that you work in, or on PYTHONPATH."
         ) from error
+    finally:
+        importing.reset(token)

@@ -7,11 +7,13 @@ import contextlib
 import contextvars
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from common.config.classes import files_imported, users_classes
+from common.config.classes import class_fields, files_imported
+from common.config.pieces import Piece
+from common.config.values import Config
 from common.io.errors import Refusal
 
 
@@ -39,19 +41,19 @@ def trusting(trust_code: bool) -> Iterator[None]:
         _consent.reset(token)
 
 
-def vouch_for(model: Mapping[str, Any]) -> None:
-    """`model` is the `config.model` that the user gave this command. Its classes may lie anywhere."""
-    for name in users_classes(model).values():
+def vouch_for(config: Config) -> None:
+    """`config` is the one that the user gave this command. Its classes may lie anywhere."""
+    for name in class_fields(config).values():
         files = files_imported(name.rpartition(":")[0])
         _consent.get(_Consent()).files.update(file.resolve() for file in files)
 
 
-def admit_classes(folder: Any, model: Mapping[str, Any]) -> dict[str, str]:
-    """The class fields of a stored `config.model`, as they are to be imported. It imports nothing.
+def admit_classes(folder: Any, config: Config) -> dict[str, str]:
+    """The class fields of a stored config, by dotted name and as they are to be imported. It imports nothing.
 
     Raises `UntrustedCode` if one would run code from inside `folder`, the model's own.
     """
-    names = users_classes(model)
+    names = class_fields(config)
     if not isinstance(folder, Path):
         if folder.protocol not in ("file", "local"):  # Nothing is imported from a bucket.
             return names
@@ -63,11 +65,12 @@ def admit_classes(folder: Any, model: Mapping[str, Any]) -> dict[str, str]:
         copy = None if files else _copy_in(folder, source)
         if copy:
             files = [copy]
-            names[field] = f"{copy}:{attribute}"
+            moved = f"{copy}:{attribute}"
+            names[field] = Piece(moved, name.arguments, name.sha256, name.code) if isinstance(name, Piece) else moved
         bundled = [file for file in files if _is_inside(file, folder) and file.resolve() not in consent.files]
         if bundled and not consent.everything:
             raise UntrustedCode(
-                f"{folder} holds code that opening it would run: {bundled[0]}, for config.model.{field}.\n"
+                f"{folder} holds code that opening it would run: {bundled[0]}, for config.{field}.\n"
                 "  If you have read it and trust it, add --trust_code, or in Python trust_code=True."
             )
     return names

@@ -9,10 +9,10 @@ import grain
 import jax
 import numpy as np
 
+from common.data.plans import Batches, Plan
 from common.data.workers import Reader, read_here, reading
 from common.hardware import sharding
-from common.io.errors import BadFile
-from common.task import Batches, Plan
+from common.io.errors import BadFile, Refusal
 
 
 class Batch(NamedTuple):
@@ -49,6 +49,7 @@ def assemble(
             continue
         batch.real[place] = True
         for name, array in row.items():
+            _require_room(plan, numbers[place], name, array)
             batch.rows[name][(*place, *map(slice, array.shape))] = array
     return Loaded(plan, batch, sharding.split(batch, devices), broken)
 
@@ -96,6 +97,17 @@ def padded_size(size: int, steps_per_doubling: int = 4) -> int:
     """Rounds up to a ladder (64, 80, 96, 112, 128, 160...), so that many sizes share few compilations."""
     step = max(1 << (size.bit_length() - 1), 64) // steps_per_doubling
     return max(-(-size // step) * step, 64)
+
+
+def _require_room(plan: Plan, number: int, name: str, array: np.ndarray) -> None:
+    blank = plan.blank.get(name)
+    if blank is None:
+        raise Refusal(f"{plan.items[number].file} was loaded with {name!r}, which its batch's blank row lacks.")
+    if array.ndim != blank.ndim or any(size > room for size, room in zip(array.shape, blank.shape, strict=True)):
+        raise Refusal(
+            f"{plan.items[number].file} was loaded with {name!r} of shape {array.shape}, "
+            f"which doesn't fit the {blank.shape} of its batch's blank row."
+        )
 
 
 def _padding(plan: Plan, devices: Sequence[jax.Device], micro_batches: int) -> Batch:

@@ -16,11 +16,10 @@ from ml_collections import ConfigDict
 
 from common import cluster
 from common.data.batches import Loaded, assemble, stream
-from common.data.outages import Outage
+from common.data.outages import BrokenFiles, Outage
+from common.data.plans import Batches, Row
 from common.data.workers import Job, Load, Reader, reading
 from common.io.errors import BadFile
-from common.task import Batches, Row
-from common.training.health import Health
 
 _SAMPLE = 200  # Examples that are read to tell an outage from a few broken files.
 _TRAINING = None  # In place of a dev set's name.
@@ -44,7 +43,7 @@ class Loader:
         dev_sets: Mapping[str, Batches],
         config: ConfigDict,
         devices: Sequence[jax.Device],
-        health: Health,
+        broken: BrokenFiles,
         *,
         micro_batches: int,
         workers: int,
@@ -55,7 +54,7 @@ class Loader:
         self.dev_sets = dev_sets
         self._config = config
         self._devices = devices
-        self._health = health
+        self._broken = broken
         self._micro_batches = micro_batches
         self._workers = workers
         self._heed_stop = heed_stop
@@ -88,7 +87,7 @@ class Loader:
         if not faults:
             return loaded
         many = sum(self._latest) > self._config.data.max_unusable * _SAMPLE
-        if many or self._health.has_news(faults) or len(faults) == len(loaded.plan.items):
+        if many or self._broken.has_news(faults) or len(faults) == len(loaded.plan.items):
             loaded = self._outlast(index)
             self._latest.clear()
         return loaded
@@ -121,7 +120,7 @@ class Loader:
             if not few:
                 raise outage.lost_training_data(lost or faults, len(jobs))
             break
-        self._health.accept_broken(faults)
+        self._broken.accept_broken(faults)
         return loaded
 
     def _stand_in(self, empty: Loaded, indices: Sequence[int]) -> Loaded:

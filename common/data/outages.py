@@ -1,8 +1,9 @@
-"""Waiting for data that has gone, as when a mount drops for a moment."""
+"""Data that goes missing during a run: waiting for it, as when a mount drops, and counting what stays broken."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+from common.data.findings import Finding, Findings
 from common.io.console import log
 from common.io.errors import BadFile, Refusal
 
@@ -50,3 +51,46 @@ class Outage:
             "  Put it back, then run the same command to go on from there. "
             "To go on without it, add --allow_config_change, which scores the best checkpoints again."
         )
+
+
+class BrokenFiles:
+    """Counts the training files that passed the check at the start, and have broken since."""
+
+    def __init__(self, findings: Findings, max_unusable: float, on_finding: Callable[[], None] = lambda: None) -> None:
+        """`on_finding()` is called when `accept_broken` has added to the findings."""
+        self._findings = findings
+        self._max_unusable = max_unusable
+        self._on_finding = on_finding
+        self._reported: set[str] = set()
+        self._unreadable: set[str] = set()
+
+    def has_news(self, faults: Iterable[BadFile]) -> bool:
+        return any(str(fault) not in self._reported for fault in faults)
+
+    def accept_broken(self, faults: list[BadFile]) -> None:
+        """For training files that the run goes on without."""
+        if self.report_broken(faults):
+            self._on_finding()
+        self.limit_broken(faults)
+
+    def report_broken(self, faults: Iterable[BadFile]) -> bool:
+        """Adds files that broke since the check to the findings. Returns whether any is new."""
+        before = len(self._reported)
+        for fault in faults:
+            if str(fault) not in self._reported:
+                self._reported.add(str(fault))
+                self._findings.problems.append(Finding(fault.file, "broke during training", fault.reason))
+                log.warning(f"{fault} It passed the check at the start, and now counts for nothing.")
+        return len(self._reported) > before
+
+    def limit_broken(self, faults: list[BadFile]) -> None:
+        """Stops the run once too many training examples can't be read."""
+        self._unreadable.update(map(str, faults))
+        examples = self._findings.usable + self._findings.facts.get("unpaired_clips", 0)
+        if len(self._unreadable) > self._max_unusable * examples:
+            raise DataLost(
+                f"{len(self._unreadable):,} of {examples:,} examples broke during training.\n"
+                f"  latest: {faults[-1]}\n"
+                "  Check the disk or mount, then run the same command to go on from the last checkpoint. "
+                "config.data.max_unusable sets this limit."
+            )

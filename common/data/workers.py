@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from common import cluster
@@ -103,8 +104,9 @@ def _worker() -> Iterator[subprocess.Popen]:
 
 
 def _exchange(worker: Any, message: Any) -> Any:
+    question = cloudpickle.dumps(message)  # A worker can't import a function of a script, a recipe or a notebook.
     try:
-        pickle.dump(message, worker.stdin)
+        worker.stdin.write(question)
         worker.stdin.flush()
         answer = pickle.load(worker.stdout)
     except (EOFError, OSError, pickle.UnpicklingError) as error:
@@ -118,13 +120,23 @@ def _exchange(worker: Any, message: Any) -> Any:
     return answer
 
 
+def _receive_load(questions: Any) -> tuple[Any, Any]:
+    try:
+        return pickle.load(questions), None
+    except EOFError:
+        raise
+    except Exception as error:  # Unpickling runs the user's imports.
+        advice = "Make what your transforms use importable, or set --config.loader.workers=0."
+        return None, Refusal(f"a loader worker can't unpickle its work: {type(error).__name__}: {error}.\n  {advice}")
+
+
 def serve() -> None:
     questions, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a library prints must not land among the answers.
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
-        load, answer = pickle.load(questions), None
+        load, answer = _receive_load(questions)
         while True:
-            pickle.dump(answer, answers)
+            answers.write(cloudpickle.dumps(answer))
             answers.flush()
             job = pickle.load(questions)
             try:

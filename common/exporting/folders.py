@@ -1,5 +1,6 @@
 """An exported model: a folder with a workdir's `model.json` and `config.json`, and the weights as safetensors."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Callable, Sequence
@@ -10,23 +11,19 @@ import numpy as np
 import safetensors.numpy
 from ml_collections import ConfigDict
 
-from common.cli.command import Outcome
-from common.config.values import fields
+from common.config.declarations import Code, fields_of
+from common.config.values import fields, pieces_in, to_json
 from common.hardware import devices
 from common.io import storage
 from common.io.errors import Refusal
 from common.io.files import claim_output
+from common.io.outcome import Outcome
 from common.layers.network import Arrays
 from common.runs.checkpoint import FORMAT
-from common.runs.workdir import CONFIG, MODEL, WEIGHTS, read_json, read_model_file
+from common.runs.stored import is_export
+from common.runs.workdir import CONFIG, MODEL, WEIGHTS
 
 Writer = Callable[[str, Path], list[Path]]  # (--model, the folder) -> the files written.
-
-_OF_THE_RUN = "workdir", "init_from_pretrained_model", "data.root", "wandb.project"
-
-
-def is_export(folder: storage.AnyPath) -> bool:
-    return (folder / MODEL).is_file() and "weights_sha256" in read_model_file(folder)
 
 
 def export(model: str, output_dir: str, kind: str, as_folder: Writer, as_onnx: Writer) -> Outcome:
@@ -46,28 +43,37 @@ def export(model: str, output_dir: str, kind: str, as_folder: Writer, as_onnx: W
 
 
 def write_export(
-    folder: Path, config: ConfigDict, assets: dict[str, Any], arrays: Arrays, paths: Sequence[str]
+    folder: Path, config: ConfigDict, assets: dict[str, Any], arrays: Arrays, paths: Sequence[str] = ()
 ) -> list[Path]:
-    """`paths` are the fields that name the user's files. They are emptied, since an export is for others."""
-    config, values = ConfigDict(config.to_dict()), dict(fields(config))
-    config.update_from_flattened_dict({name: type(values[name])() for name in (*_OF_THE_RUN, *paths) if name in values})
+    """`paths` are any undeclared fields that name the user's files."""
     weights = safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()})
     record = {"format": FORMAT, "weights_sha256": hashlib.sha256(weights).hexdigest(), "assets": assets}
     # The record goes first, so that a folder which is cut short is known for an export, and for a damaged one.
-    files = {MODEL: json.dumps(record, indent=1).encode(), CONFIG: json.dumps(config.to_dict(), indent=1).encode()}
+    files = {
+        MODEL: json.dumps(record, indent=1).encode(),
+        CONFIG: json.dumps(_for_others(config, paths), indent=1).encode(),
+    }
     for name, contents in (files | {WEIGHTS: weights}).items():
         storage.write_file(folder / name, contents)
     return [folder / name for name in (*files, WEIGHTS)]
 
 
-def read_weights(folder: storage.AnyPath) -> Arrays:
-    try:
-        contents = (folder / WEIGHTS).read_bytes()
-    except OSError as error:
-        raise Refusal(f"can't read {folder / WEIGHTS}: {error.strerror}. Copy or export the model again.") from error
-    if hashlib.sha256(contents).hexdigest() != read_json(folder / MODEL)["weights_sha256"]:
-        raise Refusal(f"{folder / WEIGHTS} is damaged, or is another model's. Copy or export the model again.")
-    try:
-        return safetensors.numpy.load(contents)
-    except (safetensors.SafetensorError, KeyError, TypeError) as error:  # The last two: a type that NumPy lacks.
-        raise Refusal(f"can't read {folder / WEIGHTS} as safetensors: {error}. Export the model again.") from error
+def _for_others(config: ConfigDict, paths: Sequence[str]) -> dict[str, Any]:
+    """Without the user's paths, and without the pieces that only training uses."""
+    config = copy.deepcopy(config)
+    declared = fields_of(config)
+    private = [*paths, *(name for name, field in declared.items() if field.private)]
+
+    def replace(name: str, value: Any) -> None:
+        section, _, leaf = name.rpartition(".")
+        parent = config[section] if section else config
+        with parent.ignore_type():
+            parent[leaf] = value
+
+    for name, field in declared.items():
+        if field.code is Code.TRAINING and any(f"{one}.".startswith(f"{name}.") for one in pieces_in(config)):
+            replace(name, "own" if isinstance(field.default, str) else field.default)
+    for name, value in list(fields(config)):
+        if name in private:
+            replace(name, "" if value is None else type(value)())
+    return to_json(config)

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from common.cluster import schedulers
 from common.io.console import count, log
 
 _OLDEST_DRIVER = {12: 525, 13: 580}  # By the CUDA version that JAX's plugin was built for.
@@ -210,3 +211,11 @@ def package_versions() -> dict[str, str]:
     names = ["keel", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy", "libtpu"]
     names += [f"jax-cuda{cuda}-{part}" for cuda in range(11, 16) for part in ("plugin", "pjrt")]
     return {name: found.version for name in names for found in list(importlib.metadata.distributions(name=name))[:1]}
+
+
+def membership(platform: str) -> schedulers.Membership | None:
+    """This process's place in a job of several, by its scheduler or its TPU slice."""
+    found = schedulers.detect()
+    if found is None and platform in ("auto", "tpu") and tpu_chips():
+        return schedulers.tpu_vm()
+    return found

@@ -10,7 +10,10 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # From malloc.h.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # From malloc.h.
+_KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
+# glibc stops adjusting its thresholds once one is set. These are where it takes them in a program with large arrays.
+_USUAL = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 * 2**20, _TRIM_THRESHOLD: 64 * 2**20}
 _SETTLING_STEPS, _RELEASE_EVERY = 3, 200
 
 
@@ -20,9 +23,7 @@ def reusing_scratch(step: Callable[..., Any]) -> Callable[..., Any]:
     The block moves when something small lands at its edge, as happens in the first steps. What it leaves
     is released, but until then it takes its size again, so use this only with memory to spare.
     """
-    with contextlib.suppress(OSError, AttributeError):
-        for setting, value in (_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1):
-            ctypes.CDLL("libc.so.6").mallopt(setting, value)
+    _set(_KEEPING)
     calls = itertools.count()
 
     def run(*arguments: Any) -> Any:
@@ -31,6 +32,17 @@ def reusing_scratch(step: Callable[..., Any]) -> Callable[..., Any]:
         return step(*arguments)
 
     return run
+
+
+def stop_reusing() -> None:
+    _set(_USUAL)
+    release_freed_memory()
+
+
+def _set(settings: dict[int, int]) -> None:
+    with contextlib.suppress(OSError, AttributeError):
+        for setting, value in settings.items():
+            ctypes.CDLL("libc.so.6").mallopt(setting, value)
 
 
 def release_freed_memory() -> None:

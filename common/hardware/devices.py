@@ -1,14 +1,17 @@
 """Chooses the devices and the precision, or says why the wanted ones can't be had."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax._src.xla_bridge import backends_are_initialized
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from common import cluster
-from common.hardware import accelerators
+from common.hardware import accelerators, allocator
 from common.hardware.accelerators import Fault, Machine
 from common.io.console import count
 from common.io.errors import Refusal, choose
@@ -20,6 +23,8 @@ _PRECISIONS = {"auto": None, "float32": jnp.float32, "bfloat16": jnp.bfloat16}
 _TPU_HOST_BOUNDS = {1: "1,1,1", 4: "2,2,1", 8: "2,4,1"}  # How a host's chips are laid out.
 
 GPU_POOL = 0.9  # The share of a GPU's memory that JAX gets. CUDA's own code and NCCL's buffers take from the rest.
+_DETERMINISTIC = "--xla_gpu_deterministic_ops"
+_gpu_flags_read: list[str] = []  # XLA reads its flags once in a process.
 
 
 class Hardware(NamedTuple):
@@ -52,9 +57,12 @@ def start(
         jax.config.update("jax_cpu_enable_async_dispatch", False)  # See `allocator`.
     elif platform == "tpu" and cluster.size() == 1:
         _keep_to_this_host(machine.tpu_chips)
+    elif platform == "gpu" and backends_are_initialized():
+        _require_started_as(deterministic)
     elif platform == "gpu":
         _widen_gpu_pool()
         set_gpu_compiler_flags(deterministic)
+        _gpu_flags_read.append(os.environ["XLA_FLAGS"])
         # Picking before JAX starts keeps it from reserving memory on the others.
         visible = machine.visible_gpus()
         places = _pick(list(range(len(visible))), chosen) if visible else []
@@ -68,11 +76,30 @@ def start(
     return choose_numerics(_job_devices(platform, chosen), precision)._replace(reason=reason)
 
 
+@contextlib.contextmanager
+def leaving_settings_alone() -> Iterator[None]:
+    """Puts back what `start` and a run change: the environment, JAX's options and the allocator's."""
+    environment = dict(os.environ)
+    options = dict(jax.config.values)
+    reset_cache()  # JAX opens the folder of its compilation cache only once.
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
+        for name, value in options.items():
+            if jax.config.values[name] != value:
+                jax.config.update(name, value)
+        reset_cache()
+        allocator.stop_reusing()
+
+
 def choose_numerics(devices: list[jax.Device], precision: str) -> Hardware:
     """These devices, with the activations' type. It also makes float32 mean float32 on an accelerator."""
     fastest = jnp.bfloat16 if has_bfloat16(devices[0]) else jnp.float32
     dtype: Any = choose(_PRECISIONS, precision, "precision") or fastest
-    if dtype == jnp.float32 and devices[0].platform != "cpu" and not jax.config.jax_default_matmul_precision:
+    if dtype == jnp.float32 and devices[0].platform != "cpu" and not jax.default_matmul_precision.value:
         # By default, a GPU rounds the factors of a product to TF32, and a TPU to bfloat16.
         jax.config.update("jax_default_matmul_precision", "highest")
     return Hardware(devices, dtype)
@@ -83,7 +110,7 @@ def set_gpu_compiler_flags(deterministic: bool) -> None:
     # Products go to cuBLAS. XLA's own kernels for them take in the reshapes around them, and fail on some shapes.
     wanted = {"--xla_gpu_enable_triton_gemm": "false"}
     if deterministic:
-        wanted["--xla_gpu_deterministic_ops"] = "true"
+        wanted[_DETERMINISTIC] = "true"
     given = os.environ.get("XLA_FLAGS", "")
     added = [f"{flag}={value}" for flag, value in wanted.items() if flag not in given]
     os.environ["XLA_FLAGS"] = " ".join([given, *added]).strip()
@@ -118,6 +145,15 @@ def has_bfloat16(device: jax.Device) -> bool:
         major = str(getattr(device, "compute_capability", "")).partition(".")[0]
         return major.isdigit() and int(major) >= 8
     return device.platform == "tpu"
+
+
+def _require_started_as(deterministic: bool) -> None:
+    read = " ".join([*_gpu_flags_read, os.environ.get("XLA_FLAGS", "")])
+    if deterministic and _DETERMINISTIC not in read:
+        raise Refusal(
+            "config.deterministic comes too late, since JAX has already started on the GPU. "
+            f"Set XLA_FLAGS={_DETERMINISTIC}=true before the program starts."
+        )
 
 
 def _widen_gpu_pool() -> None:

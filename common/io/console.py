@@ -60,6 +60,20 @@ def show_messages() -> None:
     log.propagate = False
 
 
+@contextlib.contextmanager
+def showing_messages() -> Iterator[None]:
+    """For a long call from a program that has not set logging up. One that has gets the records of `log`."""
+    before = log.handlers, log.level, log.propagate
+    if not log.hasHandlers():
+        show_messages()
+    try:
+        with leaving_logging_alone():
+            yield
+    finally:
+        log.handlers, level, log.propagate = before
+        log.setLevel(level)
+
+
 def print_result(text: str) -> None:
     """Prints on standard output. It is no fault if the reader has gone, as `head` or a closed terminal has."""
     if sys.stdout is None:

@@ -35,8 +35,12 @@ class BadFile(Refusal):
         return f"{self.file}: {self.reason}"
 
 
-class Stopped(BaseException):
-    """A signal ended the job when it had nothing to save. Like KeyboardInterrupt, it is no error."""
+class Stopped(SystemExit):
+    """A signal or a time limit ended the job early. It is no error: a script that doesn't catch it exits with 75."""
+
+    def __init__(self, *message: object) -> None:
+        super().__init__(*message)
+        self.code = STOPPED_EARLY
 
 
 def is_out_of_memory(error: BaseException) -> bool:

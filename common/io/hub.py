@@ -12,10 +12,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from common.io import files
+from common.io import files, json_checks
 from common.io.errors import Refusal
 from common.io.torch_files import read_state_dict
-from common.runs import validation
 
 _INDEX = ".index.json"  # It lists the shards of a large model.
 WEIGHT_FILES = "model.safetensors", "pytorch_model.bin", f"model.safetensors{_INDEX}", f"pytorch_model.bin{_INDEX}"
@@ -86,7 +85,7 @@ def _read_file(path: Path) -> dict[str, np.ndarray]:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        return validation.parse(path.read_bytes())
+        return json_checks.parse(path.read_bytes())
     except (OSError, ValueError) as error:
         raise Refusal(f"can't read {path}: {error}. Copy it again.") from error
 

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from common import cluster
+from common.data.plans import Row
 from common.io.console import log
 from common.reporting.markup import Html, note, section
-from common.task import Gallery, Row, Sums
+from common.task import Gallery, Sums
 
 _SHOWN = 5
 

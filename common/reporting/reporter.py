@@ -20,8 +20,7 @@ class Reporter:
         self._outcome: list[str] = []
 
     def watcher(self) -> Worst | None:
-        gallery = getattr(self._task, "gallery", None)
-        return gallery and Worst(gallery)
+        return Worst(self._task.gallery) if self._task.gallery else None
 
     def keep(self, worst: Worst | None, step: int, dev_set: str) -> None:
         self._exhibits = worst.sections(f"Of {dev_set}, at step {step:,}.") if worst else []
@@ -29,7 +28,9 @@ class Reporter:
     @cluster.leader_only
     def refresh(self, step: int, latest: dict[str, Any], best: dict[str, Any]) -> None:
         """`latest` are the step's metrics, and `best` has the best checkpoint's `step` and `metrics`."""
-        headline, done = self._task.scorer.headline, step == self._total_steps
+        assert self._task.scorer, "only an evaluation refreshes the report"
+        headline = self._task.scorer.headline
+        done = step == self._total_steps
         best = best if "metrics" in best else {"step": step, "metrics": latest}
         self._outcome = [
             headline(best["metrics"]),

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from common.io import storage
+from common.io import json_checks, storage
 from common.layers.network import Arrays, Weights
-from common.runs import validation
 from common.runs.checkpoint import Checkpoints
 
 RECORD = "average.json"
@@ -46,7 +45,7 @@ def winning_steps(workdir: storage.AnyPath, best: int) -> list[int]:
     checkpoints = Checkpoints(workdir)
     steps = checkpoints.scored()[:best]
     try:
-        record = validation.parse((workdir / RECORD).read_bytes())
+        record = json_checks.parse((workdir / RECORD).read_bytes())
         return steps if record["steps"] == steps and record["score"] >= checkpoints.notes(steps[0])["score"] else []
     except (OSError, ValueError, LookupError, TypeError):
         return []

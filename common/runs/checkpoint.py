@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from common.io import storage
+from common.io import json_checks, storage
 from common.io.console import log
 from common.io.errors import Refusal
 from common.layers.network import Arrays
@@ -166,13 +166,13 @@ class Checkpoints:
     def _record(self, step: int) -> dict[str, Any]:
         try:
             with storage.reading(path := self.folder / str(step) / RECORD):
-                record = validation.parse(path.read_bytes())
+                record = json_checks.parse(path.read_bytes())
             require_format(record["format"], self.folder / str(step))
-            validation.require_like(record, {"checksums": {}, "notes": {}})
+            json_checks.require_like(record, {"checksums": {}, "notes": {}})
             validation.check_notes(record["notes"])
             health = {"first_loss": 0.0, "skipped": 0, "diverged": 0}
-            validation.require_like_where_given(record["notes"], {"health": {}})
-            validation.require_like_where_given(record["notes"].get("health", {}), health)
+            json_checks.require_like_where_given(record["notes"], {"health": {}})
+            json_checks.require_like_where_given(record["notes"].get("health", {}), health)
             return {"checksums": dict(record["checksums"]), "notes": dict(record["notes"])}
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise self._damaged(step, f"its {RECORD} is missing or can't be read") from error
@@ -206,5 +206,6 @@ def _write_record(folder: storage.AnyPath, checksums: dict[str, int], notes: dic
 def _checksum(arrays: Arrays) -> int:
     checksum = 0
     for name in sorted(arrays):
-        checksum = zlib.crc32(np.ascontiguousarray(arrays[name]).data, zlib.crc32(name.encode(), checksum))
+        contents = np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8)  # bfloat16 has no buffer format.
+        checksum = zlib.crc32(contents.data, zlib.crc32(name.encode(), checksum))
     return checksum

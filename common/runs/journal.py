@@ -16,8 +16,8 @@ from common.runs import averaging, stored
 from common.runs.checkpoint import LIVE, OWES_EVALUATION, Checkpoint, Checkpoints, Damaged, named_leaves
 from common.runs.logs.tracking import Tracker
 from common.runs.logs.writers import Writers
+from common.runs.state import AVERAGE, State
 from common.runs.workdir import Workdir
-from common.training.step import AVERAGE, State
 
 
 def restore(workdir: Workdir, like: State) -> tuple[State, dict[str, Any]]:
@@ -26,14 +26,14 @@ def restore(workdir: Workdir, like: State) -> tuple[State, dict[str, Any]]:
     step, items, notes = checkpoints.first_whole(checkpoints.steps()[::-1], ["weights", "optimizer", LIVE])
     source = str(checkpoints.folder / str(step))
     weights = replace_weights(like.weights, items["weights"] | items.get(LIVE, {}), source)
-    names = [name for name, _ in named_leaves(like.optimizer)]
+    shapes = {name: leaf.shape for name, leaf in named_leaves(like.optimizer)}
     items["optimizer"] |= {f"{AVERAGE}.{name}": items["weights"][name] for name in like.optimizer.get(AVERAGE, ())}
-    if items["optimizer"].keys() != set(names):
+    if {name: np.shape(array) for name, array in items["optimizer"].items()} != shapes:
         raise Refusal(
             f"{source} was trained with another optimiser, or other layers frozen. Use its config.optimizer.name and "
             f"--freeze, or start another --workdir with --init_from_pretrained_model={workdir.path}:last."
         )
-    optimizer = jax.tree.unflatten(jax.tree.structure(like.optimizer), [items["optimizer"][name] for name in names])
+    optimizer = jax.tree.unflatten(jax.tree.structure(like.optimizer), [items["optimizer"][name] for name in shapes])
     return State(np.int32(step), weights, optimizer), notes
 
 

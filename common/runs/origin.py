@@ -6,9 +6,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from common import cluster
-from common.cli.config_flags import Given
+from common.config.editing import Given
+from common.config.pieces import Piece
 from common.config.trust import UntrustedCode
-from common.config.values import fields, from_json
+from common.config.values import fields, from_json, to_json
 from common.io.console import log
 from common.io.errors import Refusal
 from common.runs import stored
@@ -33,20 +34,28 @@ def find_origin(
             except Refusal:  # The workdir will say what is wrong with it.
                 continue
             if own and source in ("", own.config.init_from_pretrained_model):
-                return [own.name, own.config.to_dict(), own.assets]
+                return [own.name, to_json(own.config), own.assets]
         model = describe(source) if source else None
-        return model and [model.name, model.config.to_dict(), model.assets]
+        return model and [model.name, to_json(model.config), model.assets]
 
     found = cluster.from_leader(find)
     return found and StoredModel(found[0], from_json(found[1]), found[2], {})
 
 
 def follow(config: ConfigDict, source: str, values: Mapping[str, Any], given: Mapping[str, Given]) -> None:
-    """Sets the fields in `values`, bar those that flags have `given`, and says which changed."""
+    """Sets the fields in `values`, except those that the user has `given`, and says which changed."""
     ours = dict(fields(config))
-    if unknown := sorted(values.keys() - ours.keys()):
+    pieces = tuple(f"{name}." for name, value in values.items() if isinstance(value, Piece))
+    values = {
+        name: value for name, value in values.items() if not name.startswith(pieces)
+    }  # They bring their arguments.
+    unknown = sorted(values.keys() - ours.keys())
+    if unknown:
         raise Refusal(f"{source} has config.{unknown[0]}, which this recipe lacks. Use the recipe that trained it.")
-    if changes := {name: value for name, value in values.items() if name not in given and ours[name] != value}:
+    changes = {
+        name: value for name, value in values.items() if name not in given and to_json(ours[name]) != to_json(value)
+    }
+    if changes:
         try:
             config.update_from_flattened_dict(changes)
         except TypeError as error:

@@ -1,12 +1,14 @@
 """Opens the trained model that `--model` names."""
 
+import hashlib
 from typing import Any, NamedTuple
 
+import safetensors.numpy
 from ml_collections import ConfigDict
 
 from common.config import changes
-from common.config.values import differences, from_json
-from common.exporting import folders as exports
+from common.config.changes import differences
+from common.config.values import from_json
 from common.io import storage
 from common.io.console import log
 from common.io.errors import Refusal
@@ -76,10 +78,10 @@ def open_model(spec: str, task: str) -> StoredModel:
     `D` is `D:average` where that did as well on dev, and otherwise `D:best`.
     """
     model, (path, choice) = describe_run(spec, task), _split(spec)
-    if exports.is_export(path):
+    if is_export(path):
         if choice:
             raise Refusal(f"{path} is an export, which has one set of weights. Leave out :{choice}.")
-        return model._replace(arrays=exports.read_weights(path))
+        return model._replace(arrays=read_weights(path))
     checkpoints = Checkpoints(path)
     if not checkpoints.steps():
         raise Refusal(f"{path} has no checkpoint yet. Let its training run for longer.")
@@ -124,3 +126,24 @@ def _split(spec: str) -> tuple[storage.AnyPath, str]:
     if not colon or "/" in choice or storage.open_path(spec).exists():
         folder, choice = spec, ""
     return storage.open_path(folder), choice
+
+
+def is_export(folder: storage.AnyPath) -> bool:
+    return (folder / workdir.MODEL).is_file() and "weights_sha256" in workdir.read_model_file(folder)
+
+
+def read_weights(folder: storage.AnyPath) -> Arrays:
+    try:
+        contents = (folder / workdir.WEIGHTS).read_bytes()
+    except OSError as error:
+        raise Refusal(
+            f"can't read {folder / workdir.WEIGHTS}: {error.strerror}. Copy or export the model again."
+        ) from error
+    if hashlib.sha256(contents).hexdigest() != workdir.read_json(folder / workdir.MODEL)["weights_sha256"]:
+        raise Refusal(f"{folder / workdir.WEIGHTS} is damaged, or is another model's. Copy or export the model again.")
+    try:
+        return safetensors.numpy.load(contents)
+    except (safetensors.SafetensorError, KeyError, TypeError) as error:  # The last two: a type that NumPy lacks.
+        raise Refusal(
+            f"can't read {folder / workdir.WEIGHTS} as safetensors: {error}. Export the model again."
+        ) from error

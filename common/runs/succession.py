@@ -1,6 +1,7 @@
 """What a job does with the files of the job before it, so that none is taken for its own. Only the leader does it."""
 
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -13,10 +14,10 @@ from common.io.errors import Refusal
 from common.runs import averaging
 from common.runs.checkpoint import OWES_EVALUATION, RECORD, Checkpoints
 from common.runs.workdir import CONFIG, EXAMPLES, MODEL, REPORT, Workdir, read_json
-from common.task import Scorer
 
 _DECODER = "decoder"
 _DECODER_RECORD = "decoder.json"
+_EVENTS = "events.out.tfevents."
 _WANDB_ID = "wandb_id.txt"
 
 
@@ -29,10 +30,9 @@ def clear_earlier_run(path: storage.AnyPath) -> None:
             log.warning(f"{path / _DECODER} is not this run's, so it is now {path / name}.")
         if not (path / MODEL).exists():  # Files with the names below are then the user's own.
             return
-        for file in list(path.iterdir()):
-            if file.name in (averaging.RECORD, REPORT, EXAMPLES, _WANDB_ID) or file.name.startswith(
-                "events.out.tfevents."
-            ):
+        files: list[Any] = list(path.iterdir())
+        for file in files:
+            if file.name in (averaging.RECORD, REPORT, EXAMPLES, _WANDB_ID) or file.name.startswith(_EVENTS):
                 storage.remove_file(file)
 
 
@@ -47,12 +47,12 @@ def require_steps_to_change(workdir: Workdir, config: ConfigDict, step: int) -> 
         )
 
 
-def require_readable_scores(workdir: Workdir, scorer: Scorer) -> None:
-    """Only the task's scorer knows which metrics a checkpoint must have."""
+def require_readable_scores(workdir: Workdir, headline: Callable[[dict[str, Any]], str]) -> None:
+    """Only the `headline` of the task's scorer knows which metrics a checkpoint must have."""
     checkpoints = Checkpoints(workdir.path)
     for step in checkpoints.scored():
         try:
-            scorer.headline(checkpoints.notes(step)["metrics"])
+            headline(checkpoints.notes(step)["metrics"])
         except (LookupError, TypeError, ValueError) as error:
             record = checkpoints.folder / str(step) / RECORD
             raise Refusal(f"the metrics in {record} are damaged ({error!r}). Restore it from a copy.") from error

@@ -6,7 +6,6 @@ Every process has a `Workdir`, but only the leader's touches the disk, which the
 import contextlib
 import gzip
 import json
-import platform
 import zlib
 from pathlib import Path
 from typing import Any, Self
@@ -17,13 +16,13 @@ from common import cluster
 from common.config import trust
 from common.config.changes import training_changes
 from common.config.upgrades import upgraded
+from common.config.values import to_json, with_pieces
 from common.data.examples import ExampleIndex
 from common.data.findings import Findings
-from common.hardware.accelerators import package_versions
-from common.io import storage
+from common.io import json_checks, storage
 from common.io.console import count, log
 from common.io.errors import Refusal
-from common.runs import validation
+from common.runs import provenance, validation
 from common.runs.checkpoint import FORMAT, Checkpoints, require_format
 from common.runs.lock import Lock
 
@@ -39,17 +38,20 @@ class Workdir:
     lock: Lock
 
     def __init__(self, config: ConfigDict, *, allow_change: bool = False) -> None:
-        self._config, self._allow_change, self._cleanup = config, allow_change, contextlib.ExitStack()
+        self._config = config
+        self.allow_change = allow_change
+        self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        leaders = cluster.from_leader(lambda: json.loads(_encode(self._config.to_dict())))
-        if changed := self._training_changes(leaders):
+        leaders = cluster.from_leader(lambda: json.loads(_encode(to_json(self._config))))
+        changed = self._training_changes(with_pieces(leaders))
+        if changed:
             raise Refusal("\n".join(["this process has other settings than process 0.", *changed]))
         with contextlib.ExitStack() as cleanup:
             self.stored: dict[str, Any] = cluster.from_leader(lambda: self._open(cleanup))
             self._cleanup = cleanup.pop_all()
         digest = self.stored.get("examples", "")
-        self.examples = ExampleIndex(digest, self._read_examples, self._refuse_changes, self._allow_change)
+        self.examples = ExampleIndex(digest, self._read_examples, self._refuse_changes, self.allow_change)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -88,11 +90,11 @@ class Workdir:
     def write_model(self, **facts: Any) -> None:
         """The two files that the model needs beside its checkpoints."""
         storage.write_file(self.path / MODEL, _encode({"format": FORMAT, "examples": self.examples.digest, **facts}))
-        versions = {"python": platform.python_version(), **package_versions()}
-        storage.write_file(self.path / CONFIG, _encode({**self._config.to_dict(), "versions": versions}))
+        storage.write_file(self.path / CONFIG, _encode(to_json(self._config) | self._provenance))
 
     def _open(self, cleanup: contextlib.ExitStack) -> dict[str, Any]:
         """The contents of model.json if there is a run to resume, and otherwise nothing."""
+        self._provenance = provenance.describe(self._config)  # Now, since the user may go on editing.
         self.path = storage.open_path(self._config.workdir)
         if isinstance(self.path, Path):
             _make_folder(self.path, cleanup)
@@ -101,7 +103,7 @@ class Workdir:
         checkpoints = Checkpoints(self.path)
         if steps := checkpoints.steps():
             stored = read_model_file(self.path)
-            with validation.checking(self.path / MODEL):
+            with json_checks.checking(self.path / MODEL):
                 validation.check_run(stored)
             config = read_config(self.path / CONFIG, self.path)
             for earlier in filter(None, map(checkpoints.own_config, steps)):  # The end of the run may open any.
@@ -135,7 +137,7 @@ class Workdir:
         return list(training_changes(other, self._config).values())
 
     def _refuse_changes(self, lines: list[str]) -> None:
-        if lines and not self._allow_change:
+        if lines and not self.allow_change:
             advice = "  Choose another --workdir, or add --allow_config_change to go on from its checkpoint."
             raise Refusal("\n".join([f"{self._config.workdir} holds a run with other settings.", *lines, advice]))
 
@@ -158,28 +160,30 @@ def read_json(path: storage.AnyPath) -> dict[str, Any]:
         contents = path.read_bytes()
     except OSError as error:
         raise Refusal(f"can't read {path}: {error.strerror}. Restore it from a copy of the workdir.") from error
-    with validation.checking(path):
-        return validation.parse(contents)
+    with json_checks.checking(path):
+        return json_checks.parse(contents)
 
 
 def read_config(path: storage.AnyPath, folder: storage.AnyPath) -> dict[str, Any]:
     """A config.json of the model in `folder`: with today's fields, checked, and naming no code that may not run."""
     config = upgraded(read_json(path))
-    with validation.checking(path):
+    with json_checks.checking(path):
         validation.check_config(config)
-    config["model"] |= trust.admit_classes(folder, config["model"])
+    for name, admitted in trust.admit_classes(folder, config).items():
+        section, field = name.split(".")
+        config[section][field] = admitted
     return config
 
 
 def read_model_file(workdir: storage.AnyPath) -> dict[str, Any]:
     stored = read_json(workdir / MODEL)
-    with validation.checking(workdir / MODEL):
-        validation.require_like(stored, {"format": 0})
+    with json_checks.checking(workdir / MODEL):
+        json_checks.require_like(stored, {"format": 0})
         require_format(stored["format"], workdir)
-        validation.require_like(stored, {"assets": {}})
-        validation.require_like_where_given(stored, {"total_steps": 0})
+        json_checks.require_like(stored, {"assets": {}})
+        json_checks.require_like_where_given(stored, {"total_steps": 0})
         if (workdir / WEIGHTS).exists() and not Checkpoints(workdir).steps():
-            validation.require_like(stored, {"weights_sha256": ""})
+            json_checks.require_like(stored, {"weights_sha256": ""})
     return stored
 
 

@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from ml_collections import ConfigDict
 
-from common.cli.command import Outcome
+from common.config.pieces import blaming
+from common.config.values import pieces_in
 from common.data.examples import ExampleIndex
 from common.hardware import deviceless, hlo
 from common.hardware.capacity import Room, format_size
 from common.hardware.targets import Gpu, Target, parse_target
 from common.io.console import log
 from common.io.files import claim_output, writing_in
+from common.io.outcome import Outcome
 
 if TYPE_CHECKING:
     from common.task import Task
@@ -26,7 +28,9 @@ def rehearse(name: str, configure: Callable[[], ConfigDict], make_task: MakeTask
     if hlo_file:
         claim_output(Path(hlo_file).expanduser(), [], "--hlo_file")
     with deviceless.cpu_only(target):
-        fit, module = _plan(target, configure(), make_task)
+        config = configure()
+        with blaming(pieces_in(config).values()):
+            fit, module = _plan(target, config, make_task)
     if hlo_file:
         with writing_in(Path(hlo_file).parent, "--hlo_file"):
             Path(hlo_file).expanduser().write_text(module)
@@ -50,10 +54,12 @@ def _plan(target: Target, config: ConfigDict, make_task: MakeTask) -> tuple["Fit
 
     from common.hardware.devices import GPU_POOL, choose_numerics, set_gpu_compiler_flags
     from common.runs.logs import tracking
-    from common.training import memory
+    from common.training import memory, trial
     from common.training.program import Program
 
     tracking.require_wandb(config)
+    if config.loader.workers:
+        trial.require_picklable(pieces_in(config))
     if isinstance(target.chip, Gpu):
         set_gpu_compiler_flags(config.deterministic)
     hardware = choose_numerics(deviceless.devices_of(target), config.precision)

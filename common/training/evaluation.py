@@ -9,13 +9,14 @@ import numpy as np
 
 from common import cluster
 from common.data.batches import Batch, Loaded, stream
+from common.data.plans import Batches, Row
 from common.hardware import sharding
 from common.hardware.devices import Hardware
 from common.io.errors import BadFile
 from common.layers.mode import Mode
 from common.layers.network import Network, Weights
 from common.reporting.gallery import Worst
-from common.task import Batches, Row, Rows, Scorer, Sums
+from common.task import Rows, Scorer, Sums
 
 _SAMPLES = 3
 

@@ -1,17 +1,15 @@
-"""Watches a run for the faults that no check before step 1 can find."""
+"""Watches a run for divergence and collapse, which no check before step 1 can find."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from common.data.findings import Finding, Findings
-from common.data.outages import DataLost
+from common.data.plans import Plan
 from common.io.console import log
-from common.io.errors import BadFile, Refusal
+from common.io.errors import Refusal
 from common.layers.network import Arrays
-from common.task import Plan
 
 # Far beyond a run that merely learns badly. Adam moves a weight by about the learning rate a step.
 _LARGEST_WEIGHT = 1e6
@@ -21,20 +19,8 @@ _ADVICE = "Lower --learning_rate, or try --config.precision=float32."
 
 
 class Health:
-    def __init__(
-        self,
-        findings: Findings,
-        max_unusable: float,
-        max_skipped_steps: int,
-        on_finding: Callable[[], None] = lambda: None,
-    ) -> None:
-        """`on_finding()` is called when `accept_broken` has added to the findings."""
-        self._findings = findings
-        self._max_unusable = max_unusable
+    def __init__(self, max_skipped_steps: int) -> None:
         self._max_skipped = max_skipped_steps
-        self._on_finding = on_finding
-        self._reported: set[str] = set()
-        self._unreadable: set[str] = set()
         self._collapsed = 0  # Evaluations in a row.
         self._skipped = 0  # Steps in a row that were not finite.
         self._diverged = 0  # Steps in a row that were not finite, or whose loss had exploded.
@@ -49,37 +35,6 @@ class Health:
         self._first_loss = stored.get("first_loss")
         self._skipped = stored.get("skipped", 0)
         self._diverged = stored.get("diverged", 0)
-
-    def has_news(self, faults: Iterable[BadFile]) -> bool:
-        return any(str(fault) not in self._reported for fault in faults)
-
-    def accept_broken(self, faults: list[BadFile]) -> None:
-        """For training files that the run goes on without."""
-        if self.report_broken(faults):
-            self._on_finding()
-        self.limit_broken(faults)
-
-    def report_broken(self, faults: Iterable[BadFile]) -> bool:
-        """Adds files that broke since the check to the findings. Returns whether any is new."""
-        before = len(self._reported)
-        for fault in faults:
-            if str(fault) not in self._reported:
-                self._reported.add(str(fault))
-                self._findings.problems.append(Finding(fault.file, "broke during training", fault.reason))
-                log.warning(f"{fault} It passed the check at the start, and now counts for nothing.")
-        return len(self._reported) > before
-
-    def limit_broken(self, faults: list[BadFile]) -> None:
-        """Stops the run once too many training examples can't be read."""
-        self._unreadable.update(map(str, faults))
-        examples = self._findings.usable + self._findings.facts.get("unpaired_clips", 0)
-        if len(self._unreadable) > self._max_unusable * examples:
-            raise DataLost(
-                f"{len(self._unreadable):,} of {examples:,} examples broke during training.\n"
-                f"  latest: {faults[-1]}\n"
-                "  Check the disk or mount, then run the same command to go on from the last checkpoint. "
-                "config.data.max_unusable sets this limit."
-            )
 
     def observe_step(self, step: int, applied: bool, plan: Plan) -> None:
         self._skipped = 0 if applied else self._skipped + 1

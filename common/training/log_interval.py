@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from common.task import Plan
+from common.data.plans import Plan
 from common.training.step import Report
 
 # Reading a step's report waits for that step. Staying this many behind keeps the devices' queue

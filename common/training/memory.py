@@ -13,14 +13,15 @@ from ml_collections import ConfigDict
 from common import cluster
 from common.data import workers
 from common.data.batches import Batch, blank_batch
+from common.data.plans import Plan, Row, Sizing, shape_of
 from common.hardware import allocator, sharding
 from common.hardware.capacity import Room, format_size, host_room, parse_size
 from common.hardware.compiling import compile_or_refuse
 from common.hardware.devices import Hardware
 from common.io.console import Progress, count, log
 from common.io.errors import Refusal, is_out_of_memory
-from common.task import Plan, Row, Sizing, Task
-from common.training.step import State
+from common.runs.state import State
+from common.task import Task
 
 HEADROOM = 0.9  # Of the memory that is measured: allocators fragment, and later shapes must be compiled.
 _AIM = 0.9  # Of the room, when guessing a size that will fit.
@@ -134,7 +135,7 @@ class Planner:
 
     def compile_every_shape(self, plan: MemoryPlan) -> None:
         """An accelerator's compiler may fail on one shape alone, which a run might meet only hours in."""
-        evaluated = {_shape(one): one for one in self._evaluation_plans(plan.eval_share)}
+        evaluated = {shape_of(one): one for one in self._evaluation_plans(plan.eval_share)}
         platform = self._devices[0].platform
         with Progress("compiling", len(self._sizing.shapes) + len(evaluated)) as progress:
             for shape in self._sizing.shapes:
@@ -148,7 +149,7 @@ class Planner:
                 progress.advance()
 
     def _evaluation_plans(self, share: float) -> list[Plan]:
-        sets = self._task.dev_sets(len(self._devices), share).values()
+        sets = self._task.dev_sets(len(self._devices), share).values() if self._task.scorer else []
         return [batches.plan(index) for batches in sets for index in range(len(batches))]
 
     def _fit_training(self, plan: MemoryPlan, need: int, room: Room) -> tuple[MemoryPlan, int]:
@@ -174,6 +175,8 @@ class Planner:
         share = 1.0
         while True:
             plans = self._evaluation_plans(share)
+            if not plans:
+                return share, 0
             needs = [(self._inference_need(plan), plan) for plan in _extremes(plans, len(self._devices))]
             need, worst = max(needs, key=lambda pair: pair[0])
             if need <= room.size:
@@ -304,10 +307,6 @@ class Planner:
                 f"this run was using {stored['micro_batches']} micro-batches. "
                 "BatchNorm's groups change from here on, and so will the curve, slightly."
             )
-
-
-def _shape(plan: Plan) -> tuple:
-    return plan.rows, *(array.shape for array in plan.blank.values())
 
 
 def _share(plan: Plan, parts: int) -> int:

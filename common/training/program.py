@@ -6,14 +6,17 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
+from common.config.pieces import shown
+from common.config.values import pieces_in
 from common.hardware import sharding
 from common.hardware.devices import Hardware
 from common.io.console import count
 from common.layers.network import Network, Weights
-from common.task import Task
+from common.runs.state import State
+from common.task import Scorer, Task
 from common.training import optim
 from common.training.evaluation import Evaluator
-from common.training.step import State, initial_state, make_train_step
+from common.training.step import LossFunction, initial_state, make_train_step
 
 
 class Program:
@@ -29,7 +32,7 @@ class Program:
         self.network.require_layers(config.slow.layers if config.slow.rate != 1 else (), "config.slow.layers")
         rows = statistics.fmean(shape.rows for shape in task.sizing.shapes)
         self.optimizer = optim.make_optimizer(config, self.total_steps, len(task.batches), rows)
-        self.evaluator = Evaluator(self.network, task.scorer, hardware)
+        self.evaluator = Evaluator(self.network, task.scorer or Scorer(), hardware)
         self.shapes: State = jax.eval_shape(self.initial_state, self.network.shapes)
 
     def initial_state(self, weights: Weights) -> State:
@@ -38,18 +41,21 @@ class Program:
     def train_step(self, remat: bool) -> Any:
         """`step(state, batch)` over all devices. It is made once, so that it keeps what it has compiled."""
         if remat not in self._train_steps:
-            step = make_train_step(
-                self.network,
-                self._task.loss,
-                self.optimizer,
-                self._config.seed,
-                self._hardware.dtype,
-                remat,
-                self._config.average.ema,
-                getattr(self._task, "teach", None),
-            )
-            self._train_steps[remat] = sharding.parallel_step(step, self._hardware.devices)
+            self._train_steps[remat] = self.step_for(self._task.loss, remat)
         return self._train_steps[remat]
+
+    def step_for(self, loss: LossFunction, remat: bool) -> Any:
+        step = make_train_step(
+            self.network,
+            loss,
+            self.optimizer,
+            self._config.seed,
+            self._hardware.dtype,
+            remat,
+            self._config.average.ema,
+            self._task.teach,
+        )
+        return sharding.parallel_step(step, self._hardware.devices)
 
     def summary(self, findings: list[str]) -> list[str]:
         """The lines that open a run's log, with those of the data check's `findings`."""
@@ -60,7 +66,8 @@ class Program:
             f"Devices: {self._hardware}",
             *self._task.summary,
             *findings,
-            f"Model: {config.model.name}, {self.network.size:,} parameters{frozen}",
+            f"Model: {shown(config.model.name)}, {self.network.size:,} parameters{frozen}",
+            *(f"Own: config.{name} = {piece!r}" for name, piece in pieces_in(config).items()),
             f"Global batch: {self._task.sizing.global_batch}",
             f"Length: {count(self.total_steps, 'step')}, {epochs:.3g} epochs",
         ]

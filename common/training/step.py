@@ -12,24 +12,12 @@ from common.hardware.sharding import AXIS
 from common.layers.mode import Mode
 from common.layers.network import Arrays, Network, Weights
 from common.runs import averaging
+from common.runs.state import AVERAGE, State
 from common.task import Losses, Rows
 from common.training.optim import Optimizer, global_norm
 
-AVERAGE = "average"
-
 LossFunction = Callable[[Any, Rows, Mode], Losses]
 Teaching = Callable[[Any, Rows, Mode], Rows]
-
-
-class State(NamedTuple):
-    step: Any  # Batches consumed so far.
-    weights: Weights
-    optimizer: Any  # By stage. If the run keeps a moving average of the weights, that is here too, as AVERAGE.
-
-    @property
-    def averaged(self) -> Weights:
-        """The weights to evaluate and to use."""
-        return self.weights.replacing(self.optimizer.get(AVERAGE, {}) if isinstance(self.optimizer, dict) else {})
 
 
 class Report(NamedTuple):
@@ -76,16 +64,17 @@ def make_train_step(
             return losses, network.weights_of(model).stats
 
         (grads, value, terms, counts), stats = _gradients(forward, state.weights, batch)
-        params, rate = state.weights.params, jnp.asarray(optimizer.rate(state.step), jnp.float32)
-        direction, moments = optimizer.direction.update(grads, state.optimizer, params)
-        params = optax.apply_updates(params, optax.tree.scale(-rate, direction))
+        updates, moments = optimizer.update(grads, state.optimizer, state.weights.params, state.step, value)
+        weights = Weights(optax.apply_updates(state.weights.params, updates), stats)
 
         grad_norm = global_norm(grads)
         finite = jnp.isfinite(value + grad_norm + global_norm(stats))
-        weights = Weights(params, stats)
+        if optimizer.applies_rate:  # Finite gradients give finite updates only in Keel's own.
+            finite &= jnp.isfinite(global_norm(updates))
         if ema:
             moments |= {AVERAGE: averaging.follow(state.optimizer[AVERAGE], weights, ema, state.step)}
         kept = optax.tree.where(finite, (weights, moments), (state.weights, state.optimizer))
+        rate = jnp.asarray(optimizer.rate(state.step), jnp.float32)
         return State(state.step + 1, *kept), Report(value, terms, counts, grad_norm, rate, finite)
 
     return train_step

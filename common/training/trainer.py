@@ -9,25 +9,27 @@ from ml_collections import ConfigDict
 
 from common import cluster
 from common.cluster.stopping import StopRequest
+from common.config.values import pieces_in
 from common.data.loader import Loader
-from common.data.outages import DataLost
+from common.data.outages import BrokenFiles, DataLost
 from common.hardware import allocator, sharding
 from common.hardware.devices import Hardware
 from common.hardware.profiling import Profiler
 from common.io import storage
 from common.io.console import Progress, log
 from common.io.errors import Stopped
+from common.layers.network import Weights
 from common.reporting.reporter import Reporter
 from common.runs import averaging, journal, succession
 from common.runs.checkpoint import OWES_EVALUATION, Checkpoints
+from common.runs.state import State
 from common.runs.workdir import Workdir
 from common.task import Task
-from common.training import memory, optim
+from common.training import memory, optim, trial
 from common.training.dev_scores import DevScores
 from common.training.health import Health
 from common.training.log_interval import Window
 from common.training.program import Program
-from common.training.step import State
 
 
 class Result(NamedTuple):
@@ -48,14 +50,18 @@ class Trainer:
     """Making one makes every check and prints the summary, so that `run` has nothing left to refuse."""
 
     def __init__(self, task: Task, config: ConfigDict, hardware: Hardware, workdir: Workdir) -> None:
-        self.task, self.config, self.devices, self.workdir = task, config, hardware.devices, workdir
+        self.task = task
+        self.config = config
+        self.devices = hardware.devices
+        self.workdir = workdir
         self.total_steps = optim.run_length(config, len(task.batches))
-        workdir.check_same_run(task.assets, self.total_steps)
+        workdir.check_same_run(dict(task.assets), self.total_steps)
         program = Program(task, config, hardware)
         self.network = program.network
         self.optimizer = program.optimizer
         self.evaluator = program.evaluator
-        self.health = Health(task.findings, config.data.max_unusable, config.max_skipped_steps, self._write_findings)
+        self.health = Health(config.max_skipped_steps)
+        self.broken = BrokenFiles(task.findings, config.data.max_unusable, self._write_findings)
         where = f"Workdir: {config.workdir}"
         log.info("\n".join([*program.summary(task.findings.summary()), where]))
         self.reporter = Reporter(task, config.workdir, [*program.summary([]), where], self.total_steps)
@@ -71,9 +77,10 @@ class Trainer:
             workdir.stored.get("memory"),
         )
         self.train_step = program.train_step(self.memory.plan.remat)
+        self.dev_sets = task.dev_sets(len(self.devices), self.memory.plan.eval_share) if task.scorer else {}
+        self._try_pieces(program)
         if self.devices[0].platform == "cpu" and self.memory.has_plenty:
             self.train_step = allocator.reusing_scratch(self.train_step)
-        self.dev_sets = task.dev_sets(len(self.devices), self.memory.plan.eval_share)
         self._write_findings()
         if cluster.is_leader():
             Checkpoints(workdir.path).check_saving()
@@ -111,6 +118,21 @@ class Trainer:
             averaging.write_record(self.workdir.path, steps, notes)
         used = cluster.from_leader(lambda: bool(averaging.winning_steps(self.workdir.path, best)))
         return {"steps": sorted(steps), "metrics": notes["metrics"], "used": used}
+
+    def _try_pieces(self, program: Program) -> None:
+        pieces = pieces_in(self.config)
+        if self.memory.workers:
+            trial.require_picklable(pieces)
+        first = int(self.state.step)
+        has_met_them = self.workdir.stored and not self.workdir.allow_change
+        if not pieces or has_met_them or first >= self.total_steps:
+            return
+        on_host = jax.tree.map(np.copy, sharding.to_host(self.state))
+        self.state = on_host  # The devices have room for only one.
+        with self._loader() as loader, loader.training(range(first, first + 1)) as batches:
+            attempt = trial.Trial(self.task, program, self.memory.plan.remat, on_host, self.devices)
+            attempt.run(pieces, next(batches).placed)
+        self.state = sharding.replicate(on_host, self.devices)
 
     def _train(self, record: journal.Journal, loader: Loader) -> bool:
         """Returns whether the run is complete. Whatever ends it early for want of time or data, it saves first."""
@@ -190,6 +212,8 @@ class Trainer:
     def _evaluate(self, step: int, record: journal.Journal, loader: Loader) -> dict[str, Any]:
         """Returns the first dev set's `metrics` and `score`."""
         scorer = self.task.scorer
+        if not (scorer and self.dev_sets):
+            return {}
         self._owes_evaluation = True
         notes = self._dev_scores(loader).of_step(step, self.state.averaged, record, self.reporter)
         self._owes_evaluation = False
@@ -232,10 +256,10 @@ class Trainer:
     def _facts(self) -> dict[str, Any]:
         """For model.json."""
         return {
-            "assets": self.task.assets,
+            "assets": dict(self.task.assets),
             "total_steps": self.total_steps,
             "memory": self.memory.to_json(),
-            "kept": getattr(self.task, "kept", {}),
+            "kept": dict(self.task.kept),
         }
 
     def _loader(self) -> Loader:
@@ -244,13 +268,14 @@ class Trainer:
             self.dev_sets,
             self.config,
             self.devices,
-            self.health,
+            self.broken,
             micro_batches=self.memory.plan.micro_batches,
             workers=self.memory.workers,
             heed_stop=self._heed_stop,
         )
 
     def _dev_scores(self, loader: Loader) -> DevScores:
+        assert self.task.scorer, "only a scored run has dev scores"
         return DevScores(self.task.scorer, self.evaluator, loader, self._heed_stop)
 
     def _write_findings(self) -> None:
@@ -263,16 +288,21 @@ class Trainer:
             state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), program.shapes)
         elif self.workdir.stored:
             state, notes = journal.restore(self.workdir, program.shapes)
-            succession.require_readable_scores(self.workdir, self.task.scorer)
+            if self.task.scorer:
+                succession.require_readable_scores(self.workdir, self.task.scorer.headline)
             if state.step >= self.total_steps:
                 succession.require_steps_to_change(self.workdir, self.config, int(state.step))
             log.info(f"Resuming from step {state.step:,}." if state.step < self.total_steps else "Already trained.")
         else:
-            weights = drawn = self.network.initial_weights(self.config.seed)
-            if source := self.config.init_from_pretrained_model:
-                weights = self.task.warm_start(weights, source)
-            if idle := [n for n, array in drawn.stats.items() if n.endswith("kernel") and array is weights.stats[n]]:
-                log.warning(f"--freeze holds {idle[0]} at its random start, since no pretrained model supplies it.")
-            state = jax.device_get(jax.jit(program.initial_state)(weights))
+            state = jax.device_get(jax.jit(program.initial_state)(self._first_weights()))
         notes = cluster.from_leader(lambda: notes)  # It also waits, however long the leader takes.
         return sharding.replicate(sharding.from_leader(state), self.devices), notes
+
+    def _first_weights(self) -> Weights:
+        drawn = self.network.initial_weights(self.config.seed)
+        source = self.config.init_from_pretrained_model
+        weights = self.task.warm_start(drawn, source) if source else drawn
+        idle = [name for name, array in drawn.stats.items() if name.endswith("kernel") and array is weights.stats[name]]
+        if idle:
+            log.warning(f"--freeze holds {idle[0]} at its random start, since no pretrained model supplies it.")
+        return weights

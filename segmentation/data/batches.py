@@ -14,7 +14,7 @@ import numpy as np
 
 from common.data import sampling
 from common.data.batches import padded_size
-from common.task import Plan, Row
+from common.data.plans import Plan, Row
 from segmentation.augment.crops import augment
 from segmentation.data.blocks import Block, Blocks
 from segmentation.data.splits import Reader
@@ -80,6 +80,7 @@ class TrainingBatches:
         self._samples, self._batch_size, self._seed = samples, batch_size, seed
         height, width = np.median([(sample.height, sample.width) for sample in samples], axis=0)
         changes = {**augment, "ignore_index": padding.ignore_index}
+        changes.pop("transforms", None)
         side, across, self._rare = changes.pop("crop_size"), changes.pop("crop_width", 0), changes.pop("rare", 0)
         self._pixels = np.array([sample.pixels for sample in samples]) if self._rare else np.zeros((0, 0))
         self.crop = side or min(int(height), _USUAL_CROP), across or side or min(int(width), _USUAL_CROP)

@@ -26,7 +26,7 @@ _SIDES = sorted({padded_size(side) for side in range(_UNIT, 2**16 + 1, _UNIT)})
 def as_folder(spec: str, folder: Path) -> list[Path]:
     model = open_model(spec)
     weights = model.weights(restore(model)[2])
-    return exports.write_export(folder, model.config, model.assets, weights.named(), ["data.path"])
+    return exports.write_export(folder, model.config, model.assets, weights.named())
 
 
 def as_onnx(spec: str, folder: Path) -> list[Path]:

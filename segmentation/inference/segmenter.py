@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from common.data.findings import Finding, Findings
+from common.data.plans import Row
 from common.hardware import sharding
 from common.hardware.devices import Hardware
 from common.io import os_errors
@@ -21,7 +22,7 @@ from common.layers.mode import Mode
 from common.layers.network import Network, Weights
 from common.runs import validation
 from common.runs.stored import StoredModel
-from common.task import Row, Sums
+from common.task import Sums
 from common.training.evaluation import Evaluation, Evaluator
 from segmentation.data.batches import EvaluationBatches, Padding, padded_shape
 from segmentation.data.blocks import Blocks

@@ -78,6 +78,7 @@ def _lovasz(log_probs: jax.Array, truth: jax.Array) -> tuple[jax.Array, jax.Arra
 def make_objective(loss: ConfigDict, pixels: np.ndarray) -> Objective:
     """From `config.loss`, and each class's training pixels."""
     fields = loss.to_dict()
+    fields.pop("terms", None)
     if (balance := fields.pop("balance")) and loss.class_weights:
         raise Refusal("config.loss has both class_weights and a balance to compute them by. Set one to nothing.")
     if loss.class_weights and len(loss.class_weights) != len(pixels):

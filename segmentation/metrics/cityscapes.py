@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from common.data.plans import Row
 from common.io.console import count, log
 from common.io.errors import BadFile
-from common.task import Row, Sums
+from common.task import Sums
 from segmentation.datasets import Sample
 from segmentation.datasets.published import LABEL_IDS, PUBLISHED
 from segmentation.images.files import read_mask

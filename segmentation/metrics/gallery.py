@@ -5,9 +5,10 @@ from typing import Any
 import cv2
 import numpy as np
 
+from common.data.plans import Row
 from common.reporting.charts import key
 from common.reporting.markup import Html, file_heading, note, picture, section, table, tag
-from common.task import Row, Sums
+from common.task import Gallery, Sums
 from segmentation.images.labels import Labels
 from segmentation.metrics.iou import class_iou
 
@@ -16,7 +17,7 @@ _MOST_CLASSES = 40  # In the matrix.
 _WRONG = np.array([230, 40, 30], np.uint8)
 
 
-class SceneGallery:
+class SceneGallery(Gallery):
     title = "Worst images"
 
     def __init__(self, labels: Labels) -> None:

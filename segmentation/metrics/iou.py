@@ -6,8 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from common.data.plans import Row
 from common.layers.mode import Mode
-from common.task import Row, Rows, Sums
+from common.task import Rows, Scorer, Sums
 from segmentation.datasets import Sample
 from segmentation.images.labels import Labels
 from segmentation.loss.pixelwise import pixel_losses
@@ -64,7 +65,7 @@ def best_class(logits: Any, ignore_index: int) -> Any:
     return answerable(logits, ignore_index).argmax(-1)
 
 
-class SceneScorer:
+class SceneScorer(Scorer):
     goal, higher_is_better = "miou", True
 
     def __init__(self, labels: Labels) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from common.cli.config_flags import Given
 from common.config.classes import identity
+from common.config.editing import Given
 from common.config.values import fields, from_json
 from common.io import hub
 from common.io.console import log

@@ -4,17 +4,15 @@ import inspect
 import re
 from typing import Any
 
-from common.config.values import BELOW_ONE, SHARE
+from common.io import json_checks
+from common.io.json_checks import require, require_arguments, require_like, require_like_where_given
 from common.runs import stored, validation
 from common.runs.stored import StoredModel
-from common.runs.validation import require, require_arguments, require_like, require_like_where_given
-from segmentation.cli.flags import RULES
 from segmentation.inference.predictor import Inference
 from segmentation.models import HEADS, SegmentationModel
 from segmentation.models.dinov2 import Dinov2
 
 _OWN_HEADS = "deeplabv3plus", "unet", "mlp"
-_DATA_RULES = {"data.max_unusable": SHARE, "data.dev_fraction": BELOW_ONE}
 _COLOUR = re.compile("#[0-9a-fA-F]{6}")
 _VALUE = re.compile(r"-?[0-9]{1,10}")
 
@@ -25,9 +23,9 @@ def open_model(spec: str) -> StoredModel:
 
 
 def checked(model: StoredModel) -> StoredModel:
-    with validation.checking(f"the config.json of {model.name}"):
+    with json_checks.checking(f"the config.json of {model.name}"):
         _check_config(model.config.to_dict())
-    with validation.checking(f"the model.json of {model.name}"):
+    with json_checks.checking(f"the model.json of {model.name}"):
         _check_labels(model.assets)
     return model
 
@@ -35,7 +33,7 @@ def checked(model: StoredModel) -> StoredModel:
 def _check_config(config: dict[str, Any]) -> None:
     require_like(config, {"inference": {}, "data": {"label_map": "", "max_unusable": 0.0, "dev_fraction": 0.0}})
     for name in "path", "root":
-        validation.require_text_or_null(config["data"], name, "data")
+        json_checks.require_text_or_null(config["data"], name, "data")
     require_arguments(config["inference"], Inference, "inference", supplied=["model"])
     model = config["model"]
     require_arguments(model, SegmentationModel.__init__, "model", supplied=["self", "classes", "rngs"])
@@ -46,7 +44,7 @@ def _check_config(config: dict[str, Any]) -> None:
         head = {name: value for name, value in model.items() if name not in taken}
         supplied = ["self", "channels", "classes", "strides", "rngs"]
         require_arguments(head, HEADS[model["name"]].__init__, "model", supplied)
-    validation.require_rules(config, {**RULES, **_DATA_RULES}, ("model.", "inference.", *_DATA_RULES))
+    validation.require_limits(config, ("model.", "inference.", "data.max_unusable", "data.dev_fraction"))
 
 
 def _check_labels(assets: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from common.cli.config_flags import Given
+from common.config.editing import Given
 from common.io.errors import Refusal
 from common.io.hub import read_safetensors
 from common.layers.mode import Mode

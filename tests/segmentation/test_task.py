@@ -9,7 +9,8 @@ import pytest
 from PIL import Image
 from sklearn.metrics import accuracy_score, confusion_matrix, jaccard_score, precision_score, recall_score
 
-from common.config.values import load_recipe, set_field
+from common.config.editing import set_field
+from common.config.recipes import load_recipe
 from common.data.examples import ExampleIndex
 from common.hardware.devices import Hardware
 from common.layers.network import Network

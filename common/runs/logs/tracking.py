@@ -10,6 +10,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from common.config.values import to_json
 from common.io import storage
 from common.io.console import log
 from common.io.errors import Refusal
@@ -44,7 +45,7 @@ class Tracker:
                 id=(workdir / _ID).read_text().strip(),
                 resume="allow",
                 dir=folder.parent,
-                config=config.to_dict(),
+                config=to_json(config),
                 settings=wandb.Settings(console="off", quiet=True),
             )
             # Steps are taken again after a crash, and W&B's own counter can't go back.

@@ -14,7 +14,7 @@ from asr.corpus.untranscribed import read_sounds
 from asr.task import SpeechTask
 from asr.unpaired.sources import withhold
 from asr.unpaired.teacher import greedy_labels
-from common.config.values import load_recipe
+from common.config.recipes import load_recipe
 from common.data.examples import ExampleIndex
 from tests.asr.test_commands import CLIPS, manifest
 

@@ -9,7 +9,8 @@ import pytest
 import asr
 from asr import evaluate, export, train, transcribe
 from asr.task import SpeechTask
-from common.config.values import load_recipe, set_field
+from common.config.editing import set_field
+from common.config.recipes import load_recipe
 from common.data.examples import ExampleIndex
 from common.layers.mode import Mode
 from common.layers.network import Network

@@ -9,7 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asr import train
-from common.config.values import PACKAGED, fields, from_json, load_recipe, set_field
+from common.config.declarations import PACKAGED
+from common.config.editing import set_field
+from common.config.recipes import load_recipe
+from common.config.values import fields, from_json
 from common.io.errors import Refusal
 
 
@@ -105,6 +108,6 @@ def test_a_users_own_configs_package_does_not_hide_the_packaged_recipes(tmp_path
     (tmp_path / "configs").mkdir()
     (tmp_path / "configs/__init__.py").touch()
     (tmp_path / "configs/mine.py").write_text("from configs.ds2_an4 import get_config")
-    program = "from common.config.values import load_recipe; print(load_recipe('configs/mine.py').task)"
+    program = "from common.config.recipes import load_recipe; print(load_recipe('configs/mine.py').task)"
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=env, text=True) == "asr\n"

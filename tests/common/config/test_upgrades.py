@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from common.config.changes import differences
+from common.config.recipes import load_recipe
 from common.config.upgrades import upgraded
-from common.config.values import differences, fields, load_recipe
+from common.config.values import fields
 from tests.toy import last_weights
 
 
@@ -15,7 +17,7 @@ from tests.toy import last_weights
 def test_a_released_config_gets_every_field_and_is_still_its_recipes_run(recipe):
     stored = upgraded(json.loads((Path(__file__).parent / f"released/{recipe}.json").read_text()))
     today = importlib.import_module(f"configs.{recipe}").get_config()
-    today.workdir = stored["workdir"]
+    today.update(workdir=stored["workdir"], recipe="")
     assert dict(fields(stored)).keys() == dict(fields(today)).keys() and not differences(stored, today)
 
 

@@ -1,9 +1,14 @@
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
+from common import use
 from common.layers.network import Network
 from common.training import optim
-from configs import deeplab_cityscapes, ds2_mxnet
+from common.training.optim import complete
+from configs import base, deeplab_cityscapes, ds2_mxnet
 from segmentation.models import SegmentationModel
 from tests import toy
 
@@ -65,3 +70,43 @@ def test_paddles_deeplab_decays_all_but_depthwise_kernels_and_norms():
     for name, update in updates.items():
         dense = names[name].ndim > 3 and names[name].shape[-2] > 1
         assert update == pytest.approx(4e-5 * (dense or "classifier" in name)), name
+
+
+def descend(name, steps, skip=None):
+    """The weights after each step on a quadratic, by the engine's optimiser. The step `skip` is not applied."""
+    config = base.get_config()
+    config.optimizer.update(name=name, clip_norm=0.0)
+    optimizer = optim.make_optimizer(config, 10)
+    params = {"layer.kernel": jnp.array([[1.0, -2.0], [0.5, 3.0]]), "layer.bias": jnp.array([1.0, 2.0])}
+    state = optimizer.direction.init(params)
+    update = jax.jit(optimizer.update)
+    path = [params]
+    for step in range(steps):
+        if step != skip:
+            updates, state = update(params, state, params, jnp.int32(step), optim.global_norm(params) ** 2 / 2)
+            params = optax.apply_updates(params, updates)
+        path.append(params)
+    return path, optimizer.rate
+
+
+@pytest.mark.parametrize("name", sorted(complete.in_optax().keys() - {"sophia"}))
+def test_every_optimiser_of_optax_can_be_named_and_descends(name):
+    path, _ = descend(name, 4)
+    norms = [np.linalg.norm(np.asarray(params["layer.kernel"], np.float64)) for params in (path[0], path[-1])]
+    assert norms[1] < norms[0] or (name in ("dadapt_adamw", "prodigy", "dog", "dowg") and norms[1] == norms[0])
+
+
+def test_a_named_optimiser_is_optaxs_with_the_configs_fields():
+    path, rate = descend("lamb", 3)
+    plain = optax.lamb(rate, 0.9, 0.999, weight_decay=0.01, mask={"layer.kernel": True, "layer.bias": False})
+    params = path[0]
+    state = plain.init(params)
+    for _ in range(3):
+        updates, state = plain.update(params, state, params)
+        params = optax.apply_updates(params, updates)
+    jax.tree.map(np.testing.assert_allclose, path[-1], params)
+
+
+def test_an_own_optimiser_keeps_to_the_runs_schedule_after_a_skipped_step():
+    path, rate = descend(use(optax.sgd), 7, skip=2)
+    np.testing.assert_allclose(path[7]["layer.bias"], path[6]["layer.bias"] * (1 - rate(6)), rtol=1e-6)
