@@ -14,6 +14,7 @@ from asr.audio.features import Statistics, build_frontend
 from asr.data.batches import EvaluationBatches, TrainingBatches
 from asr.data.datasets import SpeechData, choose_vocabulary, load_data
 from asr.data.statistics import measure_statistics, read_statistics
+from asr.data.unpaired import lacks_teacher, uses_sounds, uses_text
 from asr.decoding import stored
 from asr.decoding.options import Joint, recipe_search
 from asr.loss.objective import speech_loss
@@ -24,7 +25,6 @@ from asr.text.normalizer import Normalizer
 from asr.text.vocabulary import Vocabulary
 from asr.unpaired.batches import StreamBatches
 from asr.unpaired.objective import UnpairedLoss
-from asr.unpaired.sources import lacks_teacher, uses_sounds, uses_text
 from asr.unpaired.teacher import pseudo_labels
 from common import cluster
 from common.data.examples import ExampleIndex

@@ -50,8 +50,8 @@ def make_task(config: ConfigDict, index: "ExampleIndex") -> "Task":
 def configure() -> ConfigDict:
     config = CONFIG.read()
     from asr.augment import effects
+    from asr.data.unpaired import lacks_teacher
     from asr.pretrained import sources as pretrained
-    from asr.unpaired.sources import lacks_teacher
 
     if config.init_from_pretrained_model and not FLAGS["config"].present:
         # The default workdir follows the recipe, so a run that resumes may be in any recipe's.

@@ -12,8 +12,8 @@ from ml_collections import ConfigDict
 from asr.augment.effects import Effects, load_effects
 from asr.corpus import Utterance
 from asr.data import checks, facts, holdout
+from asr.data import unpaired as sources
 from asr.text.vocabulary import PIECES, SPLITS, Vocabulary
-from asr.unpaired import sources
 from common import cluster
 from common.data.findings import Findings
 from common.io.console import count

@@ -34,6 +34,7 @@ MODULES = {
     "asr.text": ["asr.text.normalizer"],
     "asr.transcripts": ["asr.inference.transcripts"],
     "asr.tuning": ["asr.inference.lm_tuning"],
+    "asr.unpaired.sources": ["asr.data.unpaired"],
     "asr.vocabulary": ["asr.text.vocabulary"],
     "asr.waveform": ["asr.augment.waveform"],
     "asr.windows": ["asr.inference.chunking"],

@@ -11,8 +11,8 @@ import pytest
 from asr import check, demo, train
 from asr.corpus import Utterance
 from asr.corpus.untranscribed import read_sounds
+from asr.data.unpaired import withhold
 from asr.task import SpeechTask
-from asr.unpaired.sources import withhold
 from asr.unpaired.teacher import greedy_labels
 from common.config.recipes import load_recipe
 from common.data.examples import ExampleIndex
