@@ -66,7 +66,7 @@ def document(title: str, parts: Iterable[Html]) -> bytes:
         tag("meta", name_="viewport", content="width=device-width, initial-scale=1"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("title", title),
-        tag("style", Html(Path(__file__).with_name("style.css").read_text())),
+        tag("style", Html(Path(__file__).parent.joinpath("templates/style.css").read_text())),
     )
     page = tag("html", head, tag("body", tag("h1", title), *parts), lang="en")
     return f"<!doctype html>\n{page}\n".encode(errors="backslashreplace")  # A file's name may not be UTF-8.
