@@ -31,7 +31,8 @@ class Archive(NamedTuple):
     manifests: tuple[str, ...]  # Inside that folder.
 
 
-def _librispeech(part: str, resource: int = 12, md5: str = "") -> tuple[str, Archive]:
+def _librispeech(part: str, resource: int, md5: str) -> tuple[str, Archive]:
+    """`resource` is OpenSLR's number for the corpus."""
     url = f"https://www.openslr.org/resources/{resource}/{part}.tar.gz"
     return part, Archive(url, md5, f"LibriSpeech/{part}", (".",))
 
@@ -59,7 +60,8 @@ LIBRISPEECH = dict(
 
 
 def main(arguments: list[str]) -> command.Outcome:
-    archives, folder = _choose(arguments), Path(OUTPUT_DIR.value).expanduser()
+    archives = _choose(arguments)
+    folder = Path(OUTPUT_DIR.value).expanduser()
     if MD5.value and len(archives) > 1:
         raise Refusal("--md5 is the checksum of one archive. Name one part.")
     manifests = [manifest for archive in archives for manifest in _prepare(archive, folder)]
@@ -76,13 +78,15 @@ def _choose(arguments: list[str]) -> list[Archive]:
         case ["an4"]:
             return [AN4]
         case ["librispeech", *parts]:
-            if unknown := [part for part in parts if part not in LIBRISPEECH]:
-                raise Refusal(f"LibriSpeech has no part {unknown[0]!r}. {suggest(unknown[0], LIBRISPEECH)}")
+            for part in parts:
+                if part not in LIBRISPEECH:
+                    raise Refusal(f"LibriSpeech has no part {part!r}. {suggest(part, LIBRISPEECH)}")
             return [LIBRISPEECH[part] for part in dict.fromkeys(parts or ["train-clean-5", "dev-clean-2"])]
     raise Refusal("name one corpus: python -m asr.prepare an4, or python -m asr.prepare librispeech [PART ...].")
 
 
 def _prepare(archive: Archive, folder: Path) -> list[Path]:
+    """Downloads and unpacks it, unless it is there already. Returns its manifests."""
     name = archive.url.rpartition("/")[2]
     url = f"{MIRROR.value.rstrip('/')}/{name}" if MIRROR.value else archive.url
     try:
@@ -93,8 +97,9 @@ def _prepare(archive: Archive, folder: Path) -> list[Path]:
     except OSError as error:
         raise Refusal(f"can't write to {folder}: {error.strerror}. Choose another --output_dir.") from error
     manifests = [folder / archive.folder / manifest for manifest in archive.manifests]
-    if missing := [manifest for manifest in manifests if not manifest.exists()]:
-        raise Refusal(f"{folder / archive.folder} is there but lacks {missing[0].name}. Move it away and run again.")
+    for manifest in manifests:
+        if not manifest.exists():
+            raise Refusal(f"{folder / archive.folder} is there but lacks {manifest.name}. Move it away and run again.")
     return manifests
 
 

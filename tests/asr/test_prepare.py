@@ -29,6 +29,7 @@ def packed(members):
             if isinstance(content, str):
                 member.type, member.linkname, content = tarfile.SYMTYPE, content, b""
             member.size = len(content)
+            member.mode = 0o4700
             tar.addfile(member, io.BytesIO(content))
     return file.getvalue()
 
@@ -108,6 +109,14 @@ def test_an_archive_cannot_write_outside_its_folder(server, run, tmp_path, membe
     server.content = packed(AN4 | (link if member == "link" else {member.format(tmp_path): b"x"}))
     assert "not safe to unpack" in run("an4")
     assert {path.name for path in tmp_path.rglob("*")} == {"out", "an4_sphere.tar.gz"}
+
+
+def test_unpacked_files_take_neither_the_archives_modes_nor_its_dates(run, tmp_path):
+    (tmp_path / "usual").touch()
+    usual = (tmp_path / "usual").stat()
+    run("an4")
+    unpacked = (tmp_path / "out/an4/wav/ann/u1.sph").stat()
+    assert unpacked.st_mode == usual.st_mode and unpacked.st_mtime >= usual.st_mtime
 
 
 def test_damage_is_found_without_a_checksum(server, run, tmp_path):
