@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from common.data.plans import Plan
     from common.io.errors import BadFile, Refusal, Stopped
     from common.layers.mode import Mode
+    from common.reporting.comparison import compare
     from common.task import Gallery, Losses, Scorer, Task, Term
     from common.training.fit import MakeTask, Run
 
@@ -34,6 +35,7 @@ _HOMES = {
     "Task": "common.task",
     "Term": "common.task",
     "Run": "common.training.fit",
+    "compare": "common.reporting.comparison",
 }
 __all__ = [
     "ArrayBatches",
@@ -48,6 +50,7 @@ __all__ = [
     "Stopped",
     "Task",
     "Term",
+    "compare",
     "fit",
     "use",
 ]

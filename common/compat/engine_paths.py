@@ -44,7 +44,11 @@ MODULES = {
     "common.pages.charts": ["common.reporting.charts"],
     "common.pages.gallery": ["common.reporting.gallery"],
     "common.pages.markup": ["common.reporting.markup"],
-    "common.pages.page": ["common.reporting.page"],
+    "common.pages.page": [
+        "common.reporting.page",
+        "common.reporting.comparison",
+        "common.reporting.tables",
+    ],
     "common.pages.reporter": ["common.reporting.reporter"],
     "common.pages.runs": ["common.reporting.runs"],
     "common.profiling": ["common.hardware.profiling"],

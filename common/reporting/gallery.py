@@ -4,7 +4,7 @@ import contextlib
 import heapq
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from common import cluster
 from common.data.plans import Row
@@ -17,37 +17,58 @@ _SHOWN = 5
 
 @contextlib.contextmanager
 def drawing(what: str) -> Iterator[None]:
-    """No picture is worth a run."""
+    """Turns any error into a warning, since a picture that fails must not end the run."""
     try:
         yield
     except Exception as error:
         log.warning(f"{what} could not be drawn, which doesn't affect training: {error or type(error).__name__}")
 
 
+class _Example(NamedTuple):
+    badness: float
+    tie_break: int  # Of two that are as bad, the later is dropped first.
+    item: Any
+    row: Row
+    output: Row
+
+
 class Worst:
     """Watches one evaluation. It holds the arrays of only the worst examples so far."""
 
     def __init__(self, gallery: Gallery) -> None:
-        self._gallery, self._numbers = gallery, itertools.count()
-        self._heap: list[tuple[float, int, Any, Row, Row]] = []
+        self._gallery = gallery
+        self._numbers = itertools.count()
+        self._heap: list[_Example] = []  # The least bad is first.
         self.totals: Sums = {}
 
     def see(self, item: Any, row: Row, output: Row, sums: Sums) -> None:
         with drawing("an example"):
             badness = self._gallery.badness(sums)
-            if badness > (self._heap[0][0] if len(self._heap) == _SHOWN else 0):
-                copies = ({name: array.copy() for name, array in arrays.items()} for arrays in (row, output))
-                push = heapq.heapreplace if len(self._heap) == _SHOWN else heapq.heappush
-                push(self._heap, (badness, -next(self._numbers), item, next(copies), next(copies)))
+            is_full = len(self._heap) == _SHOWN
+            threshold = self._heap[0].badness if is_full else 0
+            if badness > threshold:
+                example = _Example(badness, -next(self._numbers), item, _copied(row), _copied(output))
+                if is_full:
+                    heapq.heapreplace(self._heap, example)
+                else:
+                    heapq.heappush(self._heap, example)
 
     def sections(self, about: str) -> list[Html]:
         """Every process draws its own examples, so all must call it."""
-        drawn, overview = [], []
-        for badness, _, item, row, output in self._heap:
-            with drawing(item.file):
-                drawn.append((badness, self._gallery.draw(item, row, output)))
+        drawn = []
+        for example in self._heap:
+            with drawing(example.item.file):
+                drawn.append((example.badness, self._gallery.draw(example.item, example.row, example.output)))
+        overview = []
         with drawing("the overview of an evaluation"):
             overview = self._gallery.overview(self.totals)
-        worst = heapq.nlargest(_SHOWN, (tuple(one) for own in cluster.gather(drawn) for one in own))
-        examples = [Html(html) for _, html in worst] or [note("There is no error to show.")]
+        of_all_processes = [(badness, html) for own in cluster.gather(drawn) for badness, html in own]
+        examples = [Html(html) for _, html in heapq.nlargest(_SHOWN, of_all_processes)]
+        if not examples:
+            examples = [note("There is no error to show.")]
         return [*overview, section(self._gallery.title, note(about), *examples)]
+
+
+def _copied(arrays: Row) -> Row:
+    """A row is a view, which would keep its whole batch in memory."""
+    return {name: array.copy() for name, array in arrays.items()}

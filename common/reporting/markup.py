@@ -1,72 +1,82 @@
-"""Builds HTML. Every string is escaped, unless it is `Html` that was built here."""
+"""Renders the Jinja templates in `templates/`, and offers their parts to a task's gallery.
+
+Every string is escaped, unless it is `Html`.
+"""
 
 import base64
-import html
 import io
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
+import jinja2
+import markupsafe
 import numpy as np
 from PIL import Image
 
-_POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
-_VOID = "img", "meta"
+Html = markupsafe.Markup
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("common.reporting"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,  # A run must not pick up the templates of a checkout that has moved on.
+)
 
 
-class Html(str):
-    pass
+def render(template: str, **values: Any) -> Html:
+    return Html(_TEMPLATES.get_template(template).render(values))
+
+
+def render_page(template: str, **values: Any) -> bytes:
+    """A whole page, as the contents of its file."""
+    return render(template, **values).encode(errors="backslashreplace")  # A file's name may not be UTF-8.
+
+
+def macros() -> Any:
+    """Those of `parts.html`, as attributes."""
+    return _TEMPLATES.get_template("parts.html").module
+
+
+def document(title: str, parts: Iterable[Html]) -> bytes:
+    return render_page("page.html", title=title, parts=parts)
 
 
 def join(parts: Iterable[Any]) -> Html:
-    return Html("".join(part if isinstance(part, Html) else html.escape(str(part)) for part in parts))
+    return Html().join(parts)
 
 
 def tag(name: str, *children: Any, **attributes: Any) -> Html:
-    """An attribute's underscores become hyphens, and one at its end is dropped, as in `class_`."""
-    pairs = "".join(f' {key.rstrip("_").replace("_", "-")}="{join([str(value)])}"' for key, value in attributes.items())
-    return Html(f"<{name}{pairs}>" + ("" if name in _VOID else f"{join(children)}</{name}>"))
+    """Any element. An attribute's underscores become hyphens, and one at its end is dropped, as in `class_`."""
+    renamed = {key.rstrip("_").replace("_", "-"): str(value) for key, value in attributes.items()}
+    return macros().element(name, children, renamed)
 
 
 def section(title: str, *children: Any) -> Html:
-    return tag("section", tag("h2", title), *children)
+    return macros().section(title, children)
 
 
 def file_heading(file: str, more: str = "") -> Html:
-    """The end of the path, and all of it under the pointer."""
-    return tag("h3", "/".join(file.split("/")[-3:]) + more, title=file)
+    """Shows the end of the path and then `more`. The whole path is its tooltip."""
+    return macros().file_heading(file, more)
 
 
 def note(text: str) -> Html:
-    return tag("p", text, class_="note")
+    return macros().note(text)
 
 
 def table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> Html:
-    top = [tag("tr", *(tag("th", cell) for cell in header))] if header else []
-    lines = (tag("tr", *(tag("td", cell) for cell in row)) for row in rows)
-    return tag("div", tag("table", *top, *lines), class_="wide")
+    return macros().table(header, rows)
 
 
 def data_url(kind: str, contents: bytes) -> str:
+    """`kind` is a media type, such as audio/wav."""
     return f"data:{kind};base64,{base64.b64encode(contents).decode()}"
 
 
 def picture(pixels: np.ndarray, caption: str, kind: str = "png") -> Html:
     """From (height, width, 3) uint8 RGB."""
-    Image.fromarray(pixels).save(file := io.BytesIO(), kind)
-    return tag(
-        "figure", tag("img", src=data_url(f"image/{kind}", file.getvalue()), alt=caption), tag("figcaption", caption)
-    )
-
-
-def document(title: str, parts: Iterable[Html]) -> bytes:
-    head = tag(
-        "head",
-        tag("meta", charset="utf-8"),
-        tag("meta", name_="viewport", content="width=device-width, initial-scale=1"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
-        tag("title", title),
-        tag("style", Html(Path(__file__).parent.joinpath("templates/style.css").read_text())),
-    )
-    page = tag("html", head, tag("body", tag("h1", title), *parts), lang="en")
-    return f"<!doctype html>\n{page}\n".encode(errors="backslashreplace")  # A file's name may not be UTF-8.
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, kind)
+    return macros().picture(data_url(f"image/{kind}", file.getvalue()), caption)

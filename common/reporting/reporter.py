@@ -15,14 +15,19 @@ from common.task import Task
 
 class Reporter:
     def __init__(self, task: Task, workdir: str, summary: Sequence[str], total_steps: int) -> None:
-        self._task, self._workdir, self._summary, self._total_steps = task, workdir, summary, total_steps
-        self._exhibits: list[Html] = []
+        self._task = task
+        self._workdir = workdir
+        self._summary = summary
+        self._total_steps = total_steps
+        self._exhibits: list[Html] = []  # The task's sections, from the latest evaluation.
         self._outcome: list[str] = []
 
     def watcher(self) -> Worst | None:
+        """For one evaluation, if the task has a gallery."""
         return Worst(self._task.gallery) if self._task.gallery else None
 
     def keep(self, worst: Worst | None, step: int, dev_set: str) -> None:
+        """Draws what the watcher found, for the next page. Every process must call it."""
         self._exhibits = worst.sections(f"Of {dev_set}, at step {step:,}.") if worst else []
 
     @cluster.leader_only
@@ -30,18 +35,18 @@ class Reporter:
         """`latest` are the step's metrics, and `best` has the best checkpoint's `step` and `metrics`."""
         assert self._task.scorer, "only an evaluation refreshes the report"
         headline = self._task.scorer.headline
-        done = step == self._total_steps
-        best = best if "metrics" in best else {"step": step, "metrics": latest}
+        if "metrics" not in best:
+            best = {"step": step, "metrics": latest}
+        if step == self._total_steps:
+            progress = f"The run has finished its {step:,} steps."
+        else:
+            progress = f"The run is at {step:,} of {self._total_steps:,}."
         self._outcome = [
             headline(best["metrics"]),
-            f"That is the best checkpoint on the dev set, at step {best['step']:,}. "
-            + (
-                f"The run has finished its {step:,} steps."
-                if done
-                else f"The run is at {step:,} of {self._total_steps:,}."
-            ),
-            *[f"At step {step:,}: {headline(latest)}"] * (best["step"] != step),
+            f"That is the best checkpoint on the dev set, at step {best['step']:,}. {progress}",
         ]
+        if best["step"] != step:
+            self._outcome.append(f"At step {step:,}: {headline(latest)}")
         self.add([])
 
     @cluster.leader_only
