@@ -1,4 +1,4 @@
-"""From a model's frames to text. Emissions are (frames, symbols) natural logarithms of probabilities."""
+"""CTC decoding: greedy, beam search and forced alignment. Emissions are (frames, symbols) log-probabilities."""
 
 from typing import NamedTuple, Protocol
 
@@ -25,7 +25,8 @@ class Greedy(NamedTuple):
 
     def __call__(self, emissions: np.ndarray, nbest: int = 1) -> list[Hypothesis]:
         tokens = greedy(emissions.argmax(-1), self.vocabulary.blank)
-        return [Hypothesis(self.normalize(self.vocabulary.decode(tokens)), tokens, float(emissions.max(-1).sum()))]
+        text = self.normalize(self.vocabulary.decode(tokens))
+        return [Hypothesis(text, tokens, float(emissions.max(-1).sum()))]
 
     def __str__(self) -> str:
         return "greedy"

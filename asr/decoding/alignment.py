@@ -1,4 +1,4 @@
-"""When each word of a known text was said: the likeliest CTC path through its tokens."""
+"""Forced alignment: the times of the words of a known text, from the likeliest CTC path through its tokens."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,7 +13,8 @@ from common.io import numba_cache
 
 numba_cache.make_optional()
 
-_MOST_CELLS, _NARROWEST = 2**27, 512  # Beyond so many (frame, state) pairs, only a band around the best is kept.
+_MOST_CELLS = 2**27  # Beyond so many (frame, state) pairs, only a band of states around the best is kept.
+_NARROWEST = 512  # The fewest states in that band.
 
 
 class Word(NamedTuple):
@@ -23,68 +24,87 @@ class Word(NamedTuple):
     confidence: float  # The least, over its tokens, of the highest probability that the token had.
 
     def timed(self, seconds: float, first_frame: int = 0) -> "Word":
-        start, end = (round((first_frame + frame) * seconds, 3) for frame in (self.start, self.end))
+        """`seconds` is the duration of a frame."""
+        start = round((first_frame + self.start) * seconds, 3)
+        end = round((first_frame + self.end) * seconds, 3)
         return Word(self.word, start, end, round(self.confidence, 4))
 
 
 def align_tokens(emissions: np.ndarray, tokens: Sequence[int], blank: int) -> np.ndarray:
-    """For each frame, the place in `tokens` of the one that is on it, or -1. There must be enough frames."""
-    states = np.full(2 * len(tokens) + 1, blank)
+    """For each frame, the index in `tokens` of the one that is on it, or -1 for a blank.
+
+    There must be enough frames.
+    """
+    states = np.full(2 * len(tokens) + 1, blank)  # CTC's: a blank before, between and after the tokens.
     states[1::2] = tokens
     may_skip = np.concatenate([[False, False], states[2:] != states[:-2]])[: len(states)]
-    # The frames that each state still needs after its own: one a token, and one for a blank between equal ones.
+
+    # A path must spend a frame on each token, and on the blank between two equal ones.
     is_needed = np.ones(len(states), int)
-    is_needed[0], is_needed[2:-1:2], is_needed[-1] = 0, ~may_skip[3::2], 0
-    needs = is_needed.sum() - np.cumsum(is_needed)
+    is_needed[2:-1:2] = ~may_skip[3::2]
+    is_needed[[0, -1]] = 0
+    frames_needed = is_needed.sum() - np.cumsum(is_needed)  # After each state's own.
+
     band = min(len(states), max(_MOST_CELLS // max(len(emissions), 1), _NARROWEST))
     finite = np.nan_to_num(np.asarray(emissions, np.float32, order="C"), nan=-1e4, neginf=-1e4)
-    path = _viterbi(finite, states, may_skip, needs, band)
+    path = _viterbi(finite, states, may_skip, frames_needed, band)
     return np.where(path % 2, path // 2, -1)
 
 
 def align_words(
     emissions: np.ndarray, tokens: Sequence[int], vocabulary: Vocabulary, columns: np.ndarray | None = None
 ) -> list[Word]:
-    """`columns` has each symbol's, if the emissions are of only some."""
-    columns = np.arange(len(vocabulary)) if columns is None else columns
+    """If `emissions` has only some of the symbols, `columns` gives each symbol's column in it."""
+    if columns is None:
+        columns = np.arange(len(vocabulary))
     labels = columns[np.array(tokens, int)]
-    places = align_tokens(emissions, labels.tolist(), columns[vocabulary.blank])
-    frames = np.flatnonzero(places >= 0)
-    edges = np.searchsorted(places[frames], np.arange(len(tokens) + 1))
-    peaks = np.exp(np.maximum.reduceat(emissions[frames, labels[places[frames]]], edges[:-1]))
-    spelt = [vocabulary.spellings[token] for token in tokens]
-    owners = (place for place, letters in enumerate(spelt) for letter in letters if not letter.isspace())
+    token_at = align_tokens(emissions, labels.tolist(), columns[vocabulary.blank])
+    frames = np.flatnonzero(token_at >= 0)
+    edges = np.searchsorted(token_at[frames], np.arange(len(tokens) + 1))  # Token n has frames[edges[n]:edges[n + 1]].
+    peaks = np.exp(np.maximum.reduceat(emissions[frames, labels[token_at[frames]]], edges[:-1]))
+
+    spellings = [vocabulary.spellings[token] for token in tokens]
+    token_of_letter = (n for n, spelling in enumerate(spellings) for letter in spelling if not letter.isspace())
     words = []
-    for word in split_words("".join(spelt)):
-        own = list(itertools.islice(owners, len(word)))
-        start, end = frames[edges[own[0]]], frames[edges[own[-1] + 1] - 1] + 1
-        words.append(Word(word, int(start), int(end), float(peaks[own].min())))
+    for word in split_words("".join(spellings)):
+        own_tokens = list(itertools.islice(token_of_letter, len(word)))
+        start = frames[edges[own_tokens[0]]]
+        end = frames[edges[own_tokens[-1] + 1] - 1] + 1
+        words.append(Word(word, int(start), int(end), float(peaks[own_tokens].min())))
     return words
 
 
 @numba.njit(cache=True, nogil=True)
 def _viterbi(
-    emissions: np.ndarray, states: np.ndarray, may_skip: np.ndarray, needs: np.ndarray, band: int
+    emissions: np.ndarray, states: np.ndarray, may_skip: np.ndarray, frames_needed: np.ndarray, band: int
 ) -> np.ndarray:
+    """The state at each frame. Each frame scores only `band` states, around the best of the frame before."""
     frames = len(emissions)
-    steps, lows = np.zeros((frames, band), np.int8), np.zeros(frames, np.int64)
-    scores, low, best = np.full(len(states), -np.inf), 0, 0
+    backpointers = np.zeros((frames, band), np.int8)  # How many states back the path was, a frame earlier.
+    band_starts = np.zeros(frames, np.int64)
+    scores = np.full(len(states), -np.inf)
     scores[0] = 0
+    start = 0
+    best = 0
     for frame in range(frames):
-        before, low = low, min(max(low, best - band // 2), len(states) - band)
-        lows[frame], highest = low, -np.inf
-        for state in range(low + band - 1, low - 1, -1):  # Downwards, so that the earlier scores are still there.
+        previous_start = start
+        start = min(max(start, best - band // 2), len(states) - band)
+        band_starts[frame] = start
+        best_score = -np.inf
+        for state in range(start + band - 1, start - 1, -1):  # Downwards, so that the earlier scores are still there.
             step = 0
             for back in range(1, 3 if may_skip[state] else 2):
-                if state - back >= before and scores[state - back] > scores[state - step]:
+                if state - back >= previous_start and scores[state - back] > scores[state - step]:
                     step = back
-            steps[frame, state - low] = step
-            in_time = needs[state] < frames - frame
-            scores[state] = scores[state - step] + emissions[frame, states[state]] if in_time else -np.inf
-            if scores[state] > highest:
-                best, highest = state, scores[state]
+            backpointers[frame, state - start] = step
+            can_finish = frames_needed[state] < frames - frame
+            scores[state] = scores[state - step] + emissions[frame, states[state]] if can_finish else -np.inf
+            if scores[state] > best_score:
+                best = state
+                best_score = scores[state]
+
     path = np.zeros(frames, np.int64)
     for frame in range(frames - 1, -1, -1):
         path[frame] = best
-        best -= steps[frame, best - lows[frame]]
+        best -= backpointers[frame, best - band_starts[frame]]
     return path

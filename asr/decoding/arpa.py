@@ -12,9 +12,12 @@ import numpy as np
 from common.data.lists import read_lines
 from common.io.errors import Refusal
 
-START, END, UNKNOWN = "<s>", "</s>", "<unk>"
+START = "<s>"
+END = "</s>"
+UNKNOWN = "<unk>"
 NEVER = -99.0  # The format's stand-in for the logarithm of zero.
 
+_COUNT = re.compile(r"ngram\s+(\d+)\s*=\s*(\d+)")
 _FIELD = re.compile(r"[^ \t]+")  # A word may hold any other kind of space.
 
 
@@ -39,14 +42,11 @@ def read_arpa(path: Path) -> Arpa:
             f"{path} is not an ARPA model: it has no \\data\\ line. "
             f"To build one from text: python -m asr.lm --text={path} --output=lm.arpa.gz"
         )
-    counts, heading = {}, ""
-    for _, heading in lines:
-        if not (found := re.fullmatch(r"ngram\s+(\d+)\s*=\s*(\d+)", heading)):
-            break
-        counts[int(found[1])] = int(found[2])
+    counts, heading = _read_counts(lines)
     words: dict[str, int] = {}
     orders: list[Order] = []
-    while heading == f"\\{(length := len(orders) + 1)}-grams:":
+    while heading == f"\\{len(orders) + 1}-grams:":
+        length = len(orders) + 1
         order, heading = _read_order(path, lines, length, words)
         if heading and len(order.grams) != counts.get(length):
             stated = f"its header says {counts.get(length, 0):,}"
@@ -58,19 +58,36 @@ def read_arpa(path: Path) -> Arpa:
 
 
 def encode_arpa(model: Arpa, *, gzipped: bool) -> bytes:
-    parts = ["\\data\\\n", *(f"ngram {n}={len(order.grams)}\n" for n, order in enumerate(model.orders, 1))]
+    parts = ["\\data\\\n"]
+    parts += [f"ngram {length}={len(order.grams)}\n" for length, order in enumerate(model.orders, 1)]
     words = np.array(model.words, object)
     for length, (grams, probabilities, backoffs) in enumerate(model.orders, 1):
         entries = zip(probabilities.tolist(), map(" ".join, words[grams]), backoffs.tolist(), strict=True)
-        line = "{:.6f}\t{}\t{:.6f}\n" if length < len(model.orders) else "{:.6f}\t{}\n"
-        parts += [f"\n\\{length}-grams:\n", "".join(line.format(*entry) for entry in entries)]
-    text = "".join([*parts, "\n\\end\\\n"]).encode()
+        has_backoffs = length < len(model.orders)
+        line = "{:.6f}\t{}\t{:.6f}\n" if has_backoffs else "{:.6f}\t{}\n"
+        parts.append(f"\n\\{length}-grams:\n")
+        parts.append("".join(line.format(*entry) for entry in entries))
+    parts.append("\n\\end\\\n")
+    text = "".join(parts).encode()
     return gzip.compress(text, 4, mtime=0) if gzipped else text
+
+
+def _read_counts(lines: Iterator[tuple[int, str]]) -> tuple[dict[int, int], str]:
+    """The header's number of n-grams for each n, and the heading after it."""
+    counts: dict[int, int] = {}
+    for _, line in lines:
+        found = _COUNT.fullmatch(line)
+        if not found:
+            return counts, line
+        counts[int(found[1])] = int(found[2])
+    return counts, ""
 
 
 def _read_order(path: Path, lines: Iterator[tuple[int, str]], length: int, words: dict[str, int]) -> tuple[Order, str]:
     """One section, and the heading after it. Unigrams add to `words`."""
-    grams, numbers, heading = array.array("i"), array.array("f"), ""
+    grams = array.array("i")
+    numbers = array.array("f")  # Each n-gram's probability, then its back-off.
+    heading = ""
     for number, line in lines:
         if line[0] == "\\":
             heading = line
@@ -92,4 +109,5 @@ def _read_order(path: Path, lines: Iterator[tuple[int, str]], length: int, words
     values = np.maximum(np.frombuffer(numbers, np.float32), NEVER).reshape(-1, 2)
     if not np.isfinite(values).all():
         raise Refusal(f"{path} has a NaN or infinite weight among its {length}-grams. Build it again.")
-    return Order(np.frombuffer(grams, np.int32).reshape(-1, length), *values.T), heading
+    probabilities, backoffs = values.T
+    return Order(np.frombuffer(grams, np.int32).reshape(-1, length), probabilities, backoffs), heading

@@ -14,20 +14,24 @@ from asr.decoding.search import Rules, Spellings, search
 from asr.text.normalizer import Normalizer, is_unspaced
 from asr.text.vocabulary import Vocabulary
 
-_NEGLIGIBLE = 5  # Nats behind the last text that is wanted, past which a prefix is not even spelt out.
+_NEGLIGIBLE = 5  # Nats. A prefix that is this far behind the last of the n-best is not turned into text.
 
 
 class BeamDecoder:
     def __init__(self, vocabulary: Vocabulary, normalize: Normalizer, options: Search) -> None:
-        self.options, self._vocabulary, self._normalize = options, vocabulary, normalize
+        self.options = options
+        self._vocabulary = vocabulary
+        self._normalize = normalize
         letters = "".join(vocabulary.spellings)
+        has_no_space = " " not in letters
         self._spellings = Spellings(
-            np.cumsum([0, *map(len, vocabulary.spellings)]),
-            np.array(list(map(ord, letters)), np.int32),
-            np.array([is_unspaced(letter) or " " not in letters for letter in letters], bool),
+            first=np.cumsum([0, *map(len, vocabulary.spellings)]),
+            codes=np.array(list(map(ord, letters)), np.int32),
+            unspaced=np.array([has_no_space or is_unspaced(letter) for letter in letters], bool),
         )
         model = ngrams.load(Path(options.lm).expanduser()) if options.lm else ngrams.indifferent()
-        self._grams, self._dictionary = model.grams, build_dictionary(model, options, normalize, set(letters) - {" "})
+        self._grams = model.grams
+        self._dictionary = build_dictionary(model, options, normalize, set(letters) - {" "})
 
     def __call__(self, emissions: np.ndarray, nbest: int = 1) -> list[Hypothesis]:
         """A text's score sums over every way of writing it in tokens that is still in the beam, and near the best."""
@@ -35,43 +39,59 @@ class BeamDecoder:
         rows, scores, unusable = search(emissions, self._spellings, self._grams, self._dictionary, self._rules(nbest))
         # Where every prefix stops in the middle of a word that the lexicon lacks, that word is dropped.
         usable = np.flatnonzero(unusable == 0) if 0 in unusable else np.arange(len(rows))
-        texts: dict[str, Hypothesis] = {}
-        seen, least = set(), np.inf
+
+        by_text: dict[str, Hypothesis] = {}
+        seen_rows = set()
+        last_score = np.inf  # Of the prefix that completed the n-best.
         for n in usable[np.argsort(-scores[usable], kind="stable")]:
-            if len(texts) >= nbest and scores[n] < least - _NEGLIGIBLE:
+            if len(by_text) >= nbest and scores[n] < last_score - _NEGLIGIBLE:
                 break
-            if (row := rows[n].tobytes()) in seen:  # The same tokens, with other ends to their words.
+            row = rows[n].tobytes()
+            if row in seen_rows:  # The same tokens, with other word boundaries.
                 continue
-            seen.add(row)
-            tokens, spare = rows[n][rows[n] >= 0].tolist(), unusable[n]
-            while spare > 0:
-                spare -= len(self._vocabulary.spellings[tokens.pop()])
+            seen_rows.add(row)
+            if len(by_text) < nbest:
+                last_score = scores[n]
+            tokens = self._tokens(rows[n], unusable[n])
             text = self._normalize(self._vocabulary.decode(tokens))
-            least = scores[n] if len(texts) < nbest else least
-            best = texts.get(text) or Hypothesis(text, tokens, -np.inf)
-            texts[text] = best._replace(score=float(np.logaddexp(best.score, scores[n])))
-        return sorted(texts.values(), key=lambda hypothesis: -hypothesis.score)[:nbest]
+            hypothesis = by_text.get(text) or Hypothesis(text, tokens, -np.inf)
+            by_text[text] = hypothesis._replace(score=float(np.logaddexp(hypothesis.score, scores[n])))
+        return sorted(by_text.values(), key=lambda hypothesis: -hypothesis.score)[:nbest]
 
     def __str__(self) -> str:
         return str(self.options)
 
     def weighted(self, **weights: float) -> Self:
-        """The same with other `options.WEIGHTS`, which takes no loading."""
+        """A copy with other `options.WEIGHTS`, which shares the loaded language model."""
         other = copy.copy(self)
         other.options = dataclasses.replace(self.options, **weights)  # type: ignore[arg-type]
         return other
 
+    def _tokens(self, row: np.ndarray, unusable_letters: int) -> list[int]:
+        """Without the padding, and without the last tokens that spell `unusable_letters`."""
+        tokens = row[row >= 0].tolist()
+        while unusable_letters > 0:
+            unusable_letters -= len(self._vocabulary.spellings[tokens.pop()])
+        return tokens
+
     def _rules(self, nbest: int) -> Rules:
+        """Each value is cast, since Numba would compile the search again for other types."""
         options = self.options
-        weights = (options.lm_weight, options.word_bonus, options.unknown_penalty) if options.lm else (0, 0, 0)
-        margin, reach = options.margin, options.margin / 2 + options.hotword_bonus * bool(options.hotwords)
+        margin = options.margin
+        reach = options.margin / 2
         if options.lexicon:  # It may forbid every likely token, and lead the best prefix into a dead end.
-            margin, reach = 1.5 * options.margin, 3 * options.margin
-        limits = (
-            self._vocabulary.blank,
-            max(int(options.beam), nbest),
-            float(margin),
-            float(reach),
-            bool(options.lexicon),
+            margin = 1.5 * options.margin
+            reach = 3 * options.margin
+        elif options.hotwords:
+            reach += options.hotword_bonus
+        return Rules(
+            blank=self._vocabulary.blank,
+            beam=max(int(options.beam), nbest),
+            margin=float(margin),
+            reach=float(reach),
+            closed=bool(options.lexicon),
+            lm_weight=float(options.lm_weight) if options.lm else 0.0,
+            word_bonus=float(options.word_bonus) if options.lm else 0.0,
+            unknown_penalty=float(options.unknown_penalty) if options.lm else 0.0,
+            hotword_bonus=float(options.hotword_bonus),
         )
-        return Rules(*limits, *map(float, (*weights, options.hotword_bonus)))

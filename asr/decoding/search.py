@@ -1,4 +1,4 @@
-"""CTC prefix beam search (Hannun et al., 2014), compiled.
+"""CTC prefix beam search (Hannun et al., 2014), compiled with Numba.
 
 A token is spelt out character by character, so one search serves characters and subwords. A space ends a word.
 Beside a character of an unspaced script a word may end too, and each choice is a prefix of its own.
@@ -18,21 +18,27 @@ from common.io import numba_cache
 
 _SPACE = ord(" ")
 _MOST_TOKENS = 40  # Tried at each frame.
-_MOST_CHOICES = 6  # Characters of a token before which an end is optional. Later ones take it.
+_MOST_CHOICES = 6  # Characters of a token before which a word boundary is optional. Later ones take it.
+
+# The places in `Grams.marks`.
+_START_MARK = 0
+_END_MARK = 1
+_UNKNOWN_MARK = 2
+
 _PREFIX = np.dtype(
     [
         ("key", np.uint64),  # A hash of the tokens, and of where words end.
-        ("blank", np.float64),  # The log-probability of the paths that end in a blank,
-        ("label", np.float64),  # and of those that end in the last token.
-        ("earned", np.float64),  # By the finished words.
-        ("hoped", np.float64),  # For the unfinished one. It only ranks the beam.
-        ("token", np.int32),
-        ("trail", np.int32),  # Its place in the history, or its parent's while it is `new`.
-        ("state", np.int32),  # Of the language model.
+        ("on_blank", np.float64),  # The log-probability of the paths that end in a blank: Hannun's p_b.
+        ("on_token", np.float64),  # That of those that end in the last token: p_nb.
+        ("words_score", np.float64),  # What the language model and the bonuses give the finished words.
+        ("lookahead", np.float64),  # The most that they may give the unfinished one. It only ranks the beam.
+        ("token", np.int32),  # The last.
+        ("history", np.int32),  # Its place in the history, or its parent's while it is `new`.
+        ("lm_state", np.int32),
         ("node", np.int32),  # In the dictionary, or -1 once the word has left it.
         ("letters", np.int32),  # In the unfinished word.
-        ("unspaced", np.bool_),  # Whether its last character is.
-        ("new", np.bool_),
+        ("unspaced", np.bool_),  # Whether its last character is of an unspaced script.
+        ("new", np.bool_),  # Whether this frame made it.
     ],
     align=True,
 )
@@ -43,8 +49,8 @@ _compiled = numba.njit(cache=True, nogil=True)
 
 class Spellings(NamedTuple):
     first: np.ndarray  # Token n's characters are first[n] up to first[n + 1].
-    codes: np.ndarray
-    unspaced: np.ndarray
+    codes: np.ndarray  # Each character's code point.
+    unspaced: np.ndarray  # Whether a word may end beside it with no space.
 
 
 class Rules(NamedTuple):
@@ -67,9 +73,13 @@ def search(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each prefix that is left: its tokens, padded in front with -1; its score; and its unusable last letters."""
     beam: Any = np.zeros(1, _PREFIX)
-    pool = np.zeros(4 * rules.beam, _PREFIX)
-    beam[0].label, beam[0].token, beam[0].trail, beam[0].state = -np.inf, -1, -1, grams.marks[0]
-    history = [(np.int32(0), np.int32(0))][:0]  # Each prefix's (parent, token).
+    beam[0].on_token = -np.inf
+    beam[0].token = -1
+    beam[0].history = -1
+    beam[0].lm_state = grams.marks[_START_MARK]
+    pool = np.zeros(4 * rules.beam, _PREFIX)  # The candidates for the next beam.
+    # Each prefix's (parent, token). It starts empty, and the slice gives Numba its type.
+    history = [(np.int32(0), np.int32(0))][:0]
     tried = np.zeros(emissions.shape[1], np.int64)
     for frame in emissions:
         count = _likely_tokens(frame, rules, tried)
@@ -78,23 +88,30 @@ def search(
                 _stay(prefix, frame, rules.blank)
             continue
         pool, size, floor = _advance(beam, pool, frame, tried[:count], spellings, grams, dictionary, rules)
-        beam = _survivors(pool, size, floor, rules.beam)
+        beam = _prune(pool, size, floor, rules.beam)
         for prefix in beam:
             if prefix.new:
-                history.append((prefix.trail, prefix.token))
-                prefix.trail, prefix.new = len(history) - 1, False
+                history.append((prefix.history, prefix.token))
+                prefix.history = len(history) - 1
+                prefix.new = False
 
-    tokens, scores = np.full((len(beam), len(emissions)), -1, np.int32), np.zeros(len(beam))
-    unusable, longest = np.zeros(len(beam), np.int32), 0
+    tokens = np.full((len(beam), len(emissions)), -1, np.int32)
+    scores = np.zeros(len(beam))
+    unusable = np.zeros(len(beam), np.int32)
+    longest = 0
     for n, prefix in enumerate(beam):
         if not _end_word(prefix, grams, dictionary, rules):
             unusable[n] = prefix.letters
-        if grams.marks[1] >= 0:
-            prefix.earned += rules.lm_weight * word_score(grams, prefix.state, grams.marks[1])[0]
-        scores[n], length = _add(prefix.blank, prefix.label) + prefix.earned, 0
-        while prefix.trail >= 0:
+        if grams.marks[_END_MARK] >= 0:
+            end_score, _ = word_score(grams, prefix.lm_state, grams.marks[_END_MARK])
+            prefix.words_score += rules.lm_weight * end_score
+        scores[n] = _log_add(prefix.on_blank, prefix.on_token) + prefix.words_score
+        length = 0
+        while prefix.history >= 0:
             length += 1
-            prefix.trail, tokens[n, -length] = history[prefix.trail]
+            parent, token = history[prefix.history]
+            tokens[n, -length] = token
+            prefix.history = parent
         longest = max(longest, length)
     return tokens[:, len(emissions) - longest :], scores, unusable
 
@@ -102,43 +119,54 @@ def search(
 @_compiled
 def word_score(grams: Grams, state: int, word: int) -> tuple[float, int]:
     """ln P(word | state), backing off as ARPA says, and the state after it."""
-    total, after = 0.0, -1
+    backoff = 0.0
+    after = -1
     while True:
         node = _child(grams.first, grams.labels, state, word) if state else word + 1
         if node >= 0:
-            after = node if after < 0 else after
+            if after < 0:
+                after = node
             if not math.isnan(grams.probabilities[node]):
-                return total + grams.probabilities[node], after
-        total, state = total + grams.backoffs[state], grams.suffixes[state]
+                return backoff + grams.probabilities[node], after
+        backoff += grams.backoffs[state]
+        state = grams.suffixes[state]
 
 
 @_compiled
 def _likely_tokens(frame: np.ndarray, rules: Rules, tried: np.ndarray) -> int:
     """Puts them in `tried`, the likeliest first and without the blank, and returns how many there are."""
-    top, count = -np.inf, 0
+    top = -np.inf
     for value in frame:
         top = max(top, value)
+    count = 0
     for token in range(len(frame)):
         if frame[token] >= top - rules.reach and token != rules.blank:
-            place = count = min(count, _MOST_TOKENS)
+            # An insertion sort, which drops what falls off its end.
+            count = min(count, _MOST_TOKENS)
+            place = count
             while place and frame[tried[place - 1]] < frame[token]:
-                tried[place], place = tried[place - 1], place - 1
-            tried[place], count = token, count + 1
+                tried[place] = tried[place - 1]
+                place -= 1
+            tried[place] = token
+            count += 1
     return min(count, _MOST_TOKENS)
 
 
 @_compiled
 def _stay(prefix: Any, frame: np.ndarray, blank: int) -> None:
-    prefix.blank = _add(prefix.blank, prefix.label) + frame[blank]
-    prefix.label += frame[prefix.token]
+    """Takes a frame that adds no token: a blank, or the last token again."""
+    prefix.on_blank = _log_add(prefix.on_blank, prefix.on_token) + frame[blank]
+    prefix.on_token += frame[prefix.token]
 
 
 @_compiled
-def _survivors(pool: Any, size: int, floor: float, most: int) -> Any:
+def _prune(pool: Any, size: int, floor: float, most: int) -> Any:
+    """The next beam: the `most` best of the first `size` in `pool`, without those that rank under `floor`."""
     kept = 0
     for n in range(size):
         if _rank(pool[n]) >= floor:
-            pool[kept], kept = pool[n], kept + 1
+            pool[kept] = pool[n]
+            kept += 1
     if kept <= most:
         return pool[:kept].copy()
     return pool[np.argsort(np.array([-_rank(pool[n]) for n in range(kept)]))[:most]]
@@ -156,48 +184,59 @@ def _advance(
     rules: Rules,
 ) -> tuple[Any, int, float]:
     """Fills `pool` with what the beam becomes in one frame. Returns it, its size, and the least rank worth keeping."""
-    size, best, worst = len(beam), -np.inf, np.inf
+    size = len(beam)
+    best = -np.inf
+    worst = np.inf
     for n, prefix in enumerate(beam):
         pool[n] = prefix
         _stay(pool[n], frame, rules.blank)
         rank = _rank(pool[n])
-        best, worst = max(best, rank), min(worst, rank)
-    worst = worst if size == rules.beam else -np.inf
+        best = max(best, rank)
+        worst = min(worst, rank)
+    if size != rules.beam:  # The beam has room, so a new prefix need not beat any.
+        worst = -np.inf
+
     # A prefix has one parent, so a longer one can only meet one that is in the beam already.
     places = np.full(4 * size, -1, np.int32)  # A hash table of them.
     for n in range(size):
         places[_slot(places, beam, beam[n].key)] = n
 
     for prefix in beam:
-        total = _add(prefix.blank, prefix.label)
+        total = _log_add(prefix.on_blank, prefix.on_token)
         for token in tokens:
-            if total + frame[token] + prefix.earned + prefix.hoped < best - rules.margin:
+            if total + frame[token] + prefix.words_score + prefix.lookahead < best - rules.margin:
                 break
-            paths = (prefix.blank if token == prefix.token else total) + frame[token]
+            # A repeated token must follow a blank.
+            paths = (prefix.on_blank if token == prefix.token else total) + frame[token]
             if paths == -np.inf:
                 continue
-            for ends in range(_choices(prefix, token, spellings)):
+            for ends in range(_boundary_choices(prefix, token, spellings)):
                 key = (prefix.key + np.uint64(1 + (token << _MOST_CHOICES | ends))) * np.uint64(0x9E3779B97F4A7C15)
                 key ^= key >> np.uint64(29)
                 place = places[_slot(places, beam, key)]
                 if place >= 0:
-                    pool[place].label = _add(pool[place].label, paths)
+                    pool[place].on_token = _log_add(pool[place].on_token, paths)
                     continue
                 if size == len(pool):
                     pool = np.concatenate((pool, pool))
                 pool[size] = prefix
                 longer = pool[size]
-                longer.key, longer.blank, longer.label, longer.token, longer.new = key, -np.inf, paths, token, True
+                longer.key = key
+                longer.on_blank = -np.inf
+                longer.on_token = paths
+                longer.token = token
+                longer.new = True
                 if _spell(longer, ends, spellings, grams, dictionary, rules):
-                    rank = paths + longer.earned + longer.hoped
+                    rank = paths + longer.words_score + longer.lookahead
                     if rank >= max(best - rules.margin, worst):
-                        size, best = size + 1, max(best, rank)
+                        size += 1
+                        best = max(best, rank)
     return pool, size, best - rules.margin
 
 
 @_compiled
 def _slot(places: np.ndarray, beam: Any, key: Any) -> int:
-    """The one that holds `key`, or else the empty one where it would go."""
+    """The slot of the hash table that holds `key`, or else the empty one where it would go."""
     slot: Any = np.int64(key >> np.uint64(33)) % len(places)
     while places[slot] >= 0 and beam[places[slot]].key != key:
         slot = (slot + 1) % len(places)
@@ -205,80 +244,94 @@ def _slot(places: np.ndarray, beam: Any, key: Any) -> int:
 
 
 @_compiled
-def _choices(prefix: Any, token: Any, spellings: Spellings) -> int:
-    """The ways in which words may end inside `token`, each of which is a set of bits."""
-    start, stop = spellings.first[token], spellings.first[token + 1]
-    loose = prefix.unspaced
+def _boundary_choices(prefix: Any, token: Any, spellings: Spellings) -> int:
+    """How many ways there are for words to end inside `token`. Bit n of a way ends a word before character n."""
+    start = spellings.first[token]
+    stop = spellings.first[token + 1]
+    any_unspaced = prefix.unspaced
     for at in range(start, stop):
-        loose |= spellings.unspaced[at]
-    return 1 << min(stop - start, _MOST_CHOICES) if loose else 1
+        any_unspaced |= spellings.unspaced[at]
+    return 1 << min(stop - start, _MOST_CHOICES) if any_unspaced else 1
 
 
 @_compiled
 def _spell(prefix: Any, ends: int, spellings: Spellings, grams: Grams, dictionary: Dictionary, rules: Rules) -> bool:
-    """Adds the characters of the prefix's last token, and says whether they are allowed."""
+    """Adds the characters of the prefix's last token, with the word boundaries `ends`. False if that is forbidden."""
     start = spellings.first[prefix.token]
     for n in range(spellings.first[prefix.token + 1] - start):
-        code, unspaced = spellings.codes[start + n], spellings.unspaced[start + n]
+        code = spellings.codes[start + n]
+        unspaced = spellings.unspaced[start + n]
         may_end = prefix.letters > 0 and code != _SPACE and (unspaced or prefix.unspaced)
-        wants_end = ends >> n & 1 == 1 if n < _MOST_CHOICES else may_end
+        wants_end = ((ends >> n) & 1) == 1 if n < _MOST_CHOICES else may_end
         if wants_end and not may_end:
             return False
         if (wants_end or code == _SPACE) and not _end_word(prefix, grams, dictionary, rules):
             return False
         prefix.unspaced = unspaced
         if code != _SPACE:
-            prefix.node = _child(dictionary.first, dictionary.labels, prefix.node, code) if prefix.node >= 0 else -1
+            if prefix.node >= 0:
+                prefix.node = _child(dictionary.first, dictionary.labels, prefix.node, code)
             prefix.letters += 1
             # An unknown word of an unspaced script is one character, or it could swallow the whole sentence.
             if prefix.node < 0 and (rules.closed or (may_end and not wants_end)):
                 return False
-    prefix.hoped = 0
+
+    prefix.lookahead = 0
     if prefix.letters:
-        unigram = grams.probabilities[grams.marks[2] + 1] - rules.unknown_penalty * prefix.letters
+        unigram = grams.probabilities[grams.marks[_UNKNOWN_MARK] + 1] - rules.unknown_penalty * prefix.letters
         if prefix.node >= 0:
             likeliest = dictionary.likeliest[prefix.node]
             unigram = likeliest if rules.closed else max(unigram, likeliest)
-            prefix.hoped = rules.hotword_bonus * dictionary.heat[prefix.node]
-        prefix.hoped += rules.lm_weight * unigram + rules.word_bonus
+            prefix.lookahead = rules.hotword_bonus * dictionary.heat[prefix.node]
+        prefix.lookahead += rules.lm_weight * unigram + rules.word_bonus
     return True
 
 
 @_compiled
 def _end_word(prefix: Any, grams: Grams, dictionary: Dictionary, rules: Rules) -> bool:
+    """Scores the unfinished word, and starts another. False if it is forbidden."""
     if not prefix.letters:
         return True
-    word, penalty = dictionary.words[prefix.node] if prefix.node >= 0 else -1, 0.0
+    word = dictionary.words[prefix.node] if prefix.node >= 0 else -1
+    penalty = 0.0
     if word < 0:
         if rules.closed or (prefix.unspaced and prefix.letters > 1):
             return False
-        word, penalty = grams.marks[2], rules.unknown_penalty * prefix.letters
+        word = grams.marks[_UNKNOWN_MARK]
+        penalty = rules.unknown_penalty * prefix.letters
     elif dictionary.heat[prefix.node] == 1:
-        prefix.earned += rules.hotword_bonus
-    score, prefix.state = word_score(grams, prefix.state, word)
-    prefix.earned += rules.lm_weight * (score - penalty) + rules.word_bonus
-    prefix.node = prefix.letters = 0
+        prefix.words_score += rules.hotword_bonus
+    score, prefix.lm_state = word_score(grams, prefix.lm_state, word)
+    prefix.words_score += rules.lm_weight * (score - penalty) + rules.word_bonus
+    prefix.node = 0
+    prefix.letters = 0
     return True
 
 
 @_compiled
 def _child(first: np.ndarray, labels: np.ndarray, node: int, label: int) -> int:
-    low, high = first[node], first[node + 1]
+    """The child of a trie's `node` that has `label`, or -1."""
+    low = first[node]
+    high = first[node + 1]
     while low < high:
         middle = (low + high) // 2
         if labels[middle] == label:
             return middle
-        low, high = (middle + 1, high) if labels[middle] < label else (low, middle)
+        if labels[middle] < label:
+            low = middle + 1
+        else:
+            high = middle
     return -1
 
 
 @_compiled
 def _rank(prefix: Any) -> float:
-    return _add(prefix.blank, prefix.label) + prefix.earned + prefix.hoped
+    return _log_add(prefix.on_blank, prefix.on_token) + prefix.words_score + prefix.lookahead
 
 
 @_compiled
-def _add(one: float, other: float) -> float:
+def _log_add(one: float, other: float) -> float:
     """`np.logaddexp`, which skips its work where one is negligible, as is usual."""
-    most, least = max(one, other), min(one, other)
+    most = max(one, other)
+    least = min(one, other)
     return most + math.log1p(math.exp(least - most)) if least > most - 20 else most

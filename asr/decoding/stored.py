@@ -11,27 +11,30 @@ from common.io import json_checks, storage
 from common.io.errors import Refusal
 from common.io.files import cache_dir, claim_output
 
-FOLDER, RECORD = "decoder", "decoder.json"
+FOLDER = "decoder"
+RECORD = "decoder.json"
 REPLACES_JOINT = "a stored decoder takes the place of this hybrid's joint search. Compare it with --decoder=joint."
 _FORMAT = 1
-_FILES = {"lm": "arpa", "lexicon": "txt"}
+_FILES = {"lm": "arpa", "lexicon": "txt"}  # The fields of a search that name a file, with its suffix.
 
 
 def choose_joint(
     choice: str, model_folder: storage.AnyPath | None, changes: dict[str, Any], own: Joint | None
 ) -> Joint | None:
     """The joint search, if that is what `--decoder` and the other flags mean. `own` is the model's."""
-    others = changes.keys() - {"beam", "ctc_weight"}
+    ctc_flags = changes.keys() - {"beam", "ctc_weight"}
     if choice != "joint" and "ctc_weight" not in changes:
-        stored = model_folder and (model_folder / FOLDER / RECORD).exists()
-        return dataclasses.replace(own, **changes) if own and choice == "auto" and not (others or stored) else None
+        has_stored = model_folder and (model_folder / FOLDER / RECORD).exists()
+        if own is None or choice != "auto" or ctc_flags or has_stored:
+            return None
+        return dataclasses.replace(own, **changes)
     if own is None:
         raise Refusal(
             "a joint search needs an attention decoder, and this model has none. "
             "Leave out --decoder=joint and --ctc_weight."
         )
-    if others or choice not in ("auto", "joint"):
-        flag = f"--{min(others)}" if others else f"--decoder={choice}"
+    if ctc_flags or choice not in ("auto", "joint"):
+        flag = f"--{min(ctc_flags)}" if ctc_flags else f"--decoder={choice}"
         raise Refusal(f"{flag} is for a search of CTC alone. Leave it out, or else --decoder=joint and --ctc_weight.")
     return dataclasses.replace(own, **changes)
 
@@ -42,23 +45,29 @@ def choose_search(choice: str, model_folder: storage.AnyPath | None, changes: di
         if changes:
             raise Refusal(f"--{next(iter(changes))} is for a beam search. Leave it out, or leave out --decoder=greedy.")
         return None
-    if choice not in ("auto", "beam"):
-        if (search := read_search(storage.open_path(choice))) is None:
+    if choice == "auto":
+        search = read_search(model_folder / FOLDER) if model_folder else None
+        if search is None and not changes:
+            return None
+    elif choice == "beam":
+        search = None
+    else:
+        search = read_search(storage.open_path(choice))
+        if search is None:
             raise Refusal(
                 f"--decoder={choice} names no folder with a {RECORD}. Use auto, greedy, beam, joint or such a folder."
             )
-    else:
-        search = read_search(model_folder / FOLDER) if choice == "auto" and model_folder else None
-    if search is None and not changes and choice == "auto":
-        return None
     search = dataclasses.replace(search or Search(), **changes)
-    if not search.lm and (idle := changes.keys() & set(WEIGHTS)):
-        raise Refusal(f"--{min(idle)} needs a language model. Name one with --lm.")
+    lm_flags = changes.keys() & set(WEIGHTS)
+    if lm_flags and not search.lm:
+        raise Refusal(f"--{min(lm_flags)} needs a language model. Name one with --lm.")
     return search
 
 
 def read_search(folder: storage.AnyPath) -> Search | None:
-    if not (record := _read_record(folder)):
+    """None if `folder` holds no decoder."""
+    record = _read_record(folder)
+    if record is None:
         return None
     try:
         fields = dict(record["search"])
@@ -106,7 +115,7 @@ def store_lm(folder: storage.AnyPath, data: bytes) -> Path:
 
 def _store_file(folder: storage.AnyPath, kind: str, data: bytes) -> str:
     name = f"{kind}-{hashlib.sha256(data).hexdigest()[:12]}.{_FILES[kind]}"
-    if data.startswith(b"\x1f\x8b"):
+    if data.startswith(b"\x1f\x8b"):  # gzip's magic number.
         name += ".gz"
     storage.write_file(folder / name, data)
     return name
@@ -120,6 +129,7 @@ def _read_source(path: str) -> bytes:
 
 
 def _files_named(folder: storage.AnyPath) -> set[str]:
+    """The files that `write_search` stored for the present record. Any other is the user's, and is never removed."""
     try:
         fields = (_read_record(folder) or {})["search"]
         return {fields[name] for name in _FILES if fields[name].startswith(f"{name}-") and "/" not in fields[name]}
@@ -152,8 +162,10 @@ def _damaged(folder: storage.AnyPath, error: Exception) -> Refusal:
 
 
 def _on_disk(path: storage.AnyPath) -> Path:
+    """Itself, or for a file in a bucket a cached copy."""
     if isinstance(path, Path):
         return path
-    if not (copy := cache_dir("decoders") / path.name).exists():
+    copy = cache_dir("decoders") / path.name
+    if not copy.exists():
         storage.write_file(copy, path.read_bytes())
     return copy
