@@ -21,22 +21,25 @@ def split(path: str) -> tuple[str, str | None]:
     if not path.startswith("tar:") or "#" not in path:
         return path, None
     # Either name may hold a # of its own.
-    cut = path.find(".tar#") + 4 if ".tar#" in path else path.index("#")
-    return path[4:cut], path[cut + 1 :]
+    cut = path.index(".tar#") + len(".tar") if ".tar#" in path else path.index("#")
+    return path[len("tar:") : cut], path[cut + 1 :]
 
 
 def member_key(name: str) -> str:
+    """One spelling of a member's name, whichever system packed it."""
     return unicodedata.normalize("NFC", name).removeprefix("./")
 
 
 def read_member(archive: str, member: str) -> bytes:
     path = f"tar:{archive}#{member}"
-    if not (place := members(archive).get(member_key(member))):
+    place = members(archive).get(member_key(member))
+    if not place:
         raise BadFile(path, "missing file", "the archive has no such member, or is cut off before it.")
+    offset, size = place
     with Path(archive).open("rb") as file:
-        file.seek(place[0])
-        content = file.read(place[1])
-    if len(content) < place[1]:
+        file.seek(offset)
+        content = file.read(size)
+    if len(content) < size:
         raise BadFile(path, "truncated audio", "the archive is cut off inside this member. Copy it again.")
     return content
 
@@ -50,11 +53,13 @@ def members(archive: str) -> dict[str, list[int]]:
 
 @functools.cache
 def _cached_index(archive: str, *stamp: int) -> dict[str, list[int]]:
-    saved = cache_dir("archives") / f"{hashlib.sha256(ascii((archive, stamp)).encode()).hexdigest()}.json"
+    """`stamp` is the archive's size and modification time, which are part of the cache's key."""
+    digest = hashlib.sha256(ascii((archive, stamp)).encode()).hexdigest()
+    saved = cache_dir("archives") / f"{digest}.json"
     with contextlib.suppress(OSError, ValueError):
         return json.loads(saved.read_bytes())
     index = _index(archive)
-    with contextlib.suppress(Refusal):
+    with contextlib.suppress(Refusal):  # The cache may be read-only.
         write_file(saved, json.dumps(index).encode())
     return index
 

@@ -1,4 +1,4 @@
-"""From samples to what a model is given, on the host: log spectra, cepstra, or the waveform."""
+"""Audio front ends, which run on the host: log mel or linear spectrograms, MFCCs, or the waveform."""
 
 import functools
 from typing import Any
@@ -21,8 +21,11 @@ class Frontend:
     """Centred Hann frames, as in librosa: n samples give 1 + n // hop frames."""
 
     def __init__(self, kind: str, sample_rate: int, window_ms: float, hop_ms: float, mels: int) -> None:
-        self.kind, self.sample_rate, self._mels = kind, sample_rate, mels
-        self.window, self.hop = round(window_ms * sample_rate / 1000), round(hop_ms * sample_rate / 1000)
+        self.kind = kind
+        self.sample_rate = sample_rate
+        self.window = round(window_ms * sample_rate / 1000)  # In samples, as is the hop.
+        self.hop = round(hop_ms * sample_rate / 1000)
+        self._mels = mels
         if min(self.window, self.hop, mels) < 1:
             raise Refusal("config.features needs a window and a hop of a sample or more, and mels above 0.")
         sizes = {"mel": mels, "linear": self.window // 2 + 1, "mfcc": 3 * min(_CEPSTRA, mels)}
@@ -32,10 +35,11 @@ class Frontend:
         return 1 + round(seconds * self.sample_rate) // self.hop
 
     def levels(self, samples: np.ndarray) -> np.ndarray:
-        """(frames, bins) of power in dB, or for mfcc its cepstra and their first two differences."""
+        """(frames, bins) of power in dB, or of MFCCs with their deltas and delta-deltas."""
         left = self.window // 2
         padded = np.pad(samples.astype(np.float32, copy=False), (left, self.window - left))
-        power = self._power(padded, np.hanning(self.window + 1)[:-1].astype(np.float32))
+        periodic_hann = np.hanning(self.window + 1)[:-1].astype(np.float32)
+        power = self._power(padded, periodic_hann)
         level = 10 * np.log10(np.maximum(self._banded(power), _FLOOR))
         return self._transformed(np.maximum(level, level.max() - _RANGE_DB))
 
@@ -46,18 +50,22 @@ class Frontend:
         return (level - level.mean(0)) / np.maximum(level.std(0), 1.0)
 
     def _power(self, samples: np.ndarray, taper: np.ndarray) -> np.ndarray:
+        """The power spectrogram, as (frames, window // 2 + 1)."""
         windows = np.lib.stride_tricks.sliding_window_view(samples, self.window)[:: self.hop]
         spectrum = scipy.fft.rfft(windows * taper)
         return np.square(spectrum.real) + np.square(spectrum.imag)
 
     def _banded(self, power: np.ndarray) -> np.ndarray:
+        """Applies the mel filters, unless the features are linear."""
         return power if self.kind == "linear" else (self._filters @ power.T).T
 
     def _transformed(self, level: np.ndarray) -> np.ndarray:
+        """For mfcc, the cepstra with their deltas and delta-deltas. Other kinds are left as they are."""
         if self.kind != "mfcc":
             return level
         cepstra = scipy.fft.dct(level, norm="ortho")[:, :_CEPSTRA]
-        return np.hstack([cepstra, slope := _slope(cepstra), _slope(slope)])
+        deltas = _deltas(cepstra)
+        return np.hstack([cepstra, deltas, _deltas(deltas)])
 
     @functools.cached_property
     def _filters(self) -> scipy.sparse.csr_array:
@@ -73,7 +81,7 @@ class Frontend:
 
 
 class PaddleFrontend(Frontend):
-    """Paddle's: one loudness, whole frames only, and bins standardised by a corpus's `statistics`."""
+    """Paddle's DeepSpeech2 features: normalised loudness, no padding, and global CMVN from `statistics`."""
 
     statistics: Statistics
 
@@ -82,14 +90,18 @@ class PaddleFrontend(Frontend):
 
     def levels(self, samples: np.ndarray) -> np.ndarray:
         """(frames, bins) of the natural logarithm of the power density, at an RMS of 0.1."""
-        samples, taper = samples.astype(np.float64), np.hanning(self.window)
-        samples *= 0.1 / (np.sqrt(np.mean(np.square(samples))) or 1)
-        power = self._power(np.pad(samples, (0, max(self.window - len(samples), 0))), taper)
-        power[:, 1:-1] *= 2
-        return self._transformed(np.log(self._banded(power / (self.sample_rate * np.square(taper).sum())) + 1e-14))
+        samples = samples.astype(np.float64)
+        rms = np.sqrt(np.mean(np.square(samples)))
+        samples *= 0.1 / (rms or 1)
+        taper = np.hanning(self.window)
+        power = self._power(_padded_to(samples, self.window), taper)
+        power[:, 1:-1] *= 2  # For the negative frequencies.
+        density = power / (self.sample_rate * np.square(taper).sum())
+        return self._transformed(np.log(self._banded(density) + 1e-14))
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
-        mean, std = self.statistics["mean"], np.add(self.statistics["std"], 1e-14)
+        mean = self.statistics["mean"]
+        std = np.add(self.statistics["std"], 1e-14)
         return ((self.levels(samples) - mean) / std).astype(np.float32)
 
 
@@ -98,8 +110,11 @@ class Waveform(Frontend):
 
     def __init__(self, kind: str, sample_rate: int, window_ms: float, **_: Any) -> None:
         """A clip shorter than the window is padded to it."""
-        self.kind, self.sample_rate, self.hop, self.bins = kind, sample_rate, 1, 1
+        self.kind = kind
+        self.sample_rate = sample_rate
         self.window = round(window_ms * sample_rate / 1000)
+        self.hop = 1
+        self.bins = 1
 
     def frames(self, seconds: float) -> int:
         return max(round(seconds * self.sample_rate), self.window)
@@ -107,20 +122,28 @@ class Waveform(Frontend):
     def __call__(self, samples: np.ndarray) -> np.ndarray:
         if self.kind == "waveform":
             samples = (samples - samples.mean()) / np.sqrt(samples.var() + 1e-7)
-        return np.pad(samples.astype(np.float32), (0, max(self.window - len(samples), 0)))[:, None]
+        return _padded_to(samples.astype(np.float32), self.window)[:, None]
+
+
+_CONVENTIONS = {"librosa": Frontend, "paddle": PaddleFrontend}
 
 
 def build_frontend(convention: str, statistics: Statistics | None = None, **options: Any) -> Frontend:
     """From the fields of `config.features`. Without `statistics`, Paddle's gives only `frames` and `levels`."""
     if options["kind"] in ("waveform", "raw"):
         return Waveform(**options)
-    frontend = choose({"librosa": Frontend, "paddle": PaddleFrontend}, convention, "features.convention")(**options)
+    frontend = choose(_CONVENTIONS, convention, "features.convention")(**options)
     if statistics and isinstance(frontend, PaddleFrontend):
         frontend.statistics = statistics
     return frontend
 
 
-def _slope(x: np.ndarray) -> np.ndarray:
-    """Of the line through each five frames. The ends repeat."""
+def _padded_to(samples: np.ndarray, length: int) -> np.ndarray:
+    """With zeros at the end, if it is shorter."""
+    return np.pad(samples, (0, max(length - len(samples), 0)))
+
+
+def _deltas(x: np.ndarray) -> np.ndarray:
+    """The slope of the regression line through each five frames. The first and the last frames repeat."""
     x = np.pad(x, [(2, 2), (0, 0)], mode="edge")
     return (2 * (x[4:] - x[:-4]) + x[3:-1] - x[1:-3]) / 10

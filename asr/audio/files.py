@@ -21,7 +21,8 @@ from common.io.errors import BadFile, Refusal
 from common.io.heartbeat import Heartbeat
 
 MAX_SECONDS = 3600.0  # Of one clip. The recording that it is cut from may be longer.
-MIN_RATE, MAX_RATE = 1_000, 1_000_000  # Hz. Resampling from a wrong header's rate could fill the memory.
+MIN_RATE = 1_000  # Hz. Resampling from a wrong header's rate could fill the memory.
+MAX_RATE = 1_000_000
 MAX_OVERSHOOT = 0.5  # Seconds by which a segment may end after its recording, as Kaldi's extract-segments allows.
 
 _COMMAND_SECONDS = 600
@@ -92,7 +93,9 @@ def from_array(samples: np.ndarray, their_rate: int, sample_rate: int) -> np.nda
 
 def measure(clip: Clip) -> Measurement:
     """Decodes all of `clip`, a block at a time, so it raises whatever `read_clip` would."""
-    frames, peak, digest = 0, 0.0, hashlib.sha256()
+    frames = 0
+    peak = 0.0
+    digest = hashlib.sha256()
     with _open(clip) as sound:
         for block in _blocks(sound, clip):
             frames += len(block)
@@ -111,8 +114,9 @@ class _Sound(soundfile.SoundFile):
 
 @contextlib.contextmanager
 def _open(clip: Clip) -> Iterator[_Sound]:
+    """Any fault in opening the clip, or in reading it inside the block, becomes a `BadFile`."""
     try:
-        with _bytes(clip) as file:
+        with _open_bytes(clip) as file:
             head, last_page = headers.read_ends(file)
             if not head:
                 raise BadFile(clip.path, "empty audio", "the file is empty.")
@@ -122,12 +126,8 @@ def _open(clip: Clip) -> Iterator[_Sound]:
             except soundfile.LibsndfileError as error:
                 raise BadFile(clip.path, "not audio", headers.why_not_audio(head, error)) from error
             with sound:
-                if not MIN_RATE <= sound.samplerate <= MAX_RATE:
-                    reason = f"its header states {_outside_rates(sound.samplerate)}. Mend the header, or resample it."
-                    raise BadFile(clip.path, "impossible sample rate", reason)
+                _check_header(sound, clip, head, last_page)
                 sound.exact = headers.states_length(sound, head)
-                if reason := headers.why_truncated(sound, head, last_page):
-                    raise BadFile(clip.path, "truncated audio", f"it is truncated: {reason}. Copy it again.")
                 yield sound
                 if sound.format == "MP3" and not sound.exact and sound.tell() == sound.frames:
                     _expect_end(file, clip)
@@ -138,23 +138,39 @@ def _open(clip: Clip) -> Iterator[_Sound]:
         reason = "the file is missing. If the corpus has moved, name its folder with --data_root."
         raise BadFile(clip.path, "missing file", reason) from error
     except (OSError, ValueError) as error:  # A ValueError is a NUL or a lone surrogate in the path.
-        reason = f"it can't be read: {getattr(error, 'strerror', None) or error}."
-        raise BadFile(clip.path, "unreadable file", reason) from error
+        cause = error.strerror if isinstance(error, OSError) else None
+        raise BadFile(clip.path, "unreadable file", f"it can't be read: {cause or error}.") from error
 
 
-def _bytes(clip: Clip) -> BinaryIO:
+def _check_header(sound: _Sound, clip: Clip, head: bytes, last_page: bytes) -> None:
+    if not MIN_RATE <= sound.samplerate <= MAX_RATE:
+        reason = f"its header states {_outside_rates(sound.samplerate)}. Mend the header, or resample it."
+        raise BadFile(clip.path, "impossible sample rate", reason)
+    reason = headers.why_truncated(sound, head, last_page)
+    if reason:
+        raise BadFile(clip.path, "truncated audio", f"it is truncated: {reason}. Copy it again.")
+
+
+def _open_bytes(clip: Clip) -> BinaryIO:
     if clip.command:
-        return io.BytesIO(_output(clip.path))
+        return io.BytesIO(_command_output(clip.path))
     path, member = archives.split(clip.path)
     if not stat.S_ISREG(Path(path).stat().st_mode):  # Opening a pipe would wait for ever.
         raise BadFile(clip.path, "not audio", "it is a folder, pipe or device, not a file.")
-    return Path(path).open("rb", buffering=0) if member is None else io.BytesIO(archives.read_member(path, member))
+    if member is None:
+        return Path(path).open("rb", buffering=0)
+    return io.BytesIO(archives.read_member(path, member))
 
 
-def _output(command: str) -> bytes:
-    # In a session of its own, a signal that asks the job to save and stop does not fail the clip.
-    pipe, nothing = subprocess.PIPE, subprocess.DEVNULL
-    with subprocess.Popen(command, shell=True, stdin=nothing, stdout=pipe, stderr=pipe, start_new_session=True) as run:
+def _command_output(command: str) -> bytes:
+    with subprocess.Popen(
+        command,
+        shell=True,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,  # So that a signal that asks the job to save and stop does not fail the clip.
+    ) as run:
         try:
             output, errors = run.communicate(timeout=_COMMAND_SECONDS)
         except subprocess.TimeoutExpired as error:
@@ -178,7 +194,8 @@ def _expect_end(file: BinaryIO, clip: Clip) -> None:
 
 def _blocks(sound: _Sound, clip: Clip, *, limited: bool = True) -> Iterator[np.ndarray]:
     """The clip's mono samples at the file's own rate, in one block or more, none of them empty."""
-    rate, limit = sound.samplerate, round(MAX_SECONDS * sound.samplerate) if limited else math.inf
+    rate = sound.samplerate
+    limit = round(MAX_SECONDS * rate) if limited else math.inf
     start = round(clip.offset * rate)
     wanted = sound.frames - start if clip.duration is None else round(clip.duration * rate)
     available = min(wanted, sound.frames - start)
@@ -198,17 +215,24 @@ def _blocks(sound: _Sound, clip: Clip, *, limited: bool = True) -> Iterator[np.n
             break
         if not np.isfinite(block).all():
             raise BadFile(clip.path, "NaN audio", "it holds NaN or infinite samples. Make it again.")
-        if (done := done + len(block)) > limit:
+        done += len(block)
+        if done > limit:
             raise _too_long(clip)
-        mixed = clip.channel is None and sound.channels > 1
-        yield block.mean(axis=1) if mixed else block[:, clip.channel or 0]
+        if clip.channel is None and sound.channels > 1:
+            yield block.mean(axis=1)
+        else:
+            yield block[:, clip.channel or 0]
 
     end = min(start + done, sound.frames) / rate
     if done < available and sound.exact:
         reason = f"it is truncated: it ends at {end:.2f} s of {sound.frames / rate:.2f} s. Copy it again."
         raise BadFile(clip.path, "truncated audio", reason)
-    if (start and available <= 0) or (clip.duration is not None and wanted - done > MAX_OVERSHOOT * rate):
-        span = f"{clip.offset:g} s" + (f" to {clip.offset + clip.duration:g} s" if clip.duration else "")
+    starts_too_late = start and available <= 0
+    ends_too_late = clip.duration is not None and wanted - done > MAX_OVERSHOOT * rate
+    if starts_too_late or ends_too_late:
+        span = f"{clip.offset:g} s"
+        if clip.duration:
+            span += f" to {clip.offset + clip.duration:g} s"
         reason = f"the segment from {span} runs past the recording's end at {end:.2f} s. Times are in seconds."
         raise BadFile(clip.path, "segment past the end", reason)
     if not done:

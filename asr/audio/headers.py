@@ -1,4 +1,4 @@
-"""What an audio file's container says that libsndfile keeps to itself."""
+"""Reads from an audio file's headers what libsndfile doesn't report: truncation, and why a file won't open."""
 
 import io
 import re
@@ -7,22 +7,30 @@ from typing import BinaryIO
 import soundfile
 
 _STREAMED_SIZE = range(0x7F000000, 2**32)  # What programs that write to a pipe put in a header.
+# Lines of libsndfile's log, with the size that a header states and the size that the file has room for.
 _SHORT_SAMPLES = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
 _SHORT_FILE = re.compile(r"^\s*(?:RIFF|riff|Riff size|FORM)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
 _FULL_LOG = 2000  # libsndfile stops logging here, which long tags reach before the samples.
+_HEAD_BYTES = 1024
+_ID3_HEADER_BYTES = 10
 _LONGEST_OGG_PAGE = 65307
-_OGG_END_OF_STREAM = 4
+_OGG_END_OF_STREAM = 4  # A flag in byte 5 of a page's header.
 
 
 def read_ends(file: BinaryIO) -> tuple[bytes, bytes]:
     """The first bytes after any ID3 tag, and for Ogg the last page. Leaves `file` at its start."""
-    head, last_page = file.read(1024), b""
-    if head.startswith(b"ID3") and len(head) >= 10:
-        file.seek(10 + sum(byte << shift for byte, shift in zip(head[6:10], (21, 14, 7, 0), strict=True)))
-        head = file.read(1024) or head
+    head = file.read(_HEAD_BYTES)
+    last_page = b""
+    if head.startswith(b"ID3") and len(head) >= _ID3_HEADER_BYTES:
+        # The tag's size is in four bytes of seven bits each.
+        tag_size = sum(byte << shift for byte, shift in zip(head[6:10], (21, 14, 7, 0), strict=True))
+        file.seek(_ID3_HEADER_BYTES + tag_size)
+        head = file.read(_HEAD_BYTES) or head
     elif head.startswith(b"OggS"):
-        file.seek(max(file.seek(0, io.SEEK_END) - 2 * _LONGEST_OGG_PAGE, 0))
-        last_page = b"".join(file.read().rpartition(b"OggS\0")[1:])
+        file_size = file.seek(0, io.SEEK_END)
+        file.seek(max(file_size - 2 * _LONGEST_OGG_PAGE, 0))
+        _, marker, rest = file.read().rpartition(b"OggS\0")
+        last_page = marker + rest
     file.seek(0)
     return head, last_page
 
@@ -49,18 +57,36 @@ def why_not_audio(head: bytes, error: soundfile.LibsndfileError) -> str:
 def why_truncated(sound: soundfile.SoundFile, head: bytes, last_page: bytes) -> str:
     """Empty if it isn't. libsndfile shortens these formats to what the file holds, and carries on."""
     if sound.format == "NIST":
-        count = re.search(rb"sample_count -i (\d+)", head)
-        if count and int(count[1]) > sound.frames:
-            return f"the header promises {int(count[1]):,} samples and the file holds {sound.frames:,}"
-    elif sound.format == "OGG":
-        body = 27 + sum(last_page[26:27])  # After the page's header and its table of segment sizes.
-        if len(last_page) < body + sum(last_page[27:body]) or not last_page[5] & _OGG_END_OF_STREAM:
-            return "the Ogg stream has no last page"
-    else:
-        log = sound.extra_info
-        by_file = sound.format in ("RF64", "W64") or len(log) > _FULL_LOG
-        if sizes := _SHORT_SAMPLES.search(log) or (by_file and _SHORT_FILE.search(log)):
-            promised, held = int(sizes[1]), int(sizes[2])
-            if held + 1 < promised and promised not in _STREAMED_SIZE:  # Some omit a final padding byte.
-                return f"the header promises {promised:,} bytes and the file holds {held:,}"
+        return _why_sphere_is_truncated(sound, head)
+    if sound.format == "OGG":
+        return "" if _ends_ogg_stream(last_page) else "the Ogg stream has no last page"
+    return _why_chunks_are_truncated(sound)
+
+
+def _why_sphere_is_truncated(sound: soundfile.SoundFile, head: bytes) -> str:
+    count = re.search(rb"sample_count -i (\d+)", head)
+    if count and int(count[1]) > sound.frames:
+        return f"the header promises {int(count[1]):,} samples and the file holds {sound.frames:,}"
+    return ""
+
+
+def _ends_ogg_stream(page: bytes) -> bool:
+    """A page is a header of 27 bytes, whose last counts the segments, then each segment's size, then the segments."""
+    body_start = 27 + sum(page[26:27])
+    is_whole = len(page) >= body_start + sum(page[27:body_start])
+    return is_whole and bool(page[5] & _OGG_END_OF_STREAM)
+
+
+def _why_chunks_are_truncated(sound: soundfile.SoundFile) -> str:
+    """For WAV, AIFF and their like."""
+    log = sound.extra_info
+    sizes = _SHORT_SAMPLES.search(log)
+    if not sizes and (sound.format in ("RF64", "W64") or len(log) > _FULL_LOG):
+        sizes = _SHORT_FILE.search(log)
+    if not sizes:
+        return ""
+    promised = int(sizes[1])
+    held = int(sizes[2])
+    if held + 1 < promised and promised not in _STREAMED_SIZE:  # Some omit a final padding byte.
+        return f"the header promises {promised:,} bytes and the file holds {held:,}"
     return ""

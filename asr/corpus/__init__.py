@@ -1,4 +1,4 @@
-"""Reads a corpus in whichever form it comes, and says what it lists without opening any audio."""
+"""Detects a corpus's format, and reads its list of utterances without opening any audio."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,8 +11,10 @@ from common.io.errors import Refusal
 
 __all__ = ["Utterance", "read_corpus"]
 
-_OWN_LISTS = ("metadata.csv", "metadata.jsonl", "tarred_audio_manifest.json")  # Each speaks for its folder.
+# A folder that has one of these is read through it, whatever else it holds.
+_OWN_LISTS = ("metadata.csv", "metadata.jsonl", "tarred_audio_manifest.json")
 _LIST_SUFFIXES = (".jsonl", ".json", ".jsonl.gz", ".json.gz", ".csv", ".tsv", ".list", ".fileids", "/wav.scp")
+_MOST_LISTS_SHOWN = 8
 
 
 def read_corpus(
@@ -20,13 +22,14 @@ def read_corpus(
 ) -> list[Utterance]:
     """Every entry of the list or folder `manifest`, in order. One that can't be used has a `fault`.
 
-    Unless it is to be `transcribed`, a list needs no text.
+    With `transcribed=False`, a list needs no text.
     """
     if not manifest:
         raise Refusal("a manifest's name is empty. Name a list or a folder.")
     path = Path(manifest).expanduser()
     read = _read_folder if path.is_dir() else _read_file
-    if not (utterances := list(read(path, data_root, allow_commands, transcribed))):
+    utterances = list(read(path, data_root, allow_commands, transcribed))
+    if not utterances:
         raise Refusal(f"{manifest} lists no utterances.")
     return utterances
 
@@ -45,7 +48,8 @@ def _read_file(path: Path, data_root: str, allow_commands: bool, transcribed: bo
         return iter(())
     if top[0] in ("[", "{") or top[0].replace(" ", "").startswith("[{"):
         raise Refusal(f"{path} is one JSON document. Put one object on each line, as jq -c '.[]' does.")
-    if any(line.startswith("{") and '"' in line and ":" in line for line in top) or top[0].startswith("{"):
+    has_json_object = any(line.startswith("{") and '"' in line and ":" in line for line in top)
+    if has_json_object or top[0].startswith("{"):
         return jsonl.read(path, data_root, allow_commands, transcribed)
     return table.read(path, data_root, transcribed)
 
@@ -64,7 +68,9 @@ def _read_folder(folder: Path, data_root: str, allow_commands: bool, transcribed
     if len(lists) == 1:
         return _read_file(Path(lists[0]), data_root, allow_commands, transcribed)
     if lists:
-        shown = "".join(f"\n  {name}" for name in lists[:8]) + ("\n  ..." if lists[8:] else "")
+        shown = "".join(f"\n  {name}" for name in lists[:_MOST_LISTS_SHOWN])
+        if len(lists) > _MOST_LISTS_SHOWN:
+            shown += "\n  ..."
         raise Refusal(f"{folder} holds {len(lists):,} lists. Name the one that you mean:{shown}")
     raise Refusal(
         f"{folder} holds no corpus that Keel reads: no wav.scp, no *.trans.txt, no JSON-lines, CSV or TSV "

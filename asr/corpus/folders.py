@@ -11,7 +11,7 @@ from common.io.errors import Refusal
 from common.io.files import walk as walk
 
 _SIDECARS = (".lab", ".txt")
-_PROSE = re.compile("readme|licen[cs]e|copying|notes?$", re.IGNORECASE)
+_PROSE = re.compile("readme|licen[cs]e|copying|notes?$", re.IGNORECASE)  # Text files that are no transcripts.
 _SAMPLE_TIMES = re.compile(r"\s*\d+\s+\d{3,}\s+")  # TIMIT and HTK start each line with two.
 
 
@@ -19,7 +19,8 @@ def read_librispeech(folder: Path, files: list[str]) -> Iterator[Utterance]:
     """`speaker/chapter/speaker-chapter.trans.txt` holds an `id transcript` line for each clip beside it."""
     lists = [Path(file) for file in files if file.endswith(".trans.txt")]
     inside = [path.relative_to(folder.absolute()).parts for path in lists]
-    if len(splits := sorted({"/".join(parts[:-3]) for parts in inside if len(parts) > 3})) > 1:
+    splits = sorted({"/".join(parts[:-3]) for parts in inside if len(parts) > 3})
+    if len(splits) > 1:
         # Taking them all would put the test speakers into training.
         raise Refusal(f"{folder} holds several splits: {', '.join(splits)}. Name one, as {folder / splits[0]}.")
     audio = {_stem(file): file for file in reversed(files) if is_audio_name(file)}
@@ -27,9 +28,11 @@ def read_librispeech(folder: Path, files: list[str]) -> Iterator[Utterance]:
     for path in lists:
         for number, line in read_lines(path):
             key, *text = line.split(maxsplit=1)
-            listed.add(stem := _stem(usual := f"{path.parent}/{key}.flac"))
+            flac = f"{path.parent}/{key}.flac"
+            stem = _stem(flac)
+            listed.add(stem)
             speaker = key.partition("-")[0]
-            yield Utterance(audio.get(stem, usual), "".join(text), speaker=speaker, where=f"{path}:{number}")
+            yield Utterance(audio.get(stem, flac), "".join(text), speaker=speaker, where=f"{path}:{number}")
     for stem in sorted(audio.keys() - listed):
         yield Utterance(audio[stem]).failed("no transcript", "no .trans.txt beside it has a line for it.")
 
@@ -46,29 +49,33 @@ def read_sidecars(folder: Path, files: list[str]) -> Iterator[Utterance]:
         if file.lower().endswith(_SIDECARS):
             sidecars.setdefault(_stem(file), []).append(file)
     audio = [file for file in files if is_audio_name(file)]
-    top = len(str(folder.absolute())) + 1
     for file in audio:
-        beside = sidecars.get(_stem(file))
-        if not beside:
-            yield Utterance(file).failed("no transcript", "it has no .txt or .lab of the same name beside it.")
-            continue
-        try:
-            text, *others = map(_transcript, beside)
-        except Refusal as refusal:
-            yield Utterance(file, where=beside[0]).failed("unreadable transcript", str(refusal))
-            continue
-        utterance = Utterance(file, text, speaker=file[top:].rpartition("/")[0], where=beside[0])
-        if any(_letters(other) != _letters(text) for other in others):
-            utterance = utterance.failed("two transcripts", f"{' and '.join(beside)} differ. Remove one.")
-        yield utterance
+        yield _with_sidecars(file, sidecars.get(_stem(file), []), folder)
     for stem in sorted(sidecars.keys() - set(map(_stem, audio))):
         if not _PROSE.match(stem.rpartition("/")[2]):
-            orphan = sidecars[stem][0]
-            try:
-                text = _transcript(orphan)
-            except Refusal:
-                text = ""  # It is reported as it is.
-            yield Utterance(orphan, text).failed("missing file", "the audio for this transcript is missing.")
+            yield _without_audio(sidecars[stem][0])
+
+
+def _with_sidecars(file: str, sidecars: list[str], folder: Path) -> Utterance:
+    if not sidecars:
+        return Utterance(file).failed("no transcript", "it has no .txt or .lab of the same name beside it.")
+    try:
+        text, *others = map(_transcript, sidecars)
+    except Refusal as refusal:
+        return Utterance(file, where=sidecars[0]).failed("unreadable transcript", str(refusal))
+    relative = file[len(str(folder.absolute())) + 1 :]
+    utterance = Utterance(file, text, speaker=relative.rpartition("/")[0], where=sidecars[0])
+    if any(_letters(other) != _letters(text) for other in others):
+        return utterance.failed("two transcripts", f"{' and '.join(sidecars)} differ. Remove one.")
+    return utterance
+
+
+def _without_audio(sidecar: str) -> Utterance:
+    try:
+        text = _transcript(sidecar)
+    except Refusal:
+        text = ""  # The missing audio is the fault to report.
+    return Utterance(sidecar, text).failed("missing file", "the audio for this transcript is missing.")
 
 
 def _transcript(file: str) -> str:
@@ -83,4 +90,5 @@ def _letters(text: str) -> str:
 
 
 def _stem(file: str) -> str:
+    """The whole path without its suffix, in one Unicode form."""
     return unicodedata.normalize("NFC", file.rpartition(".")[0])

@@ -14,54 +14,74 @@ from common.io.errors import Refusal
 
 
 class _Entry(NamedTuple):
-    value: str
-    where: str
+    value: str  # The rest of its line, after the id.
+    where: str  # The file and the line.
 
 
 def read(folder: Path, data_root: str, allow_commands: bool, transcribed: bool = True) -> Iterator[Utterance]:
     if transcribed and not (folder / "text").exists():
         raise Refusal(f"{folder} has a wav.scp but no file named text. Add one, of `id transcript` lines.")
-    records = Records(folder / "wav.scp", data_root)
-    recordings, segments, speakers, durations = (
-        _table(folder / name) for name in ("wav.scp", "segments", "utt2spk", "utt2dur")
-    )
-    segmented = (folder / "segments").exists()
+    tables = _Tables(folder, data_root, allow_commands)
+    untranscribed = dict(tables.segments if tables.is_segmented else tables.recordings)
+    if not transcribed:
+        for key, entry in untranscribed.items():
+            yield tables.utterance(key, "", entry.where)
+        return
+    for key, entry in _entries(folder / "text"):
+        untranscribed.pop(key, None)
+        yield tables.utterance(key, entry.value, entry.where)
+    for key, entry in untranscribed.items():
+        reason = f"{folder / 'text'} has no line for {key}."
+        yield tables.utterance(key, "", entry.where).failed("no transcript", reason)
 
-    def utterance(key: str, text: str, where: str) -> Utterance:
-        # Kaldi's way to say that speakers are unknown is to give each utterance its own.
-        speaker = speakers[key].value if key in speakers and speakers[key].value != key else ""
-        found = Utterance(key, text, speaker=speaker, where=where)
-        if segmented and key not in segments:
-            return found.failed("no audio", f"{folder / 'segments'} has no line for {key}.")
-        recording, *times = (_id(segments[key].value).split() or [""]) if segmented else [key]
-        if recording not in recordings:
-            return found.failed("no audio", f"{folder / 'wav.scp'} has no line for {recording}.")
-        name = recordings[recording].value
-        found = dataclasses.replace(found, where=(segments[key] if segmented else recordings[key]).where)
+
+class _Tables:
+    """All the files of a data folder but `text`, each by id."""
+
+    def __init__(self, folder: Path, data_root: str, allow_commands: bool) -> None:
+        self._folder = folder
+        self._allow_commands = allow_commands
+        self._records = Records(folder / "wav.scp", data_root)
+        self.recordings = _table(folder / "wav.scp")
+        self.segments = _table(folder / "segments")
+        self.is_segmented = (folder / "segments").exists()
+        self._speakers = _table(folder / "utt2spk")
+        self._durations = _table(folder / "utt2dur")
+
+    def utterance(self, key: str, text: str, where: str) -> Utterance:
+        found = Utterance(key, text, speaker=self._speaker(key), where=where)
+        recording = key
+        times: list[str] = []
+        if self.is_segmented:
+            if key not in self.segments:
+                return found.failed("no audio", f"{self._folder / 'segments'} has no line for {key}.")
+            recording, *times = _id(self.segments[key].value).split() or [""]
+        if recording not in self.recordings:
+            return found.failed("no audio", f"{self._folder / 'wav.scp'} has no line for {recording}.")
+
+        listing = self.segments[key] if self.is_segmented else self.recordings[key]
+        found = dataclasses.replace(found, where=listing.where)
+        name = self.recordings[recording].value
         if name.endswith("|"):
-            found = dataclasses.replace(found, file=name[:-1].strip()).from_command(allow_commands)
+            found = dataclasses.replace(found, file=name[:-1].strip()).from_command(self._allow_commands)
         elif re.search(r"\.ark:\d+$", name):
             return found.failed("no audio", f"{name} is in a Kaldi archive. Write it out with wav-copy.")
         else:
-            found = dataclasses.replace(found, file=records.locate(name))
+            found = dataclasses.replace(found, file=self._records.locate(name))
+
         try:
-            if segmented:
+            if self.is_segmented:
                 return _segment(found, times)
-            if key in durations:
-                return dataclasses.replace(found, duration=seconds(durations[key].value, "utt2dur entry"))
+            if key in self._durations:
+                return dataclasses.replace(found, duration=seconds(self._durations[key].value, "utt2dur entry"))
         except ValueError as error:
             return found.failed("bad time", str(error))
         return found
 
-    untranscribed = dict(segments if segmented else recordings)
-    if not transcribed:
-        yield from (utterance(key, "", entry.where) for key, entry in untranscribed.items())
-        return
-    for key, entry in _entries(folder / "text"):
-        untranscribed.pop(key, None)
-        yield utterance(key, *entry)
-    for key, entry in untranscribed.items():
-        yield utterance(key, "", entry.where).failed("no transcript", f"{folder / 'text'} has no line for {key}.")
+    def _speaker(self, key: str) -> str:
+        """Kaldi's way to say that speakers are unknown is to give each utterance its own."""
+        entry = self._speakers.get(key)
+        return entry.value if entry and entry.value != key else ""
 
 
 def _segment(utterance: Utterance, times: list[str]) -> Utterance:
@@ -70,7 +90,8 @@ def _segment(utterance: Utterance, times: list[str]) -> Utterance:
         raise ValueError("a line of segments must be `utterance recording start end`.")
     start = seconds(times[0], "start")
     length = None if re.fullmatch(r"-1([.,]0*)?", times[1]) else seconds(times[1], "end") - start
-    return dataclasses.replace(utterance, channel=int(times[2]) if times[2:] else None).segment(start, length)
+    channel = int(times[2]) if len(times) == 3 else None
+    return dataclasses.replace(utterance, channel=channel).segment(start, length)
 
 
 def _table(path: Path) -> dict[str, _Entry]:
@@ -81,8 +102,10 @@ def _entries(path: Path) -> Iterator[tuple[str, _Entry]]:
     seen: dict[str, _Entry] = {}
     for number, line in read_lines(path):
         key, *rest = line.strip().split(maxsplit=1)
-        key, entry = _id(key), _Entry("".join(rest), f"{path}:{number}")
-        if (first := seen.setdefault(key, entry)).value != entry.value:
+        key = _id(key)
+        entry = _Entry("".join(rest), f"{path}:{number}")
+        first = seen.setdefault(key, entry)
+        if first.value != entry.value:
             raise Refusal(f"{entry.where} and {first.where} give {key} different values. Remove one.")
         yield key, entry
 
