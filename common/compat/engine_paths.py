@@ -41,9 +41,9 @@ MODULES = {
     "common.optim": ["common.training.optim"],
     "common.origin": ["common.runs.origin"],
     "common.pages": ["common.reporting"],
-    "common.pages.charts": ["common.reporting.charts"],
+    "common.pages.charts": ["common.compat.old_pages", "common.reporting.charts"],
     "common.pages.gallery": ["common.reporting.gallery"],
-    "common.pages.markup": ["common.reporting.markup"],
+    "common.pages.markup": ["common.compat.old_pages", "common.reporting.markup"],
     "common.pages.page": [
         "common.reporting.page",
         "common.reporting.comparison",
