@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from common.io.errors import Refusal
-from common.io.torch_files import read_state_dict
+from common.io.hub.torch_files import read_state_dict
 from tests.conftest import ROOT
 
 torch = pytest.importorskip("torch")

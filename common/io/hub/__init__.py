@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from common.io import files, json_checks
 from common.io.errors import Refusal
-from common.io.torch_files import read_state_dict
+from common.io.hub.torch_files import read_state_dict
 
 _INDEX = ".index.json"  # It lists the shards of a large model.
 WEIGHT_FILES = "model.safetensors", "pytorch_model.bin", f"model.safetensors{_INDEX}", f"pytorch_model.bin{_INDEX}"
