@@ -24,7 +24,9 @@ flags.DEFINE_string("platform", None, "Try this one: auto, cpu, gpu or tpu.", fl
 def main(_: list[str]) -> command.Outcome:
     from common.hardware import devices
 
-    machine, host, member = accelerators.inspect(), host_room(), schedulers.detect()
+    machine = accelerators.inspect()
+    host = host_room()
+    member = schedulers.detect()
     report: dict[str, Any] = {
         "versions": {"python": platform.python_version(), **machine.packages},
         "host_memory": {"available": host.size, "set_by": host.source},
@@ -40,7 +42,9 @@ def main(_: list[str]) -> command.Outcome:
         *(f"GPU {number}: {gpu.name}, driver {gpu.driver}" for number, gpu in enumerate(machine.gpus)),
     ]
     for name, faults in ("GPU", machine.gpu_faults()), ("TPU", machine.tpu_faults()):
-        lines += [f"No {name} can be used:", *(f"  {fault}" for fault in faults)] if faults else []
+        if faults:
+            lines.append(f"No {name} can be used:")
+            lines += [f"  {fault}" for fault in faults]
 
     try:
         hardware = devices.start(FLAGS.platform or "auto")

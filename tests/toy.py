@@ -24,7 +24,7 @@ from common.layers.network import Network
 from common.runs.stored import open_model
 from common.task import Losses, Term
 from common.training import optim
-from common.training.log_interval import Window
+from common.training.log_interval import LogInterval
 from common.training.step import initial_state, make_train_step
 from configs import base
 
@@ -223,14 +223,14 @@ def saved_steps(workdir):
 
 def on_step(monkeypatch, number, action):
     """Calls `action` as the loop takes its `number`th step."""
-    add = Window.add
+    add = LogInterval.add
 
     def spy(self, step, *rest):
         if step == number:
             action()
         add(self, step, *rest)
 
-    monkeypatch.setattr(Window, "add", spy)
+    monkeypatch.setattr(LogInterval, "add", spy)
 
 
 if __name__ == "__main__":

@@ -43,6 +43,7 @@ FIELD_PREFIX = "config."
 
 
 def new_flags() -> flags.FlagValues:
+    """A command's own set of flags, which starts with `--json`."""
     values = flags.FlagValues()
     values.set_gnu_getopt()
     flags.DEFINE_bool("json", False, "Print the result as one JSON object.", flag_values=values)
@@ -84,27 +85,31 @@ def run(
 
 
 def failure(status: int, message: str) -> Outcome:
+    """The outcome of a command that has no result, only an error message."""
     return Outcome({"error": message}, "", status, message)
 
 
 def show(outcome: Outcome, as_json: bool) -> None:
-    if cluster.is_leader() and (text := _as_json(outcome.data) if as_json else outcome.text):
-        print_result(text)
+    """Prints the result on standard output, in process 0 only, and any error on standard error."""
+    if cluster.is_leader():
+        text = _as_json(outcome.data) if as_json else outcome.text
+        if text:
+            print_result(text)
     if outcome.error:
         log.error(outcome.error)
 
 
 def _as_json(data: dict[str, Any]) -> str:
-    """Python writes NaN and Infinity, which JSON doesn't have."""
+    """Strict JSON: NaN and Infinity, which Python would write as they are, become null."""
     return json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None))
 
 
 def _unexpected(error: Exception) -> Outcome:
-    """Anything but a lack of memory is a bug, and keeps its traceback."""
+    """Turns a lack of memory into a refusal. Any other error is a bug, and is raised again with its traceback."""
     if is_out_of_memory(error):
+        cause = str(error).partition("\n")[0] or type(error).__name__
         message = (
-            f"memory ran out: {str(error).partition(chr(10))[0] or type(error).__name__}\n"
-            "  Use shorter clips, smaller images or a smaller model, or find more memory."
+            f"memory ran out: {cause}\n  Use shorter clips, smaller images or a smaller model, or find more memory."
         )
         return failure(REFUSED, message)
     if cluster.size() > 1:
@@ -115,16 +120,11 @@ def _unexpected(error: Exception) -> Outcome:
 
 
 def _parse(values: flags.FlagValues, argv: list[str]) -> list[str]:
+    """Parses `argv` into `values`, and returns the positional arguments."""
     flags.FLAGS.mark_as_parsed()  # Grain and Orbax read global flags, at their defaults.
     values.unparse_flags()
-    # The recipe decides which fields exist, so any is accepted here and checked once it is loaded.
-    for position, argument in enumerate(argv):
-        name = argument.removeprefix("--").partition("=")[0]
-        if "config" in values and argument.startswith(f"--{FIELD_PREFIX}"):
-            if name not in values:
-                flags.DEFINE_string(name, None, "A config field.", flag_values=values)
-            if "=" not in argument and (position + 1 == len(argv) or argv[position + 1].startswith("--")):
-                argv[position] += "=true"
+    if "config" in values:
+        _accept_config_fields(values, argv)
     try:
         return values(["keel", *argv])[1:]
     except flags.UnrecognizedFlagError as error:
@@ -136,6 +136,22 @@ def _parse(values: flags.FlagValues, argv: list[str]) -> list[str]:
         if missing and "must have a value" in str(error):
             raise Refusal(f"--{missing[0]} is needed: {values[missing[0]].help}") from error
         raise Refusal(f"{str(error).strip().rstrip('.')}. See --help.") from error
+
+
+def _accept_config_fields(values: flags.FlagValues, argv: list[str]) -> None:
+    """Defines a flag for each `--config.x` in `argv`, and adds `=true` to one that is given no value.
+
+    The recipe decides which fields exist, so any is accepted here and checked once the recipe is loaded.
+    """
+    for position, argument in enumerate(argv):
+        if not argument.startswith(f"--{FIELD_PREFIX}"):
+            continue
+        name = argument.removeprefix("--").partition("=")[0]
+        if name not in values:
+            flags.DEFINE_string(name, None, "A config field.", flag_values=values)
+        value_follows = position + 1 < len(argv) and not argv[position + 1].startswith("--")
+        if "=" not in argument and not value_follows:
+            argv[position] += "=true"
 
 
 def _help(values: flags.FlagValues, doc: str) -> str:

@@ -27,7 +27,7 @@ class Short(NamedTuple):
 
 
 class Old(NamedTuple):
-    """A flag of a trainer that Keel replaces, where it is more than another name for a field."""
+    """A flag of the PaddlePaddle trainers that Keel replaces, where it is more than an alias for one field."""
 
     kind: type  # Of its value: bool or int.
     fields: Callable[[Any], dict[str, Any]]  # What a value sets. Where that is nothing, `help` is printed as a note.
@@ -36,6 +36,7 @@ class Old(NamedTuple):
 
 
 def unused(why: str) -> Old:
+    """A PaddlePaddle flag that is accepted and has no effect. `why` is printed as a note."""
     return Old(bool, lambda _: {}, why)
 
 
@@ -90,8 +91,10 @@ class ConfigFlags:
         _define_trust(values)
 
     def read(self, recipe: str = "") -> ConfigDict:
-        """`recipe` takes the place of the default one."""
-        config = load_recipe(recipe if recipe and not self._values["config"].present else self._values.config)
+        """The recipe's config with the command line's changes. `recipe` is used if there is no `--config`."""
+        if self._values["config"].present or not recipe:
+            recipe = self._values.config
+        config = load_recipe(recipe)
         if config.task != self._task:
             raise Refusal(f"{self._values.config} is a recipe for {config.task or 'no task'}, not {self._task}.")
         if self.gives_length():
@@ -113,6 +116,7 @@ class ConfigFlags:
         return config
 
     def gives_length(self) -> bool:
+        """Whether the command line sets the run's length, in steps or epochs."""
         return bool(self.given().keys() & set(LENGTHS))
 
     def given(self) -> dict[str, Given]:
@@ -126,6 +130,7 @@ class ConfigFlags:
         return given
 
     def _fields(self, name: str) -> dict[str, Any]:
+        """The config fields that the flag `name` sets, with their values. Empty if it was not given."""
         value = self._values[name].value
         short = self._shorts.get(name)
         if value is None:
@@ -134,9 +139,12 @@ class ConfigFlags:
             return short.fields(parse_as(str(value), short.kind(), f"--{name}"))
         if short:
             return {short.field: value}
-        return {name.removeprefix(command.FIELD_PREFIX): value} if name.startswith(command.FIELD_PREFIX) else {}
+        if name.startswith(command.FIELD_PREFIX):
+            return {name.removeprefix(command.FIELD_PREFIX): value}
+        return {}
 
     def _spelling(self, name: str) -> str:
+        """The flag as the user typed it, for messages."""
         value = self._values[name].value
         return f"--{name}={','.join(value) if isinstance(value, list) else value}"
 
@@ -144,6 +152,7 @@ class ConfigFlags:
 def define_training_flags(
     values: flags.FlagValues, task: str, recipe: str, shorts: Flags, rules: Mapping[str, Rule] = {}
 ) -> ConfigFlags:
+    """Defines the flags that every trainer has, and the task's own `shorts`."""
     config_flags = ConfigFlags(values, task, recipe, {**shorts, **_TRAINING}, rules)
     define: list[tuple[Any, str, Any, str]] = [
         (flags.DEFINE_bool, "dry_run", False, "Make every check, and take no step."),
@@ -169,6 +178,7 @@ def define_model_flags(values: flags.FlagValues, *, runs_it: bool = True) -> Non
 
 
 def define_export_flags(values: flags.FlagValues) -> None:
+    """Defines the flags of an `export` command."""
     define_model_flags(values, runs_it=False)
     flags.DEFINE_string("output_dir", None, "The folder to write in.", required=True, flag_values=values)
     about = "safetensors, a folder that --model reads, or onnx, the one file model.onnx."
@@ -176,7 +186,7 @@ def define_export_flags(values: flags.FlagValues) -> None:
 
 
 def start_hardware(values: flags.FlagValues) -> "Hardware":
-    """The devices that `define_model_flags` lets a user choose."""
+    """Starts JAX on the devices that `--platform` and `--devices` choose."""
     from common.hardware import devices
 
     config = ConfigDict({"devices": ()})
@@ -191,7 +201,9 @@ def _define_trust(values: flags.FlagValues) -> None:
 
 def _define(values: flags.FlagValues, shorts: Flags, task: str = "") -> None:
     for name, short in shorts.items():
-        about = short.help if isinstance(short, Old) else short.help or _declared_help(task, short.field)
+        about = short.help
+        if not about and not isinstance(short, Old):
+            about = _declared_help(task, short.field)
         short.define(name, None, about, flag_values=values)
 
 

@@ -1,4 +1,4 @@
-"""What the commands of both tasks do alike: start a run from their flags, and put results into words."""
+"""The parts that both tasks' commands share: starting a run from flags, and formatting results."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from common.hardware.devices import Hardware
     from common.training.fit import MakeTask
 
+_LISTED_PROBLEMS = 100
+
 
 def train(
     values: flags.FlagValues,
@@ -26,7 +28,10 @@ def train(
     make_task: "MakeTask",
     epilogue: Callable[[ConfigDict, "Hardware"], str] | None = None,
 ) -> command.Outcome:
-    """`epilogue(config, hardware)` adds to what a finished run prints."""
+    """Runs a training command. `configure()` reads the config from the flags.
+
+    `epilogue(config, hardware)` returns more text for a finished run to print.
+    """
     if "target" in values and values.target is not None:
         from common.training.dry_run import rehearse
 
@@ -49,11 +54,13 @@ def train(
         ending = fit.train(config, make_task, stop, allow_config_change=allow_change, dry_run=values.dry_run)
         outcome = ending.outcome
         if epilogue and outcome.data.get("finished") and cluster.is_leader():
-            return outcome._replace(text="\n".join(filter(None, [outcome.text, epilogue(config, ending.hardware)])))
+            texts = [outcome.text, epilogue(config, ending.hardware)]
+            return outcome._replace(text="\n".join(text for text in texts if text))
         return outcome
 
 
 def _membership(values: flags.FlagValues) -> Membership | None:
+    """This process's place in the job, from the flags or else the scheduler. None if it runs alone."""
     address = values.coordinator_address
     size = values.num_processes
     rank = values.process_id
@@ -62,21 +69,26 @@ def _membership(values: flags.FlagValues) -> Membership | None:
     if None not in (address, size, rank):
         return Membership("flags", rank, size, address)
     found = accelerators.membership(values.platform or "auto")
-    if size is None and rank is None and (found or address is None):
-        return found._replace(address=address) if found and address else found
+    if size is None and rank is None:
+        if found:
+            return found._replace(address=address) if address else found
+        if address is None:
+            return None
     raise Refusal("give all of --coordinator_address, --num_processes and --process_id, or none of them.")
 
 
 def checked(findings: Findings, lines: list[str]) -> command.Outcome:
     """The outcome of a `check` command: the report, and status 2 where training would refuse."""
-    every = [f"  {finding}" for finding in findings.problems[:100]]
-    if len(findings.problems) > len(every):
-        every.append(f"  and {len(findings.problems) - len(every):,} more, which --json lists.")
+    listed = [f"  {finding}" for finding in findings.problems[:_LISTED_PROBLEMS]]
+    unlisted = len(findings.problems) - len(listed)
+    if unlisted:
+        listed.append(f"  and {unlisted:,} more, which --json lists.")
     text = [*lines, f"Usable: {findings.usable:,}", *findings.summary()]
     if len(findings.problems) > 1:
-        text += ["Each one left out:", *every]
-    status = REFUSED if findings.refusals else DONE
-    return command.Outcome(findings.to_json(), "\n".join(text), status, "".join(findings.refusals[:1]))
+        text += ["Each one left out:", *listed]
+    if findings.refusals:
+        return command.Outcome(findings.to_json(), "\n".join(text), REFUSED, findings.refusals[0])
+    return command.Outcome(findings.to_json(), "\n".join(text), DONE)
 
 
 def each_file(data: dict[str, Any], lines: list[str], faults: list[BadFile]) -> command.Outcome:

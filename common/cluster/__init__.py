@@ -1,6 +1,6 @@
-"""The job's processes. Until `join`, and in most runs after it too, there is just this one.
+"""Communication between the processes of a multi-process job. Most runs have just one process.
 
-Process 0 leads: it alone prints, and it alone touches the workdir.
+Process 0 is the leader: it alone prints, and it alone touches the workdir.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ _HEARTBEAT_SECONDS = 60  # For a host that vanishes without closing its sockets.
 _ALONE = Membership("", 0, 1, "")
 _member = _ALONE
 _channel: channel.Channel | None = None
-_ending = threading.Lock()
+_ending = threading.Lock()  # Held by the thread that ends the process, so that only one cause is reported.
 _hosts: list[str] = []  # By rank.
 _allowed_cores: list[list[int]] = []  # By rank.
 
@@ -45,7 +45,8 @@ def join(member: Membership, timeout: float, report: Callable[[int, str], None])
         raise Refusal(f"--process_id must be from 0 to {member.size - 1}, not {member.rank}.")
     if not member.address:
         raise Refusal(f"this is {member}, which doesn't say where process 0 runs. Add --coordinator_address=HOST:PORT.")
-    _member, _channel = member, channel.Channel(member.address, member.rank, member.size, timeout, abort)
+    _member = member
+    _channel = channel.Channel(member.address, member.rank, member.size, timeout, abort)
     if not is_leader():
         log.setLevel(logging.ERROR)
     _hosts[:] = gather(socket.gethostname())
@@ -58,10 +59,12 @@ def _affinity() -> list[int]:
 
 
 def rank() -> int:
+    """This process's number, from 0."""
     return _member.rank
 
 
 def size() -> int:
+    """The number of processes in the job."""
     return _member.size
 
 
@@ -70,20 +73,23 @@ def is_leader() -> bool:
 
 
 def describe() -> str:
+    """The job's processes, for the run's summary. Empty for a single process."""
     return f"{_member.size} processes, by {_member.launcher}" if _channel else ""
 
 
 def gather(value: T) -> list[T]:
-    """Every process's `value`, which must be JSON. All must call it, in the same order."""
+    """All-gather: every process's `value`, by rank. It must be JSON. All must call it, in the same order."""
     return _channel.gather(value) if _channel else [value]
 
 
 def from_leader(compute: Callable[[], T]) -> T:
-    """What `compute()` returns on process 0, which must be JSON."""
+    """Broadcast: calls `compute()` on process 0, and returns its result everywhere. It must be JSON."""
     return gather(compute() if is_leader() else None)[0]  # type: ignore[return-value]
 
 
 def leader_only(action: Callable[P, None]) -> Callable[P, None]:
+    """Decorates a function so that it does nothing on any process but the leader."""
+
     @functools.wraps(action)
     def act(*arguments: P.args, **options: P.kwargs) -> None:
         if is_leader():
@@ -106,20 +112,21 @@ def core_sharers() -> int:
 
 
 def _ranks_here() -> list[int]:
+    """The ranks of the processes on this host."""
     if not _channel:
         return [rank()]
     return [number for number, host in enumerate(_hosts) if host == _hosts[rank()]]
 
 
 def own_gpus(visible: Sequence[str]) -> list[int]:
-    """Which of the GPUs with these UUIDs are this process's, by their places in `visible`."""
-    everyones = gather(list(visible))
-    if _member.launcher == "SLURM" and any(everyones[number] != list(visible) for number in _ranks_here()):
+    """The GPUs that this process should use, as indices into `visible`, which lists UUIDs."""
+    visible_by_rank = gather(list(visible))
+    if _member.launcher == "SLURM" and any(visible_by_rank[number] != list(visible) for number in _ranks_here()):
         log.warning(
             "SLURM hides each task's GPUs from the others on its node, and NCCL may then fail or run slowly. "
             "Ask for them with --gres or --gpus-per-node in place of --gpus-per-task, or add --gpu-bind=none."
         )
-    return share_gpus(everyones, rank())
+    return share_gpus(visible_by_rank, rank())
 
 
 def share_gpus(visible: Sequence[Sequence[str]], rank: int) -> list[int]:
@@ -132,7 +139,8 @@ def share_gpus(visible: Sequence[Sequence[str]], rank: int) -> list[int]:
             f"{len(sharers)} processes can't share a node's {len(mine)} GPUs evenly. "
             "Start one process for each node, or one for each GPU."
         )
-    return list(range(sharers.index(rank) * each, (sharers.index(rank) + 1) * each))
+    first = sharers.index(rank) * each
+    return list(range(first, first + each))
 
 
 def start_jax() -> None:
@@ -150,7 +158,7 @@ def start_jax() -> None:
             return server.getsockname()[1]
 
     address = f"{_member.address.rpartition(':')[0]}:{from_leader(free_port)}"
-    # Gloo greets on standard output, which --json needs for itself.
+    # Gloo prints a banner on standard output, which --json needs for itself.
     sys.stdout.flush()
     sys.stdout = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -170,7 +178,7 @@ def start_jax() -> None:
 
 @contextlib.contextmanager
 def leaving(status: int, fault: str) -> Iterator[None]:
-    """Ends this process's part, once the block has had the last word. With a `fault`, the whole job exits."""
+    """Leaves the job, around the block that prints this process's result. With a `fault`, the whole job exits."""
     global _member, _channel
     if _channel and fault:
         _ending.acquire()
@@ -179,20 +187,25 @@ def leaving(status: int, fault: str) -> Iterator[None]:
         _exit(status)
     if _channel:
         _channel.gather(None)
-        if jax := sys.modules.get("jax"):
+        jax = sys.modules.get("jax")
+        if jax:
             jax.distributed.shutdown()  # It waits for every process, so do it while a death is still noticed.
         _channel.close()
     yield
-    _member, _channel = _ALONE, None
+    _member = _ALONE
+    _channel = None
 
 
 def await_cause() -> None:
-    """A lost peer also breaks JAX's collectives. This gives its plainer report the time to come first."""
+    """Waits a moment before an error is reported.
+
+    A lost peer also breaks JAX's collectives, and the channel's message about that is the clearer one.
+    """
     time.sleep(1.0)
 
 
 def _exit(status: int) -> NoReturn:
-    """A normal exit would wait for JAX's peers, and the main thread may be stuck in a collective."""
+    """Exits at once. A normal exit would wait for JAX's peers, and the main thread may be stuck in a collective."""
     for stream in sys.stdout, sys.stderr:
         with contextlib.suppress(OSError):
             stream.flush()

@@ -19,13 +19,16 @@ from common.io.console import log
 from common.io.errors import STOPPED_EARLY, Refusal
 
 _GREETING_SECONDS = 5.0
-_PATIENCE_SECONDS = 10.0
+_REMINDER_SECONDS = 10.0
 
 
 class _Peer:
+    """A connection to another process. A thread reads its `lines`, and puts the values in its `inbox`."""
+
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.connection, self.lines = connection, connection.makefile("rb")
+        self.connection = connection
+        self.lines = connection.makefile("rb")
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._sending = threading.Lock()
 
@@ -35,29 +38,37 @@ class _Peer:
 
 
 class Channel:
+    """All-gather and abort messages over TCP. Process 0 is connected to every other process."""
+
     def __init__(
         self, address: str, rank: int, size: int, timeout: float, on_abort: Callable[[int, str], None]
     ) -> None:
         """Returns once all have met. `on_abort(status, message)` is called, on any thread, if another fails."""
-        self._rank, self._on_abort = rank, on_abort
-        self._peers = _host(address, size, timeout) if rank == 0 else {0: _visit(address, rank, size, timeout)}
+        self._rank = rank
+        self._on_abort = on_abort
+        if rank == 0:
+            self._peers = _accept_peers(address, size, timeout)
+        else:
+            self._peers = {0: _connect_to_leader(address, rank, size, timeout)}
         for number, peer in self._peers.items():
             threading.Thread(target=self._listen, args=(number, peer), daemon=True).start()
 
     def gather(self, value: Any) -> list[Any]:
         """Every process's value, by rank. All must call it, in the same order."""
-        if self._rank:
+        if self._rank != 0:
             self._send("value", value)
             return self._peers[0].inbox.get()
-        values = [json.loads(json.dumps(value)), *(peer.inbox.get() for peer in self._peers.values())]
+        own = json.loads(json.dumps(value))  # As the others will see it.
+        values = [own, *(peer.inbox.get() for peer in self._peers.values())]
         self._send("value", values)
         return values
 
     def abort(self, status: int, message: str) -> None:
+        """Tells the other processes to exit with this status and message."""
         self._send("abort", [status, message])
 
     def close(self) -> None:
-        """Waits for the others, and tells them that this process's exit is no death."""
+        """Waits for the others, and tells them that this process is about to exit normally."""
         self.gather(None)
         self._send("bye", None)
 
@@ -67,6 +78,7 @@ class Channel:
             peer.send(line)
 
     def _listen(self, number: int, peer: _Peer) -> None:
+        """Receives from process `number` until it leaves. If it dies or aborts, this process aborts too."""
         status = STOPPED_EARLY
         message = (
             f"process {number} died, so the job stops. Its own log, or the scheduler's, may say why.\n"
@@ -94,8 +106,10 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def listen_on(host: str, port: int) -> socket.socket:
-    """On loopback only, if `host` says so. Otherwise on every interface: a node's own name often
-    resolves to loopback on that node alone."""
+    """A listening socket: on loopback if `host` is loopback, and otherwise on every interface.
+
+    A node's own name often resolves to loopback on that node alone, so it can't be bound by name.
+    """
     if is_loopback(host):
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     if socket.has_dualstack_ipv6():
@@ -113,7 +127,8 @@ def _encode(kind: str, content: Any) -> bytes:
     return json.dumps([kind, content]).encode() + b"\n"
 
 
-def _host(address: str, size: int, timeout: float) -> dict[int, _Peer]:
+def _accept_peers(address: str, size: int, timeout: float) -> dict[int, _Peer]:
+    """On process 0: waits for every other process to connect. Returns them by rank."""
     try:
         server = listen_on(*split_address(address))
     except OSError as error:
@@ -123,15 +138,18 @@ def _host(address: str, size: int, timeout: float) -> dict[int, _Peer]:
     peers: dict[int, _Peer] = {}
     deadline = time.monotonic() + timeout
     with server:
-        while missing := [str(rank) for rank in range(1, size) if rank not in peers]:
+        while True:
+            missing = [str(rank) for rank in range(1, size) if rank not in peers]
+            if not missing:
+                break
             left = deadline - time.monotonic()
             if left <= 0:
-                raise _turn_away(
+                raise _refuse_peers(
                     list(peers.values()),
                     f"process {', '.join(missing)} of {size} did not reach {address} within {timeout:g} s. "
                     "Check that it started and that the port is open, or raise --cluster_timeout.",
                 )
-            server.settimeout(min(left, _PATIENCE_SECONDS))
+            server.settimeout(min(left, _REMINDER_SECONDS))
             try:
                 peer = _Peer(server.accept()[0])
             except TimeoutError:
@@ -144,7 +162,7 @@ def _host(address: str, size: int, timeout: float) -> dict[int, _Peer]:
             except (OSError, ValueError, TypeError):  # Not one of ours: a health check, perhaps.
                 continue
             if their_size != size or rank in peers:
-                raise _turn_away(
+                raise _refuse_peers(
                     [*peers.values(), peer],
                     f"a process came to {address} as number {rank} of {their_size}, which doesn't fit this job "
                     f"of {size}. Give each the same --num_processes and a --process_id of its own.",
@@ -155,14 +173,17 @@ def _host(address: str, size: int, timeout: float) -> dict[int, _Peer]:
     return dict(sorted(peers.items()))
 
 
-def _turn_away(peers: list[_Peer], message: str) -> Refusal:
+def _refuse_peers(peers: list[_Peer], message: str) -> Refusal:
+    """Sends `message` to these processes, and returns the same refusal for process 0 to raise."""
     for peer in peers:
         peer.send(_encode("refused", message))
     return Refusal(message)
 
 
-def _visit(address: str, rank: int, size: int, timeout: float) -> _Peer:
-    deadline, place = time.monotonic() + timeout, split_address(address)
+def _connect_to_leader(address: str, rank: int, size: int, timeout: float) -> _Peer:
+    """On any other process: connects to process 0, and waits until all have done so."""
+    deadline = time.monotonic() + timeout
+    place = split_address(address)
     while True:
         try:
             peer = _Peer(socket.create_connection(place, timeout=_GREETING_SECONDS))

@@ -16,6 +16,8 @@ _LOOPBACK = "127.0.0.1"
 
 
 class Membership(NamedTuple):
+    """A process's place in a multi-process job."""
+
     launcher: str
     rank: int
     size: int
@@ -45,14 +47,17 @@ def tpu_vm() -> Membership | None:
     """A worker of a Cloud TPU slice. It asks the metadata server, so call it only where there are TPU chips."""
     from jax._src.clusters.cloud_tpu_cluster import GceTpuCluster
 
-    if not GceTpuCluster.is_env_present() or (size := GceTpuCluster.get_process_count()) == 1:
+    if not GceTpuCluster.is_env_present():
+        return None
+    size = GceTpuCluster.get_process_count()
+    if size == 1:
         return None
     address = GceTpuCluster.get_coordinator_address(timeout_secs=300, override_coordinator_port=str(_port("tpu")))
     return Membership("Cloud TPU", GceTpuCluster.get_process_id(), size, address)
 
 
 def _port(job: str) -> int:
-    """The same for a job's processes, and below the range that the kernel hands out by itself."""
+    """A port derived from the job's name, below the range that the kernel hands out by itself."""
     return 20000 + zlib.crc32(job.encode()) % 10000
 
 
@@ -71,26 +76,34 @@ def _slurm(env: Mapping[str, str]) -> Membership | None:
 def _open_mpi(env: Mapping[str, str]) -> Membership | None:
     if "OMPI_COMM_WORLD_SIZE" not in env:
         return None
-    size, launcher = env["OMPI_COMM_WORLD_SIZE"], env.get("OMPI_MCA_orte_hnp_uri", "")
-    # Version 4 names mpirun's host, which by default runs rank 0. Version 5 names none.
-    named = re.search(r"tcp://([\d.]+)", launcher)
-    host = _LOOPBACK if env.get("OMPI_COMM_WORLD_LOCAL_SIZE") == size else named and named[1]
+    size = env["OMPI_COMM_WORLD_SIZE"]
+    launcher = env.get("OMPI_MCA_orte_hnp_uri", "")
     port = _port(env.get("PMIX_NAMESPACE", launcher))
-    return Membership("Open MPI", int(env["OMPI_COMM_WORLD_RANK"]), int(size), f"{host}:{port}" if host else "")
+    # Version 4 names mpirun's host, which by default runs rank 0. Version 5 names none.
+    named_host = re.search(r"tcp://([\d.]+)", launcher)
+    if env.get("OMPI_COMM_WORLD_LOCAL_SIZE") == size:
+        address = f"{_LOOPBACK}:{port}"
+    elif named_host:
+        address = f"{named_host[1]}:{port}"
+    else:
+        address = ""
+    return Membership("Open MPI", int(env["OMPI_COMM_WORLD_RANK"]), int(size), address)
 
 
 def _kubernetes(env: Mapping[str, str]) -> Membership | None:
     """An indexed Job or a Kubeflow job. Without WORLD_SIZE, an indexed Job is a sweep of separate runs."""
     if "KUBERNETES_SERVICE_HOST" not in env or "WORLD_SIZE" not in env:
         return None
-    address = f"{env['MASTER_ADDR']}:{env.get('MASTER_PORT', _port('kubernetes'))}" if "MASTER_ADDR" in env else ""
-    return Membership(
-        "Kubernetes", int(env.get("RANK") or env["JOB_COMPLETION_INDEX"]), int(env["WORLD_SIZE"]), address
-    )
+    address = ""
+    if "MASTER_ADDR" in env:
+        port = env.get("MASTER_PORT", _port("kubernetes"))
+        address = f"{env['MASTER_ADDR']}:{port}"
+    rank = int(env.get("RANK") or env["JOB_COMPLETION_INDEX"])
+    return Membership("Kubernetes", rank, int(env["WORLD_SIZE"]), address)
 
 
 def _tpu_pod(env: Mapping[str, str]) -> Membership | None:
-    """As GKE describes it. A job may have several slices, and each lists and numbers only its own hosts."""
+    """A TPU pod on GKE. A job may have several slices, and each lists and numbers only its own hosts."""
     listed = env.get("TPU_PROCESS_ADDRESSES") or env.get("TPU_WORKER_HOSTNAMES")
     if not listed:
         return None

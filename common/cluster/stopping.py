@@ -20,7 +20,8 @@ class StopRequest:
     """
 
     def __init__(self) -> None:
-        self._started, self._deadline = time.monotonic(), math.inf
+        self._started = time.monotonic()
+        self._deadline = math.inf
         self._deferred = False
         self._trained = False
         self._signals: set[int] = set()
@@ -28,10 +29,10 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            heeded = set(SIGNALS)
+            handled = set(SIGNALS)
             if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # As under nohup.
-                heeded.remove(signal.SIGHUP)
-            self._previous = {number: signal.signal(number, self._handle) for number in heeded}
+                handled.remove(signal.SIGHUP)
+            self._previous = {number: signal.signal(number, self._handle) for number in handled}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -39,11 +40,15 @@ class StopRequest:
             signal.signal(number, handler)
 
     def defer(self, max_minutes: float) -> None:
-        """The minutes count from the job's start, as a scheduler's do. 0 means no limit."""
-        self._deferred, self._deadline = True, self._started + (60 * max_minutes or math.inf)
+        """From now on a signal only sets the request, which the loop checks between steps.
+
+        So does the end of `max_minutes`, which count from the job's start, as a scheduler's do. 0 means no limit.
+        """
+        self._deferred = True
+        self._deadline = self._started + 60 * max_minutes if max_minutes else math.inf
 
     def heed_at_once(self) -> None:
-        """For work that follows the last save. A signal that has come already ends it too."""
+        """Undoes `defer`, for the work after the last checkpoint. Raises if a signal has already come."""
         self._trained = True
         self._deferred = False
         self._deadline = math.inf
@@ -54,11 +59,12 @@ class StopRequest:
         return bool(self._signals) or time.monotonic() > self._deadline
 
     def _handle(self, number: int, _: object) -> None:
-        first, again = not self._signals, number in self._signals
+        is_first = not self._signals
+        is_repeated = number in self._signals
         self._signals.add(number)
-        if again and number == signal.SIGINT:
+        if is_repeated and number == signal.SIGINT:
             raise KeyboardInterrupt
-        if first and not self._deferred:
+        if is_first and not self._deferred:
             if self._trained:
                 raise Stopped(_UNFINISHED)
             raise Stopped(f"{signal.Signals(number).name} came before any new step. Run the same command again.")

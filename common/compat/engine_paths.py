@@ -75,4 +75,4 @@ MODULES = {
     "common.writers": ["common.runs.logs.writers"],
 }
 
-RENAMED: dict[str, str] = {}
+RENAMED = {"common.window.Window": "LogInterval"}

@@ -16,7 +16,7 @@ from common.io.errors import BadFile, Refusal
 
 
 class Batch(NamedTuple):
-    """This process's slice. Every array starts with the axes (its devices, micro-batches, rows)."""
+    """This process's part of a batch. Every array starts with the axes (local devices, micro-batches, rows)."""
 
     rows: dict[str, Any]
     real: Any  # False for padding, and for an example whose file is broken.
@@ -24,6 +24,8 @@ class Batch(NamedTuple):
 
 
 class Loaded(NamedTuple):
+    """A batch that has been read, with its plan and the files in it that could not be read."""
+
     plan: Plan
     batch: Batch  # On the host.
     placed: Batch  # On the devices.
@@ -38,19 +40,23 @@ def assemble(
     seed: int = 0,
     read: Reader | None = None,
 ) -> Loaded:
-    """Batch `index`. A row's contents depend on (seed, index, global row), and not on the devices."""
-    plan, broken = batches.plan(index), []
+    """Reads and pads batch `index`. A row's contents depend on (seed, index, global row), and not on the devices."""
+    plan = batches.plan(index)
     batch = _padding(plan, devices, micro_batches)
-    numbers = {place: int(n) for place, n in np.ndenumerate(batch.row_numbers) if n < len(plan.items)}
+    # For each (device, micro-batch, position) that holds an example, its row in the global batch.
+    numbers = {place: int(number) for place, number in np.ndenumerate(batch.row_numbers) if number < len(plan.items)}
     jobs = [(plan.items[number], [seed, index, number]) for number in numbers.values()]
-    for place, row in zip(numbers, read(jobs) if read else read_here(batches.load, jobs), strict=True):
+    rows = read(jobs) if read else read_here(batches.load, jobs)
+    broken = []
+    for place, row in zip(numbers, rows, strict=True):
         if isinstance(row, BadFile):
             broken.append(row)
             continue
         batch.real[place] = True
         for name, array in row.items():
             _require_room(plan, numbers[place], name, array)
-            batch.rows[name][(*place, *map(slice, array.shape))] = array
+            unpadded = tuple(slice(size) for size in array.shape)
+            batch.rows[name][place + unpadded] = array
     return Loaded(plan, batch, sharding.split(batch, devices), broken)
 
 
@@ -94,12 +100,13 @@ def stream(
 
 
 def padded_size(size: int, steps_per_doubling: int = 4) -> int:
-    """Rounds up to a ladder (64, 80, 96, 112, 128, 160...), so that many sizes share few compilations."""
+    """Rounds up to a bucket size (64, 80, 96, 112, 128, 160...), so that many sizes share few compilations."""
     step = max(1 << (size.bit_length() - 1), 64) // steps_per_doubling
     return max(-(-size // step) * step, 64)
 
 
 def _require_room(plan: Plan, number: int, name: str, array: np.ndarray) -> None:
+    """Refuses an example's array that the plan's blank row has no room for."""
     blank = plan.blank.get(name)
     if blank is None:
         raise Refusal(f"{plan.items[number].file} was loaded with {name!r}, which its batch's blank row lacks.")
@@ -111,7 +118,8 @@ def _require_room(plan: Plan, number: int, name: str, array: np.ndarray) -> None
 
 
 def _padding(plan: Plan, devices: Sequence[jax.Device], micro_batches: int) -> Batch:
-    mine = [devices.index(device) for device in sharding.local(devices)]
-    grid = sharding.row_grid(plan.rows, len(devices), micro_batches)[mine]
+    """A batch on the host in which every row is the plan's blank row."""
+    local_indices = [devices.index(device) for device in sharding.local(devices)]
+    grid = sharding.row_grid(plan.rows, len(devices), micro_batches)[local_indices]
     rows = {name: np.broadcast_to(blank, grid.shape + blank.shape).copy() for name, blank in plan.blank.items()}
     return Batch(rows, np.zeros(grid.shape, bool), grid)

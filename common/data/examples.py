@@ -34,6 +34,8 @@ _DEV_SETS = "dev", "val"  # How their names start.
 
 
 class ExampleIndex:
+    """Records a run's examples when it starts, and compares them with those that are found when it resumes."""
+
     def __init__(
         self,
         digest: str = "",
@@ -41,12 +43,16 @@ class ExampleIndex:
         on_change: Callable[[list[str]], None] = print,
         allow_change: bool = False,
     ) -> None:
-        """For a run that resumes: the stored `digest`, a way to `read` the stored index, and a judge of changes.
+        """A new run needs no arguments. The rest are for a run that resumes.
 
-        With `allow_change`, the run lets go of dev examples that have broken, since it can't be scored with them.
+        `digest` is the stored index's hash, and `read()` returns that index's text. `on_change(lines)` is told how the
+        data differs, and may raise to refuse it. With `allow_change`, dev examples that have broken are dropped, since
+        the run can't be scored with them.
         """
         self._allow_change = allow_change
-        self.digest, self._read, self._on_change = digest, read, on_change
+        self.digest = digest
+        self._read = read
+        self._on_change = on_change
         self._sets: Mapping[str, list[Any]] = {}
 
     def settle(self, sets: dict[str, list[E]], load: Callable[[E], object]) -> dict[str, list[E]]:
@@ -54,21 +60,27 @@ class ExampleIndex:
         digest = _digest(sets)
         if len(set(cluster.gather(digest))) > 1:
             raise Refusal("the processes found different examples. Give each the same flags and the same files.")
-        if self.digest and self.digest != digest and (frozen := self._reconcile(sets, load)):
-            return frozen
-        self.digest, self._sets = digest, sets
+        if self.digest and self.digest != digest:
+            frozen = self._reconcile(sets, load)
+            if frozen:
+                return frozen
+        self.digest = digest
+        self._sets = sets
         return sets
 
     def contents(self) -> bytes | None:
-        """A gzipped line of JSON for each example, or None if the stored index still holds."""
-        lines = (
-            json.dumps([name, {field.name: getattr(example, field.name) for field in dataclasses.fields(example)}])
-            for name, examples in self._sets.items()
-            for example in examples
-        )
-        return gzip.compress("\n".join(lines).encode(), compresslevel=1) if self._sets else None
+        """The index to store, as gzipped JSON lines. None if the stored index still holds."""
+        if not self._sets:
+            return None
+        lines = []
+        for name, examples in self._sets.items():
+            for example in examples:
+                fields = {field.name: getattr(example, field.name) for field in dataclasses.fields(example)}
+                lines.append(json.dumps([name, fields]))
+        return gzip.compress("\n".join(lines).encode(), compresslevel=1)
 
     def _reconcile(self, sets: dict[str, list[E]], load: Callable[[E], object]) -> dict[str, list[E]] | None:
+        """The stored sets, if `sets` differ from them only by broken files. Otherwise it calls `on_change`."""
         found = {_key(example): example for example in _each(sets)}
         kind = type(next(iter(found.values())))
         frozen: dict[str, list[E]] = {}
@@ -80,8 +92,11 @@ class ExampleIndex:
         gone = [example for key, example in known.items() if key not in found]
         # One that can still be read was taken out on purpose.
         removed = next((example for example in gone if _loads(example, load)), None)
-        changes = [f"  data: {count(len(new), 'example')} new or changed; first: {new[0].file}"] if new else []
-        changes += [f"  data: some examples are no longer used; first: {removed.file}"] if removed else []
+        changes = []
+        if new:
+            changes.append(f"  data: {count(len(new), 'example')} new or changed; first: {new[0].file}")
+        if removed:
+            changes.append(f"  data: some examples are no longer used; first: {removed.file}")
         # A broken file may shift a held-out split, so only with none is a move the user's doing.
         if not (new or gone) and _places(sets) != _places(frozen):
             changes.append("  data: some examples are in another set, or are listed another number of times")
@@ -105,11 +120,12 @@ def _key(example: Example) -> str:
 
 
 def _places(sets: Mapping[str, list[E]]) -> collections.Counter[tuple[str, str]]:
+    """How many times each (set, example) occurs."""
     return collections.Counter((name, _key(example)) for name, examples in sets.items() for example in examples)
 
 
 def _digest(sets: Mapping[str, list[E]]) -> str:
-    """It leaves out the folders, so that a run can resume where the same data lies elsewhere."""
+    """A hash of the examples. It leaves out their folders, so that a run can resume after the data has moved."""
     digest = hashlib.sha256()
     for name, examples in sets.items():
         for example in examples:

@@ -9,6 +9,8 @@ from common.io.errors import Refusal
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Finding:
+    """A problem with one example."""
+
     file: str  # The audio, image or mask at fault; else the list.
     kind: str  # A few words that group findings in a count, such as "missing file".
     reason: str  # What is wrong with this one, with its values, and the fix.
@@ -30,14 +32,17 @@ class Findings:
     refusals: list[str] = dataclasses.field(default_factory=list)  # Why training would not start.
 
     def limit_unusable(self, name: str, problems: list[Finding], total: int, limit: float) -> None:
-        """Adds a refusal if `problems`, one an example, take over `limit` of the set `name`, or all of it."""
+        """Adds a refusal if over `limit` of the `total` examples of the set `name` are unusable, or all are.
+
+        `problems` has one finding for each unusable example, and `limit` is a fraction.
+        """
         if not problems or (len(problems) <= limit * total and len(problems) < total):
             return
-        advice = "Mend them" + (
-            f", or go on without them: --config.data.max_unusable={min(len(problems) / total + 0.01, 1):.2f}."
-            if len(problems) < total
-            else " and run again."
-        )
+        if len(problems) < total:
+            enough = min(len(problems) / total + 0.01, 1)
+            advice = f"Mend them, or go on without them: --config.data.max_unusable={enough:.2f}."
+        else:
+            advice = "Mend them and run again."
         headline = f"{len(problems):,} of {total:,} examples in {name} can't be used."
         self.refusals.append("\n".join([headline, *_by_kind(problems), f"  {advice}"]))
 

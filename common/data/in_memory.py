@@ -35,8 +35,8 @@ class ArrayBatches:
 
     def plan(self, index: int) -> Plan:
         epoch, place = divmod(index, len(self))
-        dealt, batches = self._epoch
-        if dealt != epoch:
+        cached_epoch, batches = self._epoch
+        if cached_epoch != epoch:
             batches = sampling.deal(sampling.epoch_rng(self._seed, epoch).permutation(self._size), self._rows)
             self._epoch = epoch, batches
         items = [Example(f"example {number}", int(number)) for number in batches[place]]

@@ -1,4 +1,4 @@
-"""Reads lists as people save them, and finds the files that they name."""
+"""Reads manifests and other text lists in any common encoding, and finds the files that they name."""
 
 import codecs
 import gzip
@@ -15,7 +15,7 @@ from common.io.errors import Refusal
 MAX_LINE = 1_000_000  # Characters. The transcript of a ten-hour recording would fit.
 
 # UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_MARKS = {
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -52,13 +52,15 @@ def read_lines(path: Path, *, keep_spaces: bool = False) -> Iterator[tuple[int, 
 
 
 def _encoding(head: bytes) -> str:
-    for mark, name in _MARKS.items():
+    """The encoding of a file that starts with these bytes."""
+    for mark, name in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return name
     # Without a mark, UTF-16 shows as a zero beside each ASCII character.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 8 + 4 * min(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
+    even_zeros = head[0::2].count(0)
+    odd_zeros = head[1::2].count(0)
+    if max(even_zeros, odd_zeros) > len(head) // 8 + 4 * min(even_zeros, odd_zeros):
+        return "utf-16-le" if odd_zeros > even_zeros else "utf-16-be"
     return "utf-8"
 
 
@@ -70,7 +72,8 @@ def _checked(line: str, path: Path, number: int) -> str:
         )
     if len(line) > MAX_LINE:
         raise Refusal(f"{path}:{number} is longer than {MAX_LINE:,} characters. Put one example on each line.")
-    if not line.isascii() and (found := _UNDECODED.search(line)):
+    found = None if line.isascii() else _UNDECODED.search(line)
+    if found:
         # Guessing between Windows-1252, GBK and the rest would change the text without a sign.
         raise Refusal(
             f"{path}:{number} is not UTF-8 (byte 0x{ord(found[0]) & 0xFF:02x} at column {found.end()}). "
@@ -103,11 +106,15 @@ class Resolver:
         spellings = _spellings(name)
         for base in self._bases:
             for spelling in spellings:
-                if _exists(path := os.path.join(base, spelling)):  # noqa: PTH118
+                path = os.path.join(base, spelling)  # noqa: PTH118
+                if _exists(path):
                     return _tidy(path)
-        for spelling in spellings if self._root else ():
+        if not self._root:
+            return None
+        for spelling in spellings:
             for head, tail in self._splits(spelling.replace("\\", "/")):
-                if _exists(path := f"{self._root}/{tail}"):
+                path = f"{self._root}/{tail}"
+                if _exists(path):
                     self._old_roots.add(head)
                     return _tidy(path)
         return None
@@ -115,11 +122,17 @@ class Resolver:
     def _splits(self, name: str) -> list[tuple[str, str]]:
         """The ways to cut `name` into a head that `data_root` replaces and a tail, longest tail first."""
         cuts = [found.end() for found in re.finditer("/+(?=[^/])", name)]
-        splits = [(name[:cut], name[cut:]) for cut in (cuts if _ABSOLUTE.match(name) else [0, *cuts])]
+        if not _ABSOLUTE.match(name):
+            cuts.insert(0, 0)
+        splits = [(name[:cut], name[cut:]) for cut in cuts]
         # Once a head is known, a missing a/1.wav must not be taken for some other 1.wav further up.
-        return [split for split in splits if split[0] in self._old_roots][:1] or splits
+        for head, tail in splits:
+            if head in self._old_roots:
+                return [(head, tail)]
+        return splits
 
     def _guess(self, name: str) -> str:
+        """Where a file that doesn't exist was most likely meant to be."""
         for head, tail in self._splits(name)[:1]:
             if head in self._old_roots:
                 return _tidy(f"{self._root}/{tail}")
@@ -127,6 +140,7 @@ class Resolver:
 
 
 def _spellings(name: str) -> list[str]:
+    """The forms that `name` may have on this machine: with forward slashes, `~` expanded, or other Unicode."""
     spellings = [name, name.replace("\\", "/")]
     if name.startswith("~"):
         spellings.append(os.path.expanduser(spellings[-1]))  # noqa: PTH111

@@ -1,4 +1,4 @@
-"""The batches of a run, for training and for evaluation: read ahead by one set of workers, and read again in an outage.
+"""Loads a run's training and dev batches ahead of their use, and retries while the data can't be read.
 
 Every process must take the same batches in the same order, since they agree on each before it is used.
 """
@@ -21,7 +21,7 @@ from common.data.plans import Batches, Row
 from common.data.workers import Job, Load, Reader, reading
 from common.io.errors import BadFile
 
-_SAMPLE = 200  # Examples that are read to tell an outage from a few broken files.
+_SAMPLE_SIZE = 200  # Examples that are read to tell an outage from a few broken files.
 _TRAINING = None  # In place of a dev set's name.
 
 
@@ -37,6 +37,8 @@ class _AnySet:
 
 
 class Loader:
+    """A context manager that owns the loader's workers, which serve the training set and every dev set."""
+
     def __init__(
         self,
         batches: Batches,
@@ -59,7 +61,7 @@ class Loader:
         self._workers = workers
         self._heed_stop = heed_stop
         self._cleanup = contextlib.ExitStack()
-        self._latest: collections.deque[bool] = collections.deque(maxlen=_SAMPLE)  # Whether each example was broken.
+        self._recently_broken: collections.deque[bool] = collections.deque(maxlen=_SAMPLE_SIZE)  # One for each example.
 
     def __enter__(self) -> Self:
         return self
@@ -69,31 +71,35 @@ class Loader:
 
     @contextlib.contextmanager
     def training(self, indices: range) -> Iterator[Iterator[Loaded]]:
-        """None is empty, and only a file that stays broken while the rest can be read is missing from one."""
+        """The training batches with these indices. None is empty.
+
+        An example is missing only if its file stays broken while the rest can be read.
+        """
         with self._stream(_TRAINING, self._batches, indices, self._micro_batches, self._config.seed) as ahead:
             yield map(self._usable, indices, ahead)
 
     @contextlib.contextmanager
     def evaluation(self, name: str) -> Iterator[Iterator[Loaded]]:
-        """Every example of a dev set, or else DataLost."""
+        """The batches of a dev set. It raises DataLost if any example stays unreadable."""
         dev = self.dev_sets[name]
         indices = range(len(dev))
         with self._stream(name, dev, indices) as ahead:
-            yield map(functools.partial(self._whole, name), indices, ahead)
+            yield map(functools.partial(self._complete, name), indices, ahead)
 
     def _usable(self, index: int, loaded: Loaded) -> Loaded:
+        """`loaded`, or the same batch read again if its broken files may be the start of an outage."""
         faults = _pooled(loaded.broken)
-        self._latest.extend(row < len(faults) for row in range(len(loaded.plan.items)))
+        self._recently_broken.extend(row < len(faults) for row in range(len(loaded.plan.items)))
         if not faults:
             return loaded
-        many = sum(self._latest) > self._config.data.max_unusable * _SAMPLE
-        if many or self._broken.has_news(faults) or len(faults) == len(loaded.plan.items):
-            loaded = self._outlast(index)
-            self._latest.clear()
+        many = sum(self._recently_broken) > self._config.data.max_unusable * _SAMPLE_SIZE
+        if many or self._broken.has_unreported(faults) or len(faults) == len(loaded.plan.items):
+            loaded = self._retry(index)
+            self._recently_broken.clear()
         return loaded
 
-    def _outlast(self, index: int) -> Loaded:
-        """Reads a batch again until it is whole, or until a few files are all that stays broken."""
+    def _retry(self, index: int) -> Loaded:
+        """Reads a batch again until it is complete, or until only a few files of the set stay broken."""
         outage = Outage(self._config.data.outage_seconds)
         sample = self._sample_from(index)
         jobs = self._jobs(sample)
@@ -104,7 +110,7 @@ class Loader:
             if not faults:
                 return loaded
             if len(faults) == len(loaded.plan.items):
-                loaded = self._stand_in(loaded, sample[1:])
+                loaded = self._substitute(loaded, sample[1:])
             own = [row for row in self._read(_TRAINING, jobs) if isinstance(row, BadFile)]
             lost = max(_of_each_process(own), key=len)  # One host may have lost its mount alone.
             empty = len(_pooled(loaded.broken)) == len(loaded.plan.items)
@@ -123,15 +129,16 @@ class Loader:
         self._broken.accept_broken(faults)
         return loaded
 
-    def _stand_in(self, empty: Loaded, indices: Sequence[int]) -> Loaded:
-        """The first of these batches with something in it. A step on nothing would still move the weights."""
+    def _substitute(self, empty: Loaded, indices: Sequence[int]) -> Loaded:
+        """The first of these batches with a readable example. A step on none would still move the weights."""
         for index in indices:
             loaded = self._assemble(index)
             if len(_pooled(loaded.broken)) < len(loaded.plan.items):
                 return loaded
         return empty
 
-    def _whole(self, name: str, index: int, loaded: Loaded) -> Loaded:
+    def _complete(self, name: str, index: int, loaded: Loaded) -> Loaded:
+        """The dev batch `loaded`, read again until none of its files is broken."""
         outage = Outage(self._config.data.outage_seconds)
         read = functools.partial(self._read, name)
         faults = _pooled(loaded.broken)
@@ -145,16 +152,17 @@ class Loader:
         return loaded
 
     def _wait(self, outage: Outage) -> bool:
+        """Sleeps until the next try. Returns False once the time is up on any process."""
         self._heed_stop()
         return all(cluster.gather(outage.wait()))
 
     def _sample_from(self, index: int) -> list[int]:
-        """This batch and the next of its epoch, going round, until they hold enough examples."""
+        """The indices of this batch and the next of its epoch, wrapping round, up to `_SAMPLE_SIZE` examples."""
         length = len(self._batches)
         epoch_start = index - index % length
         indices: list[int] = []
         examples = 0
-        while len(indices) < length and (examples < _SAMPLE or len(indices) < 2):
+        while len(indices) < length and (examples < _SAMPLE_SIZE or len(indices) < 2):
             indices.append(epoch_start + (index + len(indices)) % length)
             examples += len(self._batches.plan(indices[-1]).items)
         return indices
@@ -203,4 +211,5 @@ def _of_each_process(faults: Sequence[BadFile]) -> list[list[BadFile]]:
 
 
 def _pooled(faults: Sequence[BadFile]) -> list[BadFile]:
+    """The broken files of all processes."""
     return [fault for own in _of_each_process(faults) for fault in own]

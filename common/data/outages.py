@@ -15,7 +15,7 @@ class DataLost(Refusal):
 
 
 class Outage:
-    """One wait, of at most `seconds` from now."""
+    """A wait for unreadable data, of at most `seconds` from now."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -23,7 +23,7 @@ class Outage:
         self._announced = False
 
     def announce(self, fault: BadFile) -> None:
-        """Tells the user, once."""
+        """Warns of the wait, the first time that it is called."""
         if self._seconds and not self._announced:
             log.warning(f"waiting up to {self._seconds:g} s for data that can't be read. {fault}")
         self._announced = True
@@ -64,11 +64,11 @@ class BrokenFiles:
         self._reported: set[str] = set()
         self._unreadable: set[str] = set()
 
-    def has_news(self, faults: Iterable[BadFile]) -> bool:
+    def has_unreported(self, faults: Iterable[BadFile]) -> bool:
         return any(str(fault) not in self._reported for fault in faults)
 
     def accept_broken(self, faults: list[BadFile]) -> None:
-        """For training files that the run goes on without."""
+        """Records training files that the run goes on without, and stops it if there are too many."""
         if self.report_broken(faults):
             self._on_finding()
         self.limit_broken(faults)

@@ -17,6 +17,8 @@ class Plan(NamedTuple):
 
 
 class Batches(Protocol):
+    """A data set, as a sequence of batches."""
+
     def __len__(self) -> int:
         """Batches in one pass over the examples."""
 
@@ -40,10 +42,10 @@ class Sizing(Protocol):
         """A plan with no items for each shape of training batch. The last is that of `largest`."""
 
     def shrink(self, row: Row, scale: float) -> Row:
-        """One with about `scale` of the data, but no less than the least that is useful."""
+        """A blank row with about `scale` times the data of `row`, but no less than a useful minimum."""
 
     def describe(self, row: Row) -> str:
-        """Its size in the user's units, such as seconds."""
+        """The row's size in the user's units, such as seconds or pixels."""
 
     def flag(self, row: Row) -> str:
         """The flag that keeps training to this size."""
@@ -71,5 +73,5 @@ class FixedSizing:
 
 
 def shape_of(plan: Plan) -> tuple:
-    """Plans with the same one share a compiled step."""
+    """A plan's batch size and array shapes. Plans that agree in these share a compiled step."""
     return plan.rows, *(array.shape for array in plan.blank.values())

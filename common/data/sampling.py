@@ -1,4 +1,4 @@
-"""Which examples an epoch holds, and how they are dealt into batches. All of it is pure."""
+"""Shuffles examples into epochs, and splits epochs into batches. All of it is a pure function of the seed."""
 
 import bisect
 import functools
@@ -8,16 +8,23 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 # Keeps these draws apart from those of the rows, which are seeded by (seed, step, row).
-_ORDER, _EPOCH = 2**32 - 1, 2**32 - 2
+_ORDER = 2**32 - 1
+_EPOCH = 2**32 - 2
 
 
 class Epochs:
     """The batches of one epoch after another, by index. Its length is that of the first epoch."""
 
     def __init__(self, deal_epoch: Callable[[int], list[np.ndarray]], *, steady: bool = True) -> None:
-        """Unless every epoch has as many batches, and so is `steady`, finding one deals all those before it."""
-        self._epoch, self._steady = functools.lru_cache(maxsize=2)(deal_epoch), steady
-        self._starts, self._counting = [0, len(self._epoch(0))], threading.Lock()
+        """`deal_epoch(epoch)` returns an epoch's batches, each an array of example indices.
+
+        `steady` says that every epoch has the same number of batches. Otherwise, finding a batch means making all the
+        epochs before it.
+        """
+        self._epoch = functools.lru_cache(maxsize=2)(deal_epoch)
+        self._steady = steady
+        self._starts = [0, len(self._epoch(0))]  # The index of each epoch's first batch, as far as it is known.
+        self._starts_lock = threading.Lock()
 
     def __len__(self) -> int:
         return self._starts[1]
@@ -25,14 +32,16 @@ class Epochs:
     def __getitem__(self, index: int) -> np.ndarray:
         if self._steady:
             return self._epoch(index // len(self))[index % len(self)]
-        with self._counting:
+        with self._starts_lock:
             while self._starts[-1] <= index:
-                self._starts.append(self._starts[-1] + len(self._epoch(len(self._starts) - 1)))
+                last_epoch = len(self._starts) - 1
+                self._starts.append(self._starts[-1] + len(self._epoch(last_epoch)))
             epoch = bisect.bisect(self._starts, index) - 1
         return self._epoch(epoch)[index - self._starts[epoch]]
 
 
 def epoch_rng(seed: int, epoch: int) -> np.random.Generator:
+    """The generator for an epoch's shuffling."""
     return np.random.default_rng([seed, _EPOCH, epoch])
 
 
@@ -42,17 +51,21 @@ def epoch_examples(sizes: Sequence[int], weights: Sequence[float], seed: int, ep
     Without weights each example comes once. With them each set supplies its share, and goes
     through all its examples before it repeats one, over as many epochs as that takes.
     """
-    total, first, chosen = sum(sizes), 0, []
+    total = sum(sizes)
     shares = np.cumsum(weights or sizes, dtype=float)
     quotas = np.diff(np.round(shares / shares[-1] * total).astype(int), prepend=0)
-    for starved in np.flatnonzero(quotas == 0):  # However small its weight, a set is not left out.
+    for empty in np.flatnonzero(quotas == 0):  # However small its weight, a set is not left out.
         quotas[quotas.argmax()] -= 1
-        quotas[starved] = 1
+        quotas[empty] = 1
+
+    chosen = []
+    first = 0  # The index of this set's first example.
     for number, (size, quota) in enumerate(zip(sizes, quotas, strict=True)):
-        laps, places = np.divmod(np.arange(epoch * quota, (epoch + 1) * quota), size)
-        for lap in np.unique(laps):
-            order = np.random.default_rng([seed, _ORDER, number, lap]).permutation(size)
-            chosen.append(first + order[places[laps == lap]])
+        # A set is read in passes, each shuffled anew. This epoch takes the next `quota` examples of that stream.
+        passes, places = np.divmod(np.arange(epoch * quota, (epoch + 1) * quota), size)
+        for this_pass in np.unique(passes):
+            order = np.random.default_rng([seed, _ORDER, number, this_pass]).permutation(size)
+            chosen.append(first + order[places[passes == this_pass]])
         first += size
     return np.random.default_rng([seed, _ORDER, len(sizes), epoch]).permutation(np.concatenate(chosen))
 
@@ -62,13 +75,16 @@ def batch_count(examples: int, batch_size: int) -> int:
 
 
 def largest_batch(examples: int, batch_size: int) -> int:
-    """Of those that `deal` makes. It is under `batch_size` only for a set of a few batches."""
+    """The size of the largest batch that `deal` makes. It is under `batch_size` only for a small set."""
     return -(-examples // batch_count(examples, batch_size))
 
 
 def describe_batch(examples: int, batch_size: int) -> str:
+    """The batch size, for the run's summary."""
     rows = largest_batch(examples, batch_size)
-    return f"{batch_size}" + (f", cut to {rows} so that this set's batches are even" if rows < batch_size else "")
+    if rows < batch_size:
+        return f"{batch_size}, cut to {rows} so that this set's batches are even"
+    return str(batch_size)
 
 
 def deal(examples: np.ndarray, batch_size: int) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""Looks at every example's files once, in parallel, and remembers what it saw."""
+"""Checks every example's files in parallel, and caches the results between runs."""
 
 import json
 import os
@@ -36,11 +36,12 @@ def scan(
     whenever `probe` changes. Faults are never cached: a permission or a mount may have been mended.
     `probe` runs on several threads, and the processes of a job each take a share of the sources.
     """
-    if cluster.size() > 1 and len(set(cluster.gather(zlib.crc32(json.dumps(sources).encode())))) > 1:
+    if cluster.size() == 1:
+        return _scan(sources, probe, files, cache_name, label)
+    checksums = cluster.gather(zlib.crc32(json.dumps(sources).encode()))
+    if len(set(checksums)) > 1:
         raise Refusal("the processes list different files. Give each the same flags, and the data at the same path.")
     mine = _scan(sources[cluster.rank() :: cluster.size()], probe, files, cache_name, label)
-    if cluster.size() == 1:
-        return mine
     results: list[Any] = [None] * len(sources)
     tagged = [(True, result.args) if isinstance(result, BadFile) else (False, result) for result in mine]
     for rank, share in enumerate(cluster.gather(tagged)):
@@ -55,6 +56,8 @@ def _scan(
     cache_name: str,
     label: str,
 ) -> list[Any | BadFile]:
+    """`scan` for one process's share of the sources."""
+
     def attempt(source: S) -> str | BadFile:
         try:
             return json.dumps(probe(source))
@@ -62,7 +65,8 @@ def _scan(
             return BadFile(fault.file, fault.kind, fault.reason)  # Its traceback would keep the data alive.
 
     results: list[Any | BadFile] = []
-    cache, pool = _Cache(cache_name), ThreadPoolExecutor(min(cores(), _MAX_THREADS))
+    cache = _Cache(cache_name)
+    pool = ThreadPoolExecutor(min(cores(), _MAX_THREADS))
     try:
         with Progress(label, len(sources)) as progress:
             for start in range(0, len(sources), _BLOCK):
@@ -70,16 +74,20 @@ def _scan(
                 keys = [json.dumps(source) for source in block]
                 stamps = [_stamp(files(source)) for source in block]
                 known = cache.read(dict(zip(keys, stamps, strict=True)))
-                probed = pool.map(attempt, [s for s, key in zip(block, keys, strict=True) if key not in known])
+                unknown = [source for source, key in zip(block, keys, strict=True) if key not in known]
+                probed = pool.map(attempt, unknown)
                 rows = []
                 for key, stamp in zip(keys, stamps, strict=True):
                     if key in known:
                         results.append(known[key])
-                    elif isinstance(outcome := next(probed), BadFile):
-                        results.append(outcome)
                     else:
-                        results.append(json.loads(outcome))
-                        rows += [(key, stamp, outcome)] if stamp else []
+                        outcome = next(probed)
+                        if isinstance(outcome, BadFile):
+                            results.append(outcome)
+                        else:
+                            results.append(json.loads(outcome))
+                            if stamp:
+                                rows.append((key, stamp, outcome))
                     progress.advance()
                 cache.write(rows)
     finally:
@@ -89,7 +97,7 @@ def _scan(
 
 
 def _stamp(paths: Sequence[str]) -> str:
-    """Changes when any of the files does. Empty, so that nothing is cached, if one can't be seen."""
+    """The files' sizes and modification times. Empty, so that nothing is cached, if one can't be seen."""
     try:
         return " ".join([f"{status.st_size}:{status.st_mtime_ns}" for status in map(os.stat, paths)])
     except (OSError, ValueError):
@@ -102,7 +110,8 @@ class _Cache:
     def __init__(self, name: str) -> None:
         self._path = cache_dir("scans") / f"{name}.sqlite"
         self._database: sqlite3.Connection | None = None
-        self._rebuilt = self._unusable = False
+        self._rebuilt = False
+        self._unusable = False
 
     def read(self, stamps: dict[str, str]) -> dict[str, Any]:
         """The results of those sources whose stamps have not changed."""
@@ -123,6 +132,7 @@ class _Cache:
             self._database = None
 
     def _run(self, transaction: Callable[[sqlite3.Connection], Any]) -> Any:
+        """Runs a transaction. A damaged database is made anew, once. Returns None if the cache can't be used."""
         while not self._unusable:
             try:
                 if not self._database:

@@ -1,6 +1,6 @@
-"""Reads examples in processes of their own, for devices that eat faster than one interpreter can decode.
+"""The loader's worker processes, for when one interpreter can't decode examples as fast as the devices use them.
 
-Each worker answers over its standard input and output, and ends when they close. So a killed job leaves
+Each worker replies over its standard input and output, and ends when they close. So a killed job leaves
 none behind, and none needs shared memory, of which containers have little.
 """
 
@@ -30,11 +30,15 @@ Job = tuple[Any, list[int]]  # An example, and the seed of its randomness.
 Reader = Callable[[Sequence[Job]], list[Any]]  # For each job, its row or its BadFile.
 
 BYTES = 300 * 2**20  # About what a worker takes, nearly all of it for its imports.
-_FOR_A_DEVICE, _MEMORY_SHARE = 8, 0.25
+_WORKERS_PER_DEVICE = 8
+_MEMORY_SHARE = 0.25  # The most of the host's free memory that workers may take.
 
 
 def suitable_count(devices: Sequence[Any], neighbours: int) -> int:
-    """For one of `neighbours` processes on a host. A CPU's cores are better spent on the step."""
+    """The default number of workers, for one of `neighbours` processes on a host.
+
+    It is 0 when training on a CPU, whose cores are better spent on the step.
+    """
     if devices[0].platform == "cpu":
         return 0
     affordable = int(_MEMORY_SHARE * host_room().size / neighbours / BYTES)
@@ -44,16 +48,18 @@ def suitable_count(devices: Sequence[Any], neighbours: int) -> int:
             "this process has too few cores to read data for an accelerator, which may wait for it. "
             "Give srun more --cpus-per-task, or mpirun --bind-to none."
         )
-    return max(min(_FOR_A_DEVICE * len(devices), spare_cores, affordable), 0)
+    return max(min(_WORKERS_PER_DEVICE * len(devices), spare_cores, affordable), 0)
 
 
 def _own_cores(neighbours: int) -> int:
-    """A launcher may bind each process to its own cores, several to one socket, or none to anything."""
+    """This process's share of the cores. A launcher may bind it to its own, to a shared socket, or to none."""
     is_unbound = cores() == os.cpu_count()
     return cores() // (neighbours if is_unbound else cluster.core_sharers())
 
 
 def read_here(load: Load, jobs: Sequence[Job]) -> list[Any]:
+    """Loads the examples in this process. A broken one's `BadFile` is returned in place of its row."""
+
     def attempt(item: Any, seed: list[int]) -> Any:
         try:
             return load(item, np.random.default_rng(seed))
@@ -88,7 +94,10 @@ def reading(load: Load, workers: int) -> Iterator[Reader]:
 
 @contextlib.contextmanager
 def _worker() -> Iterator[subprocess.Popen]:
-    """It inherits blocked signals: a scheduler signals every process of a job, and stopping is the parent's to do."""
+    """Starts a worker, with the stop signals blocked.
+
+    A scheduler signals every process of a job, and only the parent should act on that.
+    """
     command = [sys.executable, "-c", "import common.data.workers; common.data.workers.serve()"]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1", "JAX_PLATFORMS": "cpu"}
     before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
@@ -104,25 +113,27 @@ def _worker() -> Iterator[subprocess.Popen]:
 
 
 def _exchange(worker: Any, message: Any) -> Any:
-    question = cloudpickle.dumps(message)  # A worker can't import a function of a script, a recipe or a notebook.
+    """Sends a worker a message, and returns its reply. An error of the worker's is raised here."""
+    request = cloudpickle.dumps(message)  # A worker can't import a function of a script, a recipe or a notebook.
     try:
-        worker.stdin.write(question)
+        worker.stdin.write(request)
         worker.stdin.flush()
-        answer = pickle.load(worker.stdout)
+        reply = pickle.load(worker.stdout)
     except (EOFError, OSError, pickle.UnpicklingError) as error:
         worker.kill()
         raise Refusal(
             f"a loader worker ended with status {worker.wait()}; -9 mostly means that memory ran out.\n"
             "  Run the same command to go on from the last checkpoint, with a lower --config.loader.workers."
         ) from error
-    if isinstance(answer, Exception) and not isinstance(answer, BadFile):
-        raise answer
-    return answer
+    if isinstance(reply, Exception) and not isinstance(reply, BadFile):
+        raise reply
+    return reply
 
 
-def _receive_load(questions: Any) -> tuple[Any, Any]:
+def _receive_load(requests: Any) -> tuple[Any, Any]:
+    """Reads the first message. Returns the load function and None, or None and a refusal to send back."""
     try:
-        return pickle.load(questions), None
+        return pickle.load(requests), None
     except EOFError:
         raise
     except Exception as error:  # Unpickling runs the user's imports.
@@ -131,17 +142,19 @@ def _receive_load(questions: Any) -> tuple[Any, Any]:
 
 
 def serve() -> None:
-    questions, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # Whatever a library prints must not land among the answers.
+    """A worker's main loop: it receives the load function, and then replies to each job with its row."""
+    requests = sys.stdin.buffer
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Whatever a library prints must not land among the replies.
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
-        load, answer = _receive_load(questions)
+        load, reply = _receive_load(requests)
         while True:
-            answers.write(cloudpickle.dumps(answer))
-            answers.flush()
-            job = pickle.load(questions)
+            replies.write(cloudpickle.dumps(reply))
+            replies.flush()
+            job = pickle.load(requests)
             try:
-                (answer,) = read_here(load, [job])
+                (reply,) = read_here(load, [job])
             except Exception as error:
                 error.add_note(f"In a loader worker:\n{traceback.format_exc()}")
-                answer = error
+                reply = error
     os._exit(0)

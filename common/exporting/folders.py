@@ -27,39 +27,43 @@ Writer = Callable[[str, Path], list[Path]]  # (--model, the folder) -> the files
 
 
 def export(model: str, output_dir: str, kind: str, as_folder: Writer, as_onnx: Writer) -> Outcome:
-    """What both tasks' commands do. An earlier export is replaced, and no other file is."""
-    if not isinstance(folder := storage.open_path(output_dir), Path):
+    """Runs an `export` command with the task's two writers. It replaces an earlier export, and no other file."""
+    folder = storage.open_path(output_dir)
+    if not isinstance(folder, Path):
         raise Refusal(f"--output_dir={output_dir} is not on disk. Export to a folder, and copy that.")
     taken = [name for name in (MODEL, CONFIG, WEIGHTS, "decoder", "checkpoints") if (folder / name).exists()]
     if kind != "onnx" and taken and not is_export(folder):
         raise Refusal(f"{folder} holds a {taken[0]} that is not an export's. Choose another --output_dir.")
     claim_output(folder / MODEL, [], "--output_dir")
     devices.start("cpu")
-    files = list(map(str, (as_onnx if kind == "onnx" else as_folder)(model, folder)))
-    text = (
-        f"Wrote {files[0]}. docs/export.md says what it takes." if kind == "onnx" else f"The model is --model={folder}"
-    )
+    if kind == "onnx":
+        files = [str(file) for file in as_onnx(model, folder)]
+        text = f"Wrote {files[0]}. docs/export.md says what it takes."
+    else:
+        files = [str(file) for file in as_folder(model, folder)]
+        text = f"The model is --model={folder}"
     return Outcome({"format": kind, "output_dir": str(folder), "files": files}, text)
 
 
 def write_export(
     folder: Path, config: ConfigDict, assets: dict[str, Any], arrays: Arrays, paths: Sequence[str] = ()
 ) -> list[Path]:
-    """`paths` are any undeclared fields that name the user's files."""
+    """Writes the folder, and returns its files. `paths` are any undeclared fields that name the user's files."""
     weights = safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()})
     record = {"format": FORMAT, "weights_sha256": hashlib.sha256(weights).hexdigest(), "assets": assets}
     # The record goes first, so that a folder which is cut short is known for an export, and for a damaged one.
     files = {
         MODEL: json.dumps(record, indent=1).encode(),
-        CONFIG: json.dumps(_for_others(config, paths), indent=1).encode(),
+        CONFIG: json.dumps(_shareable(config, paths), indent=1).encode(),
+        WEIGHTS: weights,
     }
-    for name, contents in (files | {WEIGHTS: weights}).items():
+    for name, contents in files.items():
         storage.write_file(folder / name, contents)
-    return [folder / name for name in (*files, WEIGHTS)]
+    return [folder / name for name in files]
 
 
-def _for_others(config: ConfigDict, paths: Sequence[str]) -> dict[str, Any]:
-    """Without the user's paths, and without the pieces that only training uses."""
+def _shareable(config: ConfigDict, paths: Sequence[str]) -> dict[str, Any]:
+    """The config as JSON, without the user's paths and without the pieces that only training uses."""
     config = copy.deepcopy(config)
     declared = fields_of(config)
     private = [*paths, *(name for name, field in declared.items() if field.private)]

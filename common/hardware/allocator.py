@@ -10,11 +10,16 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # From malloc.h.
+# The options of mallopt, from malloc.h.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+_MMAP_MAX = -4
+
 _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
 # glibc stops adjusting its thresholds once one is set. These are where it takes them in a program with large arrays.
 _USUAL = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 * 2**20, _TRIM_THRESHOLD: 64 * 2**20}
-_SETTLING_STEPS, _RELEASE_EVERY = 3, 200
+_SETTLING_STEPS = 3
+_RELEASE_EVERY = 200
 
 
 def reusing_scratch(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -23,11 +28,12 @@ def reusing_scratch(step: Callable[..., Any]) -> Callable[..., Any]:
     The block moves when something small lands at its edge, as happens in the first steps. What it leaves
     is released, but until then it takes its size again, so use this only with memory to spare.
     """
-    _set(_KEEPING)
+    _set_malloc_options(_KEEPING)
     calls = itertools.count()
 
     def run(*arguments: Any) -> Any:
-        if (number := next(calls)) <= _SETTLING_STEPS or number % _RELEASE_EVERY == 0:
+        number = next(calls)
+        if number <= _SETTLING_STEPS or number % _RELEASE_EVERY == 0:
             release_freed_memory()
         return step(*arguments)
 
@@ -35,16 +41,18 @@ def reusing_scratch(step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def stop_reusing() -> None:
-    _set(_USUAL)
+    """Undoes `reusing_scratch`."""
+    _set_malloc_options(_USUAL)
     release_freed_memory()
 
 
-def _set(settings: dict[int, int]) -> None:
+def _set_malloc_options(settings: dict[int, int]) -> None:
     with contextlib.suppress(OSError, AttributeError):
         for setting, value in settings.items():
             ctypes.CDLL("libc.so.6").mallopt(setting, value)
 
 
 def release_freed_memory() -> None:
+    """Hands the heap's free pages back to the kernel."""
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL("libc.so.6").malloc_trim(0)

@@ -20,6 +20,8 @@ _CGROUP_FILES = {
 
 
 class Room(NamedTuple):
+    """An amount of available memory."""
+
     size: int  # Bytes.
     source: str  # What sets it, for messages.
 
@@ -32,15 +34,18 @@ def parse_size(text: str) -> int:
     found = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)(b?)|b?)", text.strip().lower())
     if found:
         number, unit, binary, byte = found.groups()
-        size = float(number) * (1000 if byte and not binary else 1024) ** _UNITS.get(unit, 0)
+        base = 1000 if byte and not binary else 1024
+        size = float(number) * base ** _UNITS.get(unit, 0)
         if 2**10 <= size < 2**60:
             return int(size)
     raise Refusal(f"--memory_limit takes a size with its unit, such as 4GiB or 500MB, not {text!r}.")
 
 
 def format_size(size: float) -> str:
+    """A number of bytes in KiB, MiB or GiB, as `1.5 GiB`."""
     for unit, power in ("GiB", 30), ("MiB", 20):
-        if (number := size / 2**power) >= 1:
+        number = size / 2**power
+        if number >= 1:
             return f"{number:.0f} {unit}" if number >= 100 else f"{number:.3g} {unit}"
     return f"{max(size, 0) / 2**10:.0f} KiB"
 
@@ -58,7 +63,7 @@ def host_room(root: Path = Path("/")) -> Room:
 
 
 def _ulimit_rooms() -> list[Room]:
-    """These limits count address space, whether or not it has been touched."""
+    """What each `ulimit` on memory leaves. They count address space, whether or not it has been touched."""
     memory = psutil.Process().memory_info()
     limits = [(resource.RLIMIT_AS, memory.vms, "-v"), (resource.RLIMIT_DATA, getattr(memory, "data", 0), "-d")]
     rooms = []
@@ -70,7 +75,10 @@ def _ulimit_rooms() -> list[Room]:
 
 
 def _cgroup_rooms(root: Path) -> list[int]:
-    """A limit may be set on any group above this process's: SLURM's is on the job, not the task."""
+    """The bytes left under each cgroup limit on this process.
+
+    A limit may be set on any group above the process's own: SLURM's is on the job, not the task.
+    """
     rooms = []
     try:
         groups = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]

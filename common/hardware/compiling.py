@@ -27,7 +27,7 @@ _compiling: futures.Future[Any] = futures.Future()
 
 
 class _Crash(Exception):
-    pass
+    """The compiler aborted, or had a segmentation fault."""
 
 
 def compile_or_refuse(compile_it: Callable[[], Any], what: str, platform: str) -> Any:
@@ -46,7 +46,8 @@ def compile_or_refuse(compile_it: Callable[[], Any], what: str, platform: str) -
 
 def _in_own_thread(compile_it: Callable[[], Any]) -> Any:
     global _compiling
-    result = _compiling = futures.Future()
+    result: futures.Future[Any] = futures.Future()
+    _compiling = result
 
     def work() -> None:
         try:
@@ -67,6 +68,7 @@ def _in_own_thread(compile_it: Callable[[], Any]) -> Any:
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int)
 def _park(number: int) -> None:
+    """The signal handler. It reports the crash to the main thread, and blocks the crashed one for ever."""
     atexit.register(os._exit, REFUSED)  # XLA would wait for this thread as it shuts down.
     with contextlib.suppress(futures.InvalidStateError):  # Several threads may crash.
         _compiling.set_exception(_Crash(f"the compiler crashed with {signal.Signals(number).name}."))
@@ -75,6 +77,7 @@ def _park(number: int) -> None:
 
 @contextlib.contextmanager
 def _parking_crashes() -> Iterator[None]:
+    """Installs `_park` as the handler of the fatal signals."""
     libc = ctypes.CDLL(None)
     saved = {number: ctypes.create_string_buffer(_SIGACTION_BYTES) for number in _FATAL}
     for number, action in saved.items():

@@ -27,12 +27,13 @@ _ENVIRONMENT = {
 
 
 def has_compiler(chip: Gpu | Tpu) -> bool:
+    """Whether the JAX plugin that compiles for this chip is installed."""
     return any(map(importlib.util.find_spec, _CUDA_PLUGINS if isinstance(chip, Gpu) else ["libtpu"]))
 
 
 @contextlib.contextmanager
 def cpu_only(target: Target) -> Iterator[None]:
-    """Enter it before JAX has started a backend, so that none but the CPU's does."""
+    """Keeps JAX from starting any backend but the CPU's. Enter it before JAX has started one."""
     _require_compiler(target)
     with mock.patch.dict(os.environ, _ENVIRONMENT):
         import jax
@@ -47,7 +48,7 @@ def cpu_only(target: Target) -> Iterator[None]:
 
 
 def devices_of(target: Target) -> list[Any]:
-    """Call it inside `cpu_only`. XLA reads its flags now, and never again."""
+    """The target's devices, to compile for. Call it inside `cpu_only`. XLA reads its flags now, and never again."""
     import jax
     from jax.experimental import topologies
 
@@ -64,7 +65,8 @@ def devices_of(target: Target) -> list[Any]:
 def _require_compiler(target: Target) -> None:
     if has_compiler(target.chip):
         return
-    kind, extra = ("cuda", "cuda12") if isinstance(target.chip, Gpu) else ("tpu", "tpu")
+    kind = "cuda" if isinstance(target.chip, Gpu) else "tpu"
+    extra = "cuda12" if kind == "cuda" else "tpu"
     raise Refusal(
         f"--target={target.name} needs JAX's {kind.upper()} compiler, which is not installed.\n"
         f"  Run `pip install 'jax[{extra}]=={importlib.metadata.version('jax')}'`. Or in a checkout, to keep it apart "

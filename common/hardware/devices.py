@@ -28,6 +28,8 @@ _gpu_flags_read: list[str] = []  # XLA reads its flags once in a process.
 
 
 class Hardware(NamedTuple):
+    """The devices that a job runs on, and the dtype that it computes in."""
+
     devices: list[jax.Device]  # Of the whole job, in the order of its processes.
     dtype: jax.typing.DTypeLike = jnp.float32  # Of activations. Weights and losses stay float32.
     reason: str = ""  # Why --platform=auto chose them.
@@ -36,13 +38,19 @@ class Hardware(NamedTuple):
         first = self.devices[0]
         kind = "" if first.platform == "cpu" else f" ({first.device_kind})"
         parts = [count(len(self.devices), f"{first.platform.upper()} device") + kind, jnp.dtype(self.dtype).name]
-        return ", ".join(filter(None, [*parts, cluster.describe()])) + (f". {self.reason}" if self.reason else "")
+        if cluster.describe():
+            parts.append(cluster.describe())
+        text = ", ".join(parts)
+        return f"{text}. {self.reason}" if self.reason else text
 
 
 def start(
     platform: str = "auto", precision: str = "auto", chosen: Sequence[int] = (), deterministic: bool = False
 ) -> Hardware:
-    """Call it before anything else touches a device. `chosen` picks among those that this process sees."""
+    """Starts JAX on a platform. Call it before anything else touches a device.
+
+    `chosen` are indices into the devices that this process sees. By default it uses them all.
+    """
     choose(_BACKENDS, platform, "platform")
     choose(_PRECISIONS, precision, "precision")
     reason = ""
@@ -66,7 +74,9 @@ def start(
         # Picking before JAX starts keeps it from reserving memory on the others.
         visible = machine.visible_gpus()
         places = _pick(list(range(len(visible))), chosen) if visible else []
-        if mine := [places[place] for place in cluster.own_gpus([visible[place] for place in places])]:
+        uuids = [visible[place] for place in places]
+        mine = [places[index] for index in cluster.own_gpus(uuids)]
+        if mine:
             jax.config.update("jax_cuda_visible_devices", ",".join(map(str, mine)))
             chosen = ()
 
@@ -96,7 +106,7 @@ def leaving_settings_alone() -> Iterator[None]:
 
 
 def choose_numerics(devices: list[jax.Device], precision: str) -> Hardware:
-    """These devices, with the activations' type. It also makes float32 mean float32 on an accelerator."""
+    """The hardware for these devices and `config.precision`. It turns off reduced precision under float32."""
     fastest = jnp.bfloat16 if has_bfloat16(devices[0]) else jnp.float32
     dtype: Any = choose(_PRECISIONS, precision, "precision") or fastest
     if dtype == jnp.float32 and devices[0].platform != "cpu" and not jax.default_matmul_precision.value:
@@ -117,14 +127,15 @@ def set_gpu_compiler_flags(deterministic: bool) -> None:
 
 
 def as_found() -> Hardware:
-    """For a caller's own program: JAX's first device, with none of its settings changed."""
+    """The hardware for use inside a caller's own program: JAX's first device, with no setting changed."""
     device = jax.local_devices()[0]
     return Hardware([device], jnp.bfloat16 if has_bfloat16(device) else jnp.float32)
 
 
 def choose_platform(wanted: str, machine: Machine) -> tuple[str, str]:
     """The platform, and for `auto` the reason. It never falls back to the CPU past an accelerator."""
-    platform, reason = wanted, ""
+    platform = wanted
+    reason = ""
     if wanted == "auto":
         if machine.env.get("JAX_PLATFORMS") == "cpu" and not machine.granted:
             return "cpu", "Chose the CPU, because JAX_PLATFORMS is cpu."
@@ -132,15 +143,18 @@ def choose_platform(wanted: str, machine: Machine) -> tuple[str, str]:
             return "cpu", "Chose the CPU, because no GPU or TPU was found; `python -m common.doctor` says why."
         platform = "tpu" if machine.tpu_chips else "gpu"
         reason = f"Chose the {platform.upper()}, because this job has one."
-    if faults := machine.gpu_faults() if platform == "gpu" else machine.tpu_faults():
-        how = "was granted to this job" if machine.granted and platform == "gpu" else "is present"
-        name = platform.upper()
-        raise _unusable(f"a {name} {how}, but can't be used." if reason else f"no {name} can be used.", faults)
-    return platform, reason
+    faults = machine.gpu_faults() if platform == "gpu" else machine.tpu_faults()
+    if not faults:
+        return platform, reason
+    name = platform.upper()
+    if wanted != "auto":
+        raise _unusable(f"no {name} can be used.", faults)
+    how = "was granted to this job" if machine.granted and platform == "gpu" else "is present"
+    raise _unusable(f"a {name} {how}, but can't be used.", faults)
 
 
 def has_bfloat16(device: jax.Device) -> bool:
-    """TPUs, and NVIDIA GPUs from Ampere on. Elsewhere XLA emulates most of it, which is slower."""
+    """Whether bfloat16 is native: on TPUs, and NVIDIA GPUs from Ampere on. Elsewhere XLA emulates it, slowly."""
     if device.platform == "gpu":
         major = str(getattr(device, "compute_capability", "")).partition(".")[0]
         return major.isdigit() and int(major) >= 8
@@ -148,6 +162,7 @@ def has_bfloat16(device: jax.Device) -> bool:
 
 
 def _require_started_as(deterministic: bool) -> None:
+    """Refuses `deterministic` if JAX has already started on the GPU without it."""
     read = " ".join([*_gpu_flags_read, os.environ.get("XLA_FLAGS", "")])
     if deterministic and _DETERMINISTIC not in read:
         raise Refusal(
@@ -157,13 +172,14 @@ def _require_started_as(deterministic: bool) -> None:
 
 
 def _widen_gpu_pool() -> None:
-    """JAX would take 75% of a GPU. It refuses to start if both of these are set."""
+    """Raises JAX's share of a GPU's memory from 75%, unless the user has set it in either variable."""
+    # JAX refuses to start if both are set.
     if not (os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")):
         os.environ["XLA_CLIENT_MEM_FRACTION"] = str(GPU_POOL)
 
 
 def _keep_to_this_host(chips: int) -> None:
-    """On one host of a slice, libtpu would wait for all the others to start."""
+    """Makes libtpu use only this host's chips. On one host of a slice, it would wait for all the others."""
     if chips in _TPU_HOST_BOUNDS and "TPU_PROCESS_BOUNDS" not in os.environ:
         os.environ.update(TPU_PROCESS_BOUNDS="1,1,1", TPU_CHIPS_PER_PROCESS_BOUNDS=_TPU_HOST_BOUNDS[chips])
 
@@ -182,9 +198,11 @@ def _start_compilation_cache(platform: str) -> None:
 
 
 def _job_devices(platform: str, chosen: Sequence[int]) -> list[jax.Device]:
+    """The chosen devices of every process, in the order of the processes."""
     backend = _BACKENDS[platform].partition(",")[0]
     try:
-        local, every = jax.local_devices(backend=backend), jax.devices(backend)
+        local = jax.local_devices(backend=backend)
+        every = jax.devices(backend)
     except (RuntimeError, AssertionError) as error:
         cause = str(error).partition("\n")[0] or "It found no device."
         fault = Fault(f"JAX says: {cause}", "Check that no other job holds it, and reinstall with `make install`.")
@@ -197,6 +215,7 @@ def _job_devices(platform: str, chosen: Sequence[int]) -> list[jax.Device]:
 
 
 def _pick(places: list[int], chosen: Sequence[int]) -> list[int]:
+    """The `chosen` device indices, checked against those in `places`. All of them if none is chosen."""
     if any(type(place) is not int or place not in places for place in chosen) or len(set(chosen)) < len(chosen):
         raise Refusal(
             f"--devices={','.join(map(str, chosen))} can't be met: this process sees {count(len(places), 'device')}. "

@@ -23,15 +23,21 @@ _NO_KERNEL = (
 
 
 def launches(module: str) -> int:
-    """A loop's body counts for each turn, or once if the data decides how many. A branch counts as its longest arm."""
+    """The number of kernel launches in the HLO text `module`.
+
+    A loop's body counts for each iteration, or once if the data decides how many. A conditional counts as its longest
+    branch.
+    """
     instructions: dict[str, list[tuple[str, str]]] = collections.defaultdict(list)
-    entry = current = ""
+    entry = ""
+    current = ""
     for line in module.splitlines():
         header = _HEADER.match(line)
         instruction = _INSTRUCTION.match(line)
         if header:
             current = header["name"]
-            entry = current if header["entry"] else entry
+            if header["entry"]:
+                entry = current
         elif instruction:
             instructions[current].append((instruction["opcode"], line))
 

@@ -43,6 +43,7 @@ def split(tree: Tree, devices: Sequence[jax.Device]) -> Tree:
 
 
 def local(devices: Sequence[jax.Device]) -> list[jax.Device]:
+    """Those of `devices` that belong to this process."""
     return [device for device in devices if device.process_index == jax.process_index()]
 
 

@@ -9,7 +9,7 @@ _MOST_GPUS = 1024
 
 
 class Gpu(NamedTuple):
-    """What XLA's CUDA compiler would ask the driver."""
+    """A GPU's properties, which XLA's CUDA compiler would otherwise ask the driver for."""
 
     name: str
     memory_gib: float  # What CUDA offers, which is less than the product's name says.
@@ -46,6 +46,8 @@ CHIPS: dict[str, Gpu | Tpu] = {
 
 
 class Target(NamedTuple):
+    """A machine to compile for: a kind of chip, and how many."""
+
     name: str  # As CHIP[xCOUNT].
     chip: Gpu | Tpu
     chips: int
@@ -57,6 +59,7 @@ class Target(NamedTuple):
 
 
 def parse_target(text: str) -> Target:
+    """Reads the value of `--target`, such as `h100x8`."""
     name = text.strip().lower()
     parts = re.fullmatch(r"(.+?)(?:x(\d{1,9}))?", name)
     if not parts or parts[1] not in CHIPS:

@@ -1,4 +1,4 @@
-"""What a person watching sees: messages and progress, all on standard error."""
+"""Messages and progress bars, which all go to standard error."""
 
 import contextlib
 import datetime
@@ -18,7 +18,7 @@ log = logging.getLogger("keel")
 
 
 class _StandardError:
-    """No message is worth a run, so this falls silent once the terminal, the pipe or the log's disk has gone."""
+    """Standard error, which falls silent rather than end a run once its terminal, pipe or disk has gone."""
 
     def write(self, text: str) -> None:
         if sys.stderr is None:
@@ -62,15 +62,18 @@ def show_messages() -> None:
 
 @contextlib.contextmanager
 def showing_messages() -> Iterator[None]:
-    """For a long call from a program that has not set logging up. One that has gets the records of `log`."""
-    before = log.handlers, log.level, log.propagate
+    """Shows messages during the block, unless the program has set up logging, which then gets them as usual."""
+    handlers = log.handlers
+    level = log.level
+    propagate = log.propagate
     if not log.hasHandlers():
         show_messages()
     try:
         with leaving_logging_alone():
             yield
     finally:
-        log.handlers, level, log.propagate = before
+        log.handlers = handlers
+        log.propagate = propagate
         log.setLevel(level)
 
 
@@ -88,15 +91,19 @@ def print_result(text: str) -> None:
 
 
 def _discard(stream: IO[str]) -> None:
-    """Python flushes the stream again as it exits, and a failure then would change the exit status."""
+    """Points a broken stream at the null device.
+
+    Python flushes it again as it exits, and a failure then would change the exit status.
+    """
     with Path(os.devnull).open("w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
 @contextlib.contextmanager
 def leaving_logging_alone() -> Iterator[None]:
-    """Orbax logs through absl, which would set up the root logger of a program that hasn't."""
-    root, guard = logging.getLogger(), logging.StreamHandler()
+    """Keeps absl, which Orbax logs through, from setting up the root logger of a program that hasn't."""
+    root = logging.getLogger()
+    guard = logging.StreamHandler()
     guard.setLevel(logging.WARNING)  # As Python's handler of last resort.
     if not root.handlers:
         root.addHandler(guard)
@@ -112,7 +119,7 @@ def clock(seconds: float) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    """`1 image`, `2,975 images`."""
+    """A number with its noun, as `1 image` or `2,975 images`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -123,9 +130,13 @@ class Progress:
     """
 
     def __init__(self, label: str, total: int, done: int = 0, quiet_seconds: float = 30.0) -> None:
-        self._label, self._total, self._quiet_seconds = label, total, quiet_seconds
-        self._first = self._done = done
-        self._started = self._spoke = time.monotonic()
+        self._label = label
+        self._total = total
+        self._quiet_seconds = quiet_seconds
+        self._done_at_start = done
+        self._done = done
+        self._started = time.monotonic()
+        self._last_line_time = self._started
         self._live = _console.is_interactive and log.isEnabledFor(logging.INFO)
         self._bar = rich.progress.Progress(
             rich.progress.TextColumn(label, markup=False),
@@ -156,7 +167,7 @@ class Progress:
         self._done += amount
         if self._live:
             self._bar.update(self._task, completed=self._done)
-        elif time.monotonic() - self._spoke > self._quiet_seconds:
+        elif time.monotonic() - self._last_line_time > self._quiet_seconds:
             self.note("")
 
     def note(self, text: str) -> None:
@@ -164,7 +175,7 @@ class Progress:
         if self._live:
             self._bar.update(self._task, description=text)
             return
-        self._spoke = time.monotonic()
-        pace = (self._spoke - self._started) / max(self._done - self._first, 1)
-        eta = f"ETA {clock(pace * max(self._total - self._done, 0))}"
+        self._last_line_time = time.monotonic()
+        seconds_each = (self._last_line_time - self._started) / max(self._done - self._done_at_start, 1)
+        eta = f"ETA {clock(seconds_each * max(self._total - self._done, 0))}"
         log.info("  ".join(filter(None, [f"{self._label} {self._done:,}/{self._total:,}", text, eta])))

@@ -1,4 +1,4 @@
-"""The ways in which Keel says no, and the exit statuses."""
+"""The errors that a user can mend, and the commands' exit statuses."""
 
 import difflib
 import re
@@ -7,7 +7,11 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-DONE, CRASHED, REFUSED, STOPPED_EARLY, INTERRUPTED = 0, 1, 2, 75, 130
+DONE = 0
+CRASHED = 1  # A bug, with its traceback.
+REFUSED = 2  # See `Refusal`.
+STOPPED_EARLY = 75  # See `Stopped`. The same command goes on from the last checkpoint.
+INTERRUPTED = 130  # Ctrl-C.
 
 _OUT_OF_MEMORY = re.compile(
     r"out[ _]of[ _]memory|RESOURCE_EXHAUSTED.* (allocat(e|ing|ion) |hbm|base limit|to reserve )", re.IGNORECASE
@@ -29,7 +33,9 @@ class BadFile(Refusal):
 
     def __init__(self, file: str, kind: str, reason: str) -> None:
         super().__init__(file, kind, reason)
-        self.file, self.kind, self.reason = file, kind, reason
+        self.file = file
+        self.kind = kind
+        self.reason = reason
 
     def __str__(self) -> str:
         return f"{self.file}: {self.reason}"
@@ -44,7 +50,10 @@ class Stopped(SystemExit):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """XLA's status RESOURCE_EXHAUSTED doesn't tell: a full disk, a quota and too many open files have it too."""
+    """Whether the host or a device ran out of memory.
+
+    XLA's status RESOURCE_EXHAUSTED alone doesn't tell: a full disk, a quota and too many open files have it too.
+    """
     by_xla = isinstance(error, RuntimeError | ValueError) and _OUT_OF_MEMORY.search(str(error))
     return bool(by_xla) or isinstance(error, MemoryError)
 
@@ -52,7 +61,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest of `known`, or lists them all when none is near."""
     known = sorted(known)
-    if near := difflib.get_close_matches(name, known, n=1):
+    near = difflib.get_close_matches(name, known, n=1)
+    if near:
         return f"Did you mean {near[0]}?"
     return f"Choose from: {', '.join(known)}."
 

@@ -31,6 +31,7 @@ def cache_dir(name: str) -> Path:
 
 
 def cache_root() -> Path:
+    """Where the caches should be: `$KEEL_CACHE`, or `keel` in the user's cache folder."""
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     root = os.path.expanduser(os.environ.get("KEEL_CACHE") or f"{home}/keel")  # noqa: PTH111
     # A container's user may have no home at all. Nothing can be made under the null device.
@@ -38,13 +39,13 @@ def cache_root() -> Path:
 
 
 def stand_in_for_home() -> None:
-    """For a user who has no home. Some libraries raise as they are imported if they can't name a cache folder."""
+    """Sets XDG_CACHE_HOME for a user who has no home folder. Some libraries can't be imported without either."""
     if not os.environ.get("XDG_CACHE_HOME") and not os.path.expanduser("~").startswith("/"):  # noqa: PTH111
         os.environ["XDG_CACHE_HOME"] = str(cache_dir("libraries").absolute())
 
 
 def can_write(folder: Path) -> bool:
-    """Makes the folder, and tries it with a byte, which a full disk refuses too."""
+    """Whether the folder can be made and written in. It writes a byte, so a full disk fails too."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
@@ -56,7 +57,10 @@ def can_write(folder: Path) -> bool:
 
 @functools.cache
 def _spare_root(parent: str) -> Path:
-    """It keeps its name, so that a run of the demo resumes. Caches hold code, so it must be this user's alone."""
+    """A cache folder under `parent`, the temporary folder, that only this user can open, since caches hold code.
+
+    Its name is fixed where possible, so that a run of the demo can resume.
+    """
     root = Path(parent, f"keel-cache-{os.getuid()}")
     with contextlib.suppress(FileExistsError):
         root.mkdir(mode=0o700)
@@ -77,7 +81,8 @@ def walk(folder: Path) -> list[str]:
     files: list[str] = []
     visited = set()
     for parent, folders, names in os.walk(folder.absolute(), onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:
+        real = os.path.realpath(parent)
+        if real in visited:
             folders.clear()
             continue
         visited.add(real)
@@ -131,6 +136,7 @@ def claim_output(output: Path, inputs: Sequence[str], flag: str) -> None:
 
 @contextlib.contextmanager
 def writing_in(folder: Path, flag: str) -> Iterator[None]:
+    """Turns a failure to write in `folder` into a refusal that names the `flag` which chose it."""
     try:
         yield
     except OSError as error:

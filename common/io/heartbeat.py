@@ -15,14 +15,15 @@ class Heartbeat:
         self._total = total
         self._unit = unit
         self._done = 0.0
-        self._started = self._spoke = time.monotonic()
+        self._started = time.monotonic()
+        self._last_line_time = self._started
 
     def advance(self, amount: float = 1) -> None:
         self._done += amount
         now = time.monotonic()
-        if now - self._spoke < QUIET_SECONDS:
+        if now - self._last_line_time < QUIET_SECONDS:
             return
-        self._spoke = now
+        self._last_line_time = now
         if not self._total:
             log.info(f"{self._label}: {self._done:,.0f} {self._unit}")
             return

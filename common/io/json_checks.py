@@ -20,6 +20,7 @@ class Invalid(ValueError):
 
 @contextlib.contextmanager
 def checking(file: object) -> Iterator[None]:
+    """Turns `Invalid` into a refusal that names `file`."""
     try:
         yield
     except Invalid as fault:
@@ -27,6 +28,7 @@ def checking(file: object) -> Iterator[None]:
 
 
 def parse(contents: bytes) -> dict[str, Any]:
+    """The JSON object in `contents`. Anything else, or one that is nested too deep, raises Invalid."""
     too_deep = f"it is nested over {MAX_DEPTH} deep"
     try:
         data = json.loads(contents)
@@ -58,8 +60,9 @@ def require_like(value: Any, like: Any, name: str = "") -> None:
             require_like(value[key], example, inner)
     elif isinstance(like, list | tuple):
         require(isinstance(value, list | tuple), name, "a list", value)
-        for number, item in enumerate(value if like else ()):
-            require_like(item, like[0], f"{name}[{number}]")
+        if like:
+            for number, item in enumerate(value):
+                require_like(item, like[0], f"{name}[{number}]")
     else:
         require(is_like(value, like), name, _KINDS[type(like)], value)
 
@@ -87,18 +90,22 @@ def require_arguments(section: Any, callee: Callable[..., Any], name: str, suppl
 
 
 def require(holds: object, name: str, wanted: str, value: Any) -> None:
+    """Raises Invalid, saying that `name` must be `wanted`, unless the condition `holds`."""
     if not holds:
         shown = json.dumps(value, default=str)
-        raise Invalid(f"{name} must be {wanted}, not {shown[:60]}{'...' if shown[60:] else ''}")
+        if len(shown) > 60:
+            shown = f"{shown[:60]}..."
+        raise Invalid(f"{name} must be {wanted}, not {shown}")
 
 
 def require_text_or_null(section: Mapping[str, Any], key: str, prefix: str = "") -> None:
-    """A recipe may have written None for no path."""
+    """Raises Invalid unless `section[key]` is text or null. A recipe may have written None for no path."""
     if key not in section or section[key] is not None:
         require_like(section, {key: ""}, prefix)
 
 
 def _example(annotation: Any) -> Any:
+    """A value of the annotated type, for `require_like`."""
     container = typing.get_origin(annotation)
     if container is None:
         return annotation()
@@ -106,12 +113,14 @@ def _example(annotation: Any) -> Any:
 
 
 def children(value: Any) -> Iterable[Any]:
+    """The values of a JSON object, or the items of a list. A scalar has none."""
     if isinstance(value, dict):
         return value.values()
     return value if isinstance(value, list) else ()
 
 
 def is_like(value: Any, like: Any) -> bool:
+    """Whether `value` is a usable scalar of the same type as `like`."""
     if isinstance(like, bool):
         return value in (True, False)  # A recipe may have written 0 or 1.
     if isinstance(like, int):

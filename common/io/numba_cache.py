@@ -13,7 +13,8 @@ from numba.core import caching
 
 from common.io.files import cache_dir
 
-_load, _save = caching.Cache.load_overload, caching.Cache.save_overload
+_load = caching.Cache.load_overload
+_save = caching.Cache.save_overload
 
 
 @functools.cache

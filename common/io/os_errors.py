@@ -29,17 +29,18 @@ _SHOWN = 200  # Characters of a path.
 
 @contextlib.contextmanager
 def as_refusals() -> Iterator[None]:
-    """Also a decorator."""
+    """Turns an error of the operating system's into a refusal with a fix. It also works as a decorator."""
     try:
         yield
     except (OSError, RuntimeError, ValueError) as error:
-        if message := _explain(error):
+        message = _explain(error)
+        if message:
             raise Refusal(message) from error
         raise
 
 
 def _explain(error: BaseException) -> str:
-    """Empty if the fault is not the system's. pathlib reports three of them as other kinds than OSError."""
+    """The message for a refusal, or "" if the error is a bug. pathlib reports three as other types than OSError."""
     if isinstance(error, OSError):
         if error.errno not in _FIXES:
             return ""

@@ -21,10 +21,11 @@ AnyPath = Path | UPath
 DRAFT = ".draft-"  # Starts the name of whatever is not yet whole, or no longer is.
 _UPLOAD_SECONDS = 30.0
 _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
-_PASSING_FAULTS = ("PERMISSION_DENIED", "UNAVAILABLE", "DEADLINE_EXCEEDED")  # As TensorStore words them.
+_TRANSIENT_FAULTS = ("PERMISSION_DENIED", "UNAVAILABLE", "DEADLINE_EXCEEDED")  # As TensorStore words them.
 
 
 def open_path(spec: str) -> AnyPath:
+    """A path for a folder on disk, or for a bucket's address, which is checked to be reachable."""
     if "://" not in spec:
         return Path(spec).expanduser()
     try:
@@ -36,7 +37,7 @@ def open_path(spec: str) -> AnyPath:
 
 
 def local_folder(workdir: str, name: str) -> Path:
-    """For what can't be written to a bucket: inside the workdir, or else in the working folder."""
+    """A folder for files that can't go in a bucket: inside a local workdir, or else in the working folder."""
     return Path("" if "://" in workdir else workdir, name).expanduser()
 
 
@@ -65,7 +66,7 @@ def reading(path: AnyPath) -> Iterator[None]:
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         raise
     except Exception as error:
-        if not (isinstance(error, OSError) or str(error).startswith(_PASSING_FAULTS)):
+        if not (isinstance(error, OSError) or str(error).startswith(_TRANSIENT_FAULTS)):
             raise
         raise Refusal(f"can't read {path}: {_cause(error)}. Mend that, then run the same command.") from error
 
@@ -109,6 +110,7 @@ def new_folder(path: AnyPath, marker: str) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def local_copy(folder: AnyPath) -> Iterator[Path]:
+    """`folder` on the local disk: itself, or a temporary download of a bucket's."""
     if isinstance(folder, Path):
         yield folder.absolute()
         return
@@ -123,13 +125,14 @@ def local_copy(folder: AnyPath) -> Iterator[Path]:
 
 
 def whole_folders(parent: AnyPath, marker: str) -> list[str]:
-    """The names of those that `new_folder` finished. A bucket can't rename, so its drafts are those with no marker."""
+    """The names of the folders that `new_folder` finished. In a bucket, which can't rename, they have `marker`."""
     with reading(parent):
         folders: list[Any] = list(parent.iterdir()) if parent.is_dir() else []
         return [folder.name for folder in folders if isinstance(folder, Path) or (folder / marker).exists()]
 
 
 def move_folder(folder: AnyPath, name: str) -> None:
+    """Renames `folder` to `name`, in the same parent."""
     with writing(folder):
         if isinstance(folder, Path):
             folder.rename(folder.with_name(name))
@@ -140,7 +143,7 @@ def move_folder(folder: AnyPath, name: str) -> None:
 
 
 def remove_folder(folder: AnyPath, marker: str) -> None:
-    """It stops looking whole before any of its data goes."""
+    """Removes a folder that `new_folder` wrote. It stops looking complete before any of its data goes."""
     with writing(folder):
         if isinstance(folder, Path):
             shutil.rmtree(folder.rename(_draft_beside(folder)), ignore_errors=True)
@@ -150,7 +153,7 @@ def remove_folder(folder: AnyPath, marker: str) -> None:
 
 
 def remove_file(path: AnyPath) -> None:
-    """If it is there. A bucket's own `unlink` would take the path for a glob pattern."""
+    """Removes a file if it exists. A bucket's own `unlink` would take the path for a glob pattern."""
     with writing(path), contextlib.suppress(FileNotFoundError):
         if isinstance(path, Path):
             path.unlink()
@@ -162,7 +165,10 @@ def remove_drafts(folder: AnyPath) -> None:
     """Clears what a killed job left. Call it only while holding the workdir's lock."""
     if isinstance(folder, Path):
         for draft in folder.glob(f"{DRAFT}*"):
-            shutil.rmtree(draft, ignore_errors=True) if draft.is_dir() else draft.unlink()
+            if draft.is_dir():
+                shutil.rmtree(draft, ignore_errors=True)
+            else:
+                draft.unlink()
 
 
 class Log:
@@ -181,14 +187,14 @@ class Log:
     def append(self, data: bytes) -> None:
         self._contents += data
         if isinstance(self._path, Path) or time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
-            self._catch_up()
+            self._write_pending()
 
     def flush(self) -> None:
-        self._catch_up()
+        self._write_pending()
         if isinstance(self._path, Path):
             _sync(self._path)
 
-    def _catch_up(self) -> None:
+    def _write_pending(self) -> None:
         if self._written == len(self._contents):
             return
         if isinstance(self._path, Path):

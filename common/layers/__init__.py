@@ -15,12 +15,15 @@ from common.ops import conv, norm
 
 
 def random_kernel(rngs: nnx.Rngs, shape: tuple[int, ...], variance: float) -> nnx.Param:
-    """Uniform weights around 0."""
+    """Weights drawn from a uniform distribution with mean 0 and this variance."""
     bound = math.sqrt(3 * variance)
-    return nnx.Param(jax.random.uniform(rngs.params(), (math.prod(shape),), jnp.float32, -bound, bound).reshape(shape))
+    values = jax.random.uniform(rngs.params(), (math.prod(shape),), jnp.float32, -bound, bound)
+    return nnx.Param(values.reshape(shape))
 
 
 class Dense(nnx.Module):
+    """A linear layer on the last axis: (..., inputs) to (..., outputs)."""
+
     def __init__(self, inputs: int, outputs: int, *, bias: bool = True, rngs: nnx.Rngs) -> None:
         self.kernel = random_kernel(rngs, (inputs, outputs), 1 / (3 * inputs))
         self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
@@ -31,7 +34,10 @@ class Dense(nnx.Module):
 
 
 class Conv(nnx.Module):
-    """A 2-D convolution with no bias, padded as in PyTorch: an axis of n becomes ceil(n / stride)."""
+    """A 2-D convolution with no bias, of (rows, height, width, channels).
+
+    It is padded as in PyTorch: an axis of n becomes ceil(n / stride).
+    """
 
     def __init__(
         self,
@@ -45,44 +51,50 @@ class Conv(nnx.Module):
     ) -> None:
         size = _pair(size)
         self.kernel = random_kernel(rngs, (*size, inputs, outputs), 1 / (math.prod(size) * inputs))
-        self.stride, self.dilation = _pair(stride), dilation
+        self.stride = _pair(stride)
+        self.dilation = dilation
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return conv.dense(x, self.kernel[...].astype(x.dtype), self.stride, self.dilation)
 
 
 class DepthwiseConv(nnx.Module):
-    """A 3x3 convolution of each channel on its own."""
+    """A 3x3 depthwise convolution with no bias, padded as `Conv` is."""
 
     def __init__(self, channels: int, stride: int = 1, dilation: int = 1, *, rngs: nnx.Rngs) -> None:
         self.kernel = random_kernel(rngs, (3, 3, 1, channels), 1 / 9)
         if dilation > 1:
             # A tap that reaches past a training crop never learns. At zero, it can't spoil a whole image.
             self.kernel = nnx.Param(jnp.zeros((3, 3, 1, channels)).at[1, 1].set(1))
-        self.stride, self.dilation = _pair(stride), dilation
+        self.stride = _pair(stride)
+        self.dilation = dilation
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return conv.depthwise(x, self.kernel[...].astype(x.dtype), self.stride, self.dilation)
 
 
 class BatchNorm(nnx.Module):
-    """Normalises by the statistics of the real positions on all devices.
+    """Synchronised batch normalisation, over the positions on all devices that aren't padding.
 
     It pools sums and counts. Flax's averages the devices' means, which uneven padding biases.
     """
 
     def __init__(self, channels: int, *, scale: float = 1.0, momentum: float = 0.9, epsilon: float = 1e-5) -> None:
-        self.scale, self.bias = nnx.Param(jnp.full(channels, scale)), nnx.Param(jnp.zeros(channels))
-        self.mean, self.variance = nnx.BatchStat(jnp.zeros(channels)), nnx.BatchStat(jnp.ones(channels))
-        self.momentum, self.epsilon = momentum, epsilon
-        self.frozen = False  # If set, training too goes by the running statistics, and leaves them be.
+        self.scale = nnx.Param(jnp.full(channels, scale))
+        self.bias = nnx.Param(jnp.zeros(channels))
+        self.mean = nnx.BatchStat(jnp.zeros(channels))
+        self.variance = nnx.BatchStat(jnp.ones(channels))
+        self.momentum = momentum
+        self.epsilon = epsilon
+        self.frozen = False  # If set, training also uses the running statistics, and doesn't update them.
 
     def __call__(self, x: jax.Array, mode: Mode, mask: jax.Array | None = None) -> jax.Array:
         """`mask` covers the leading axes of x, and by default marks the real rows.
 
         Positions outside it must be finite, and their outputs mean nothing.
         """
-        scale, bias = self.scale[...], self.bias[...]
+        scale = self.scale[...]
+        bias = self.bias[...]
         gain = scale * jax.lax.rsqrt(self.variance[...] + self.epsilon)
         by_running = ((x - self.mean[...]) * gain + bias).astype(x.dtype)
         if self.frozen or not mode.training:
@@ -91,19 +103,23 @@ class BatchNorm(nnx.Module):
         y, (mean, variance, count) = norm.batch_norm(x, scale, bias, mask, self.epsilon, mode.axis)
         # A single value has no spread, so it must neither pull the running statistics nor be its own.
         rate = jnp.where(count > 1, 1 - self.momentum, 0)
-        for running, measured in (self.mean, mean), (self.variance, variance * count / jnp.maximum(count - 1, 1)):
+        unbiased_variance = variance * count / jnp.maximum(count - 1, 1)
+        for running, measured in (self.mean, mean), (self.variance, unbiased_variance):
             running.set_value(running[...] + rate * (measured - running[...]))
         one_value_a_row = math.prod(x.shape[1:-1]) == 1
         return jnp.where(count > 1, y, by_running) if one_value_a_row else y
 
 
 class GroupNorm(nnx.Module):
-    """Normalises each row alone, in the number of groups nearest to 32 that divides its channels."""
+    """Group normalisation, with the number of groups nearest to 32 that divides the channels."""
 
     def __init__(self, scale: nnx.Param, bias: nnx.Param, epsilon: float) -> None:
-        self.scale, self.bias, self.epsilon = scale, bias, epsilon
+        self.scale = scale
+        self.bias = bias
+        self.epsilon = epsilon
         channels = scale.shape[-1]
-        self.groups = min((n for n in range(channels, 0, -1) if channels % n == 0), key=lambda n: abs(n - 32))
+        divisors = [n for n in range(channels, 0, -1) if channels % n == 0]
+        self.groups = min(divisors, key=lambda n: abs(n - 32))
 
     def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         def group_mean(values: jax.Array) -> jax.Array:
@@ -118,8 +134,11 @@ class GroupNorm(nnx.Module):
 
 
 class LayerNorm(nnx.Module):
+    """Layer normalisation over the last axis, with its statistics in float32."""
+
     def __init__(self, channels: int, epsilon: float = 1e-5) -> None:
-        self.scale, self.bias = nnx.Param(jnp.ones(channels)), nnx.Param(jnp.zeros(channels))
+        self.scale = nnx.Param(jnp.ones(channels))
+        self.bias = nnx.Param(jnp.zeros(channels))
         self.epsilon = epsilon
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -129,7 +148,7 @@ class LayerNorm(nnx.Module):
 
 
 def gelu(x: jax.Array) -> jax.Array:
-    """The exact form, which pretrained weights expect. `jax.nn.gelu` approximates by default."""
+    """The exact GELU, which pretrained weights expect. `jax.nn.gelu` approximates by default."""
     return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
 
 
@@ -151,10 +170,11 @@ class Repeated(nnx.Module):
 
     def __call__(self, x: jax.Array, mode: Mode, *context: jax.Array) -> jax.Array:
         """Each block is called as `block(x, *context, mode)`, and draws random numbers of its own."""
-        graph, (params, stats) = nnx.graphdef(self.blocks), nnx.state(self.blocks, nnx.Param, ...)
+        graph = nnx.graphdef(self.blocks)
+        params, stats = nnx.state(self.blocks, nnx.Param, ...)
 
-        def apply(x: jax.Array, one: tuple) -> tuple[jax.Array, nnx.State]:
-            number, *weights = one
+        def apply(x: jax.Array, layer: tuple) -> tuple[jax.Array, nnx.State]:
+            number, *weights = layer
             block = nnx.merge(graph, *weights, copy=True)
             return block(x, *context, mode.branch(number)), nnx.state(block, nnx.Not(nnx.Param))
 

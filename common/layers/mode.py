@@ -1,4 +1,4 @@
-"""What a layer needs to know about the pass that it is part of."""
+"""`Mode`, which tells each layer about the forward pass: training or not, the dtype, the padding and randomness."""
 
 import dataclasses
 import functools
@@ -27,13 +27,14 @@ class Mode:
     key: jax.Array | None = None  # From the seed and the step.
     row_numbers: jax.Array | None = None  # (rows,): each row's place in the global batch.
     axis: str | None = None  # Names the devices, for collectives.
-    remat: bool = False  # Whether memory is short.
+    remat: bool = False  # Whether to recompute activations in the backward pass, to save memory.
 
     def run(self, block: Any, *inputs: Any) -> Any:
-        """`block(*inputs, self)`. When memory is short, its insides are computed again for the gradient."""
+        """Calls `block(*inputs, self)`, with gradient checkpointing if `remat` is set."""
         if not self.remat:
             return block(*inputs, self)
-        graph, (params, stats) = nnx.graphdef(block), nnx.state(block, nnx.Param, ...)
+        graph = nnx.graphdef(block)
+        params, stats = nnx.state(block, nnx.Param, ...)
 
         def apply(params: nnx.State, stats: nnx.State, *inputs: Any) -> tuple[Any, nnx.State]:
             block = nnx.merge(graph, params, stats, copy=True)
@@ -54,6 +55,7 @@ class Mode:
         return self if self.key is None else dataclasses.replace(self, key=jax.random.fold_in(self.key, number))
 
     def real_rows(self, rows: int) -> jax.Array:
+        """(rows,): True for each row that is an example, and False for padding."""
         return jnp.ones(rows, bool) if self.real is None else self.real
 
     def keeping(self, rows: jax.Array) -> Self:

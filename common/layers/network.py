@@ -20,6 +20,8 @@ Arrays = dict[str, Any]  # By path in the model, such as "backbone.conv1.kernel"
 
 
 class Weights(NamedTuple):
+    """A model's arrays, by name."""
+
     params: Arrays  # Learned by gradient.
     stats: Arrays  # Updated by the forward pass, as BatchNorm's are, or frozen.
 
@@ -27,18 +29,24 @@ class Weights(NamedTuple):
         return self.params | self.stats
 
     def replacing(self, arrays: Mapping[str, Any]) -> "Weights":
-        return Weights(*({name: arrays.get(name, array) for name, array in part.items()} for part in self))
+        """A copy in which `arrays` replace those of the same names. Other names are ignored."""
+        params = {name: arrays.get(name, array) for name, array in self.params.items()}
+        stats = {name: arrays.get(name, array) for name, array in self.stats.items()}
+        return Weights(params, stats)
 
 
 class Network(Generic[Model]):
+    """A model's structure, without its weights. `shapes` has their shapes and dtypes."""
+
     def __init__(
         self, build: Callable[[nnx.Rngs], Model], freeze: Sequence[str] = (), freeze_statistics: Sequence[str] = ()
     ) -> None:
-        """`freeze` names layers, as "backbone.stem" or "rnns.*.norm", that training is to leave as they are.
+        """`freeze` names the layers that are not trained, as "backbone.stem" or "rnns.*.norm".
 
-        In those of `freeze_statistics`, it leaves only BatchNorm's statistics.
+        In the layers of `freeze_statistics`, only BatchNorm's running statistics are frozen.
         """
-        self._build, self._freeze = build, freeze
+        self._build = build
+        self._freeze = freeze
         model = nnx.eval_shape(lambda: build(nnx.Rngs(0)))
         for path, layer in nnx.iter_modules(model):
             if isinstance(layer, BatchNorm):
@@ -58,6 +66,8 @@ class Network(Generic[Model]):
         return sum(math.prod(param.shape) for param in self.shapes.params.values())
 
     def initial_weights(self, seed: int) -> Weights:
+        """Random weights as NumPy arrays, which are the same on every platform."""
+
         def draw(seed: jax.Array) -> Weights:
             # This generator compiles in a fraction of the time of the default one.
             return self.weights_of(self._build(nnx.Rngs(jax.random.key(seed, impl="unsafe_rbg"))))
@@ -71,10 +81,12 @@ class Network(Generic[Model]):
         return nnx.merge(self._graph, self._structure.unflatten(named[name] for name in self._names))
 
     def weights_of(self, model: nnx.Module) -> Weights:
+        """The arrays of a model. Those of frozen layers count as `stats`."""
         learned = nnx.All(nnx.Param, lambda path, _: not within(_name(path), self._freeze))
         return Weights(*map(_named, nnx.state(model, learned, ...)))
 
     def require_layers(self, layers: Sequence[str], flag: str) -> None:
+        """Refuses any of `layers` that matches nothing in the model. `flag` is where the user named them."""
         for layer in map(str, layers):
             if not any(within(name, [layer]) for name in self._names):
                 depth = layer.count(".") + 1
@@ -87,9 +99,8 @@ def replace_weights(
 ) -> Weights:
     """`weights` with the arrays of `new`, which must match them all, bar the prefixes in `fresh`."""
     wanted = {name: array for name, array in weights.named().items() if not name.startswith(fresh)}
-    faults = [
-        f"it has {name}, which this model lacks" for name in new if name not in wanted and not name.startswith(fresh)
-    ]
+    unexpected = [name for name in new if name not in wanted and not name.startswith(fresh)]
+    faults = [f"it has {name}, which this model lacks" for name in unexpected]
     for name, array in wanted.items():
         if name not in new:
             faults.append(f"it lacks {name}")

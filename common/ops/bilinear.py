@@ -14,6 +14,8 @@ _LONGEST_TILE = 48  # In outputs. A longer one saves little, and makes the trans
 
 
 class Scheme(NamedTuple):
+    """A fast correlation algorithm: the transforms of the signal, the kernel and the output."""
+
     signal: np.ndarray  # (products, m + k - 1)
     kernel: np.ndarray  # (products, k)
     output: np.ndarray  # (products, m)
@@ -25,7 +27,7 @@ class Scheme(NamedTuple):
 
 @functools.cache
 def best_scheme(taps: int, length: int) -> Scheme:
-    """The one that makes `length` outputs, in tiles, with the fewest products."""
+    """The scheme for a kernel of `taps` values that makes `length` outputs, in tiles, with the fewest products."""
     if taps <= 4:
         options = [winograd(outputs, taps) for outputs in range(1, len(_NODES) + 3 - taps)]
     else:
@@ -34,7 +36,7 @@ def best_scheme(taps: int, length: int) -> Scheme:
 
 
 def winograd(outputs: int, taps: int) -> Scheme:
-    """Evaluates polynomials at the nodes and at infinity (Lavin and Gray, 2016)."""
+    """Winograd's scheme, which evaluates polynomials at the nodes and at infinity (Lavin and Gray, 2016)."""
     size = outputs + taps - 1
 
     def powers(terms: int) -> np.ndarray:
@@ -52,7 +54,7 @@ def fourier(outputs: int, taps: int) -> Scheme:
     period = size | 1
     frequency = np.append(0, np.repeat(np.arange(1, period // 2 + 1), 3))[:, None] * 2 * np.pi / period
     phase = np.arange(len(frequency))[:, None] * 2 * np.pi / 3
-    signal, kernel, output = (
-        np.cos(frequency * t + phase) for t in (np.arange(size), -np.arange(taps), -np.arange(outputs))
-    )
+    signal = np.cos(frequency * np.arange(size) + phase)
+    kernel = np.cos(frequency * -np.arange(taps) + phase)
+    output = np.cos(frequency * -np.arange(outputs) + phase)
     return Scheme(signal, kernel, output * np.where(frequency == 0, 1, 8 / 3) / period)

@@ -1,6 +1,6 @@
 """Convolutions. x is (rows, height, width, channels), and a kernel (height, width, inputs, outputs).
 
-Kernels have odd sides, and each side of x gets dilation * (side // 2) zeros.
+Kernels have odd sides, and group_channels side of x gets dilation * (side // 2) zeros.
 """
 
 import functools
@@ -22,7 +22,7 @@ _FEW_INPUTS = 32  # To one output. With so few, XLA's convolution is the faster.
 
 
 def plain(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int) -> jax.Array:
-    """The definition, dense or depthwise according to the kernel's inputs."""
+    """XLA's convolution, which defines the others. It is depthwise if the kernel has one input channel."""
     return lax.conv_general_dilated(
         x,
         kernel,
@@ -41,42 +41,48 @@ def pointwise(x: jax.Array, matrix: jax.Array) -> jax.Array:
 
 
 def dense(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int) -> jax.Array:
+    """An ordinary convolution, in which every output channel sees every input channel."""
     if kernel.shape[:2] == (1, 1):
         # As products, these abort XLA's CUDA compiler where it fuses them with their neighbours.
-        return _on_cpu(_strided_product, x, kernel, stride, dilation)
+        return _tuned_on_cpu(_strided_product, x, kernel, stride, dilation)
     if kernel[..., 0].size <= _FEW_INPUTS:
         return plain(x, kernel, stride, dilation)
-    return _on_cpu(tiled_conv.convolve, x, kernel, stride, dilation)
+    return _tuned_on_cpu(tiled_conv.convolve, x, kernel, stride, dilation)
 
 
 def depthwise(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int) -> jax.Array:
-    """On CPU, XLA's grouped convolution is many times slower than a sum of shifted copies."""
-    return _on_cpu(_shifted_depthwise, x, kernel, stride, dilation)
+    """A depthwise convolution. On a CPU it sums shifted copies, which is many times faster than XLA's own."""
+    return _tuned_on_cpu(_shifted_depthwise, x, kernel, stride, dilation)
 
 
 def grouped_1d(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """x is (rows, time, channels), and the kernel (size, channels / groups, channels), centred on tap size // 2.
+    """A grouped 1-D convolution of x, which is (rows, time, channels).
 
-    On CPU it takes one group at a time, for the same reason.
+    The kernel is (size, channels / groups, channels), centred on tap size // 2. On a CPU it takes one group at a time,
+    since XLA's grouped convolution is slow there.
     """
-    size, each, channels = kernel.shape
+    size, group_channels, channels = kernel.shape
 
     def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        margins, layout = [(size // 2, (size - 1) // 2)], ("NWC", "WIO", "NWC")
-        return lax.conv_general_dilated(x, kernel, [1], margins, None, None, layout, x.shape[-1] // each)
+        margins = [(size // 2, (size - 1) // 2)]
+        layout = ("NWC", "WIO", "NWC")
+        return lax.conv_general_dilated(x, kernel, [1], margins, None, None, layout, x.shape[-1] // group_channels)
 
-    def in_turn(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        groups = [jnp.moveaxis(array.reshape(*array.shape[:2], -1, each), 2, 0) for array in (x, kernel)]
-        return jnp.moveaxis(lax.map(lambda group: convolve(*group), groups), 0, 2).reshape(*x.shape[:2], channels)
+    def group_by_group(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        groups = [jnp.moveaxis(array.reshape(*array.shape[:2], -1, group_channels), 2, 0) for array in (x, kernel)]
+        outputs = lax.map(lambda group: convolve(*group), groups)
+        return jnp.moveaxis(outputs, 0, 2).reshape(*x.shape[:2], channels)
 
-    return by_platform(x, cpu=lambda: in_turn(x, kernel), default=lambda: convolve(x, kernel))
+    return by_platform(x, cpu=lambda: group_by_group(x, kernel), default=lambda: convolve(x, kernel))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3, 4))  # So that layers of one shape are traced once.
-def _on_cpu(
+def _tuned_on_cpu(
     tuned: Callable[..., jax.Array], x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int
 ) -> jax.Array:
-    def in_float32() -> jax.Array:  # The tuned forms have many steps, each of which would round.
+    """`tuned` on a CPU, and `plain` on any other platform."""
+
+    def in_float32() -> jax.Array:  # The tuned forms have many steps, group_channels of which would round.
         return tuned(x.astype(jnp.float32), kernel.astype(jnp.float32), stride, dilation).astype(x.dtype)
 
     return by_platform(x, cpu=in_float32, default=lambda: plain(x, kernel, stride, dilation))
@@ -91,6 +97,7 @@ def _strided_product(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: 
 
 
 def _margins(kernel: jax.Array, dilation: int) -> list[tuple[int, int]]:
+    """The zeros before and after x, along its height and its width."""
     return [(dilation * (side // 2),) * 2 for side in kernel.shape[:2]]
 
 
@@ -102,7 +109,8 @@ def _pad(x: jax.Array, kernel: jax.Array, dilation: int) -> jax.Array:
 def _shifted_depthwise(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int) -> jax.Array:
     def shifted_sum(padded: jax.Array, kernel: jax.Array) -> jax.Array:
         def term(i: int, j: int) -> jax.Array:
-            top, left = i * dilation, j * dilation
+            top = i * dilation
+            left = j * dilation
             return padded[:, top : top + height : stride[0], left : left + width : stride[1]] * kernel[i, j, 0]
 
         return functools.reduce(jnp.add, itertools.starmap(term, np.ndindex(kernel.shape[:2])))
@@ -112,16 +120,26 @@ def _shifted_depthwise(x: jax.Array, kernel: jax.Array, stride: Stride, dilation
 
 
 def _kernel_gradient(x: jax.Array, kernel: jax.Array, dy: jax.Array, stride: Stride, dilation: int) -> jax.Array:
-    """Adds up a line of pixels at a time, which stays in the cache. XLA's own sum would copy x for each tap."""
-    padded, (down, across), (rows, _, width, channels) = _pad(x, kernel, dilation), kernel.shape[:2], dy.shape
+    """The gradient of a depthwise kernel.
+
+    It adds up a line of pixels at a time, which stays in the cache. XLA's own sum would copy x for each tap.
+    """
+    padded = _pad(x, kernel, dilation)
+    kernel_height, kernel_width = kernel.shape[:2]
+    rows, _, width, channels = dy.shape
 
     def add_line(line: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-        lines = lax.dynamic_slice_in_dim(padded, line * stride[0], (down - 1) * dilation + 1, 1)[:, ::dilation]
+        lines = lax.dynamic_slice_in_dim(padded, line * stride[0], (kernel_height - 1) * dilation + 1, 1)[:, ::dilation]
         gradient = lax.dynamic_slice_in_dim(dy, line, 1, 1)
-        return [sums[j] + lines[:, :, j * dilation :: stride[1]][:, :, :width] * gradient for j in range(across)]
+        return [sums[j] + lines[:, :, j * dilation :: stride[1]][:, :, :width] * gradient for j in range(kernel_width)]
 
-    sums = lax.fori_loop(0, dy.shape[1], add_line, [jnp.zeros((rows, down, width, channels), dy.dtype)] * across)
+    zeros = jnp.zeros((rows, kernel_height, width, channels), dy.dtype)
+    sums = lax.fori_loop(0, dy.shape[1], add_line, [zeros] * kernel_width)
     return jnp.stack([total.sum((0, 2)) for total in sums], 1).reshape(kernel.shape)
+
+
+def _forward(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int) -> tuple[jax.Array, tuple]:
+    return _shifted_depthwise(x, kernel, stride, dilation), (x, kernel)
 
 
 def _backward(stride: Stride, dilation: int, saved: tuple, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -134,4 +152,4 @@ def _backward(stride: Stride, dilation: int, saved: tuple, dy: jax.Array) -> tup
     return dx, _kernel_gradient(x, kernel, dy, stride, dilation)
 
 
-_shifted_depthwise.defvjp(lambda x, kernel, *shape: (_shifted_depthwise(x, kernel, *shape), (x, kernel)), _backward)
+_shifted_depthwise.defvjp(_forward, _backward)

@@ -13,10 +13,11 @@ from jax import lax
 
 
 def fenced(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`, of which the first must hold floats. It is for code that isn't differentiated."""
+    """`function(*arguments)` behind a fence. The first argument must hold floats, and it can't be differentiated."""
     function = jax.jit(function)  # So that its shapes and its body share one trace.
-    shapes, value = function.eval_shape(*arguments), jax.tree.leaves(arguments)[0].ravel()[0]
-    never = (value > 1) & (value < 0)
+    shapes = function.eval_shape(*arguments)
+    value = jax.tree.leaves(arguments)[0].ravel()[0]
+    never = (value > 1) & (value < 0)  # Always false, though XLA can't tell.
     return lax.cond(never, lambda *_: jax.tree.map(jnp.zeros_like, shapes), function, *arguments)
 
 
@@ -24,8 +25,15 @@ def rematerialised(function: Callable[..., Any], *arguments: Any) -> Any:
     """`jax.checkpoint(function)(*arguments)`. On a CPU, XLA would undo that, and keep the first pass's values."""
 
     def pull_back(arguments: tuple, cotangents: Any) -> tuple:
-        return jax.vjp(function, *arguments)[1](cotangents)
+        _, vjp = jax.vjp(function, *arguments)
+        return vjp(cotangents)
+
+    def forward(*arguments: Any) -> tuple[Any, tuple]:
+        return function(*arguments), arguments
+
+    def backward(arguments: tuple, cotangents: Any) -> tuple:
+        return fenced(pull_back, arguments, cotangents)
 
     behind_fence = jax.custom_vjp(lambda *arguments: function(*arguments))
-    behind_fence.defvjp(lambda *arguments: (function(*arguments), arguments), lambda *saved: fenced(pull_back, *saved))
+    behind_fence.defvjp(forward, backward)
     return lax.platform_dependent(*arguments, cpu=behind_fence, default=jax.checkpoint(function))

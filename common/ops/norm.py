@@ -9,6 +9,8 @@ from jax import lax
 
 
 class Moments(NamedTuple):
+    """A batch's statistics, pooled over the devices."""
+
     mean: jax.Array  # (channels,)
     variance: jax.Array  # (channels,), biased.
     positions: jax.Array  # How many values each channel had.
@@ -36,11 +38,12 @@ def batch_norm(
 
 
 def _weight(x: jax.Array, mask: jax.Array) -> jax.Array:
+    """The mask as floats, shaped to broadcast against x."""
     return mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)).astype(jnp.float32)
 
 
 def _total(x: jax.Array, mask: jax.Array) -> jax.Array:
-    """(channels,). The mask comes after the sum over the other axes, which spares a pass over x."""
+    """The masked sum for each channel. The mask comes after the sum over the other axes, which spares a pass."""
     partial = x.reshape(mask.size, -1, x.shape[-1]).sum(1, dtype=jnp.float32)
     return jnp.where(mask.reshape(-1, 1), partial, 0).sum(0)
 
@@ -58,12 +61,15 @@ def _forward(
 
 def _backward(epsilon: float, axis: str | None, saved: tuple, cotangents: tuple) -> tuple:
     x, scale, mask, (mean, variance, count) = saved
-    weight, inverse = _weight(x, mask), lax.rsqrt(variance + epsilon)
-    dy, centred = cotangents[0], x - mean
-    d_bias, d_scale = _total(dy, mask), _total(dy * centred, mask) * inverse
-    # The statistics are everyone's, so x needs the pooled sums. The engine pools d_scale and d_bias.
-    shift, stretch = _pool(jnp.stack([d_bias, d_scale * inverse]), axis) / jnp.maximum(count, 1)
-    dx = (dy - shift - centred * stretch) * (scale * inverse) * weight
+    weight = _weight(x, mask)
+    inverse_std = lax.rsqrt(variance + epsilon)
+    dy = cotangents[0]
+    centred = x - mean
+    d_bias = _total(dy, mask)
+    d_scale = _total(dy * centred, mask) * inverse_std
+    # The statistics span all devices, so x needs the pooled sums. The engine pools d_scale and d_bias.
+    shift, stretch = _pool(jnp.stack([d_bias, d_scale * inverse_std]), axis) / jnp.maximum(count, 1)
+    dx = (dy - shift - centred * stretch) * (scale * inverse_std) * weight
     return dx.astype(x.dtype), d_scale, d_bias, None
 
 

@@ -19,6 +19,7 @@ def plain(x: jax.Array, size: Size) -> jax.Array:
 
 
 def resize(x: jax.Array, size: Size) -> jax.Array:
+    """Resizes x to `size`, which is (height, width). The result is that of `plain`."""
     if x.shape[1:3] == tuple(size):
         return x
 
@@ -43,6 +44,7 @@ def by_taps(x: jax.Array, down: np.ndarray, across: np.ndarray) -> jax.Array:
 
 
 def _along(x: jax.Array, matrix: np.ndarray, axis: int) -> jax.Array:
+    """Multiplies x by a sparse (outputs, inputs) matrix along `axis`, by gathering each output's few inputs."""
     taps = np.count_nonzero(matrix, axis=1).max()
     places = np.argsort(matrix == 0, axis=1, kind="stable")[:, :taps]
     weights = np.take_along_axis(matrix, places, 1).astype(np.float32)

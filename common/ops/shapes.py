@@ -1,4 +1,4 @@
-"""Sizes that are left free, as they are while a model is traced for export."""
+"""Free sizes: the symbolic dimensions that an array has while a model is traced for export."""
 
 import ast
 import operator
@@ -12,17 +12,24 @@ _ON_NUMBERS: dict[str, Any] = vars(operator) | {"max": max, "min": min}
 
 
 def is_free(*sizes: Any) -> bool:
+    """Whether any of the sizes is symbolic."""
     return any(map(jax.export.is_symbolic_dim, sizes))
 
 
 def by_platform(x: jax.Array, *, default: Callable[[], Any], **tuned: Callable[[], Any]) -> Any:
-    """Runs the form `tuned` for this platform, `cpu` or `cuda`. Those need the shape of x, so a free one gets none."""
+    """Calls the function that `tuned` has for this platform, `cpu` or `cuda`, or else `default`.
+
+    Tuned forms need the shape of x, so an x with free sizes always gets `default`.
+    """
     return default() if is_free(*x.shape) else jax.lax.platform_dependent(**tuned, default=default)
 
 
 def every(x: jax.Array, *steps: int) -> jax.Array:
     """`x[:, ::steps[0], ::steps[1]]`, with a free size written just as a convolution of that stride writes it."""
-    return jax.lax.slice(x, (0,) * x.ndim, x.shape, (1, *steps) + (1,) * (x.ndim - 1 - len(steps)))
+    starts = (0,) * x.ndim
+    other_axes = x.ndim - 1 - len(steps)
+    strides = (1, *steps) + (1,) * other_axes
+    return jax.lax.slice(x, starts, x.shape, strides)
 
 
 def evaluate(

@@ -25,13 +25,23 @@ def factors(small: Size, size: Size) -> list[int]:
 
 
 def plain(x: jax.Array, size: Size, aligned: bool = False) -> jax.Array:
+    """The definition, by `jax.image`. `size` is (height, width)."""
     scale = np.array(factors(x.shape[1:3], size))
     if not aligned and x.shape[1:3] == tuple(size):
         return x
     edged = jnp.pad(x, [(0, 0), (0, 1), (0, 1), (0, 0)], mode="edge") if aligned else x
     shape = x.shape[0], *size, x.shape[-1]
-    move = jnp.asarray(scale, jnp.float32), jnp.asarray(aligned * (1 - scale) / 2, jnp.float32)
-    return jax.image.scale_and_translate(edged, shape, (1, 2), *move, "bilinear", antialias=False).astype(x.dtype)
+    shift = (1 - scale) / 2 if aligned else np.zeros(2)
+    y = jax.image.scale_and_translate(
+        edged,
+        shape,
+        (1, 2),
+        jnp.asarray(scale, jnp.float32),
+        jnp.asarray(shift, jnp.float32),
+        "bilinear",
+        antialias=False,
+    )
+    return y.astype(x.dtype)
 
 
 def upsample(x: jax.Array, size: Size, aligned: bool = False) -> jax.Array:
@@ -48,7 +58,7 @@ def upsample(x: jax.Array, size: Size, aligned: bool = False) -> jax.Array:
 
 
 def upsample_logits(x: jax.Array, size: Size, aligned: bool = False) -> jax.Array:
-    """The same for an x with few channels."""
+    """`upsample` for an x with few channels, such as logits."""
     return by_platform(x, cuda=lambda: _by_taps(x, size, aligned), default=lambda: plain(x, size, aligned))
 
 
@@ -65,13 +75,14 @@ def phases(x: jax.Array, scale: list[int], aligned: bool = False) -> jax.Array:
 
 
 def _weights(n: int, factor: int, aligned: bool) -> np.ndarray:
-    """(n * factor, n)."""
+    """The (n * factor, n) matrix that enlarges one axis."""
     half = 0 if aligned else 0.5
     centres = np.clip((np.arange(n * factor) + half) / factor - half, 0, n - 1)
     return np.maximum(1 - abs(centres[:, None] - np.arange(n)), 0)
 
 
 def _matrices(small: Size, size: Size, aligned: bool) -> list[np.ndarray]:
+    """The matrices that enlarge the height and the width from `small` to `size`."""
     axes = zip(small, factors(small, size), size, strict=True)
     return [_weights(n, factor, aligned)[:full] for n, factor, full in axes]
 

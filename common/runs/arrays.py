@@ -19,7 +19,7 @@ _PLAIN_PATH = re.compile(r"[\w/.=,+-]+", re.ASCII)
 
 
 def save_arrays(folder: Path, arrays: Arrays) -> None:
-    handler = _PatientHandler()
+    handler = _WaitingHandler()
     try:
         with _plainly_named(folder) as name, _orbax(handler) as orbax:
             orbax.save(name, args=ocp.args.PyTreeSave(arrays))
@@ -29,11 +29,11 @@ def save_arrays(folder: Path, arrays: Arrays) -> None:
 
 
 def load_arrays(folder: Path) -> Arrays:
-    with _plainly_named(folder) as name, _orbax(_PatientHandler()) as orbax:
+    with _plainly_named(folder) as name, _orbax(_WaitingHandler()) as orbax:
         return orbax.restore(name, args=ocp.args.PyTreeRestore())
 
 
-class _PatientHandler(ocp.type_handlers.NumpyHandler):
+class _WaitingHandler(ocp.type_handlers.NumpyHandler):
     """Lets every read or write end before one that failed is reported.
 
     Orbax's own closes its event loop at the first failure, and each array that is still under way
@@ -63,7 +63,7 @@ class _PatientHandler(ocp.type_handlers.NumpyHandler):
 
 @contextlib.contextmanager
 def _plainly_named(folder: Path) -> Iterator[Path]:
-    """Orbax takes a path for a glob pattern and TensorStore for a URL, so they get a link to any unusual one."""
+    """`folder`, or a link to it if its path is unusual: Orbax takes one for a glob, and TensorStore for a URL."""
     if _PLAIN_PATH.fullmatch(str(folder)):
         yield folder
         return
@@ -73,8 +73,9 @@ def _plainly_named(folder: Path) -> Iterator[Path]:
         yield link / folder.name
 
 
-def _orbax(numpy_handler: _PatientHandler) -> ocp.Checkpointer:
-    logging.getLogger("absl").addFilter(_is_news)
+def _orbax(numpy_handler: _WaitingHandler) -> ocp.Checkpointer:
+    """A checkpointer that works in this process alone, without waiting for the others."""
+    logging.getLogger("absl").addFilter(_is_not_duplicate)
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
     usual = [(kind, ocp.type_handlers.get_type_handler(kind)) for kind in (np.number, jax.Array)]
@@ -83,6 +84,6 @@ def _orbax(numpy_handler: _PatientHandler) -> ocp.Checkpointer:
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Orbax's threads log the traceback of each error that they go on to raise."""
+def _is_not_duplicate(record: logging.LogRecord) -> bool:
+    """A log filter. Orbax's threads log the traceback of each error that they go on to raise."""
     return not (record.exc_info and "orbax" in Path(record.pathname).parts)

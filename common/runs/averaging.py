@@ -16,18 +16,22 @@ RECORD = "average.json"
 
 
 def moving_part(weights: Weights) -> Arrays:
-    """What a moving average follows. Frozen weights would only take the memory twice."""
+    """The arrays that the moving average (EMA) covers. Frozen weights would only take their memory twice."""
     return weights.params | {name: x for name, x in weights.stats.items() if name.endswith((".mean", ".variance"))}
 
 
 def follow(average: Arrays, weights: Weights, decay: float, step: jax.Array) -> Arrays:
-    """One step of the moving average. Its memory is short at first, so that the random start is soon forgotten."""
-    rate, now = 1 - jnp.minimum(decay, (1 + step) / (10 + step)), weights.named()
+    """One update of the moving average. The decay warms up, so that the random start is soon forgotten."""
+    rate = 1 - jnp.minimum(decay, (1 + step) / (10 + step))
+    now = weights.named()
     return {name: old + rate * (now[name] - old) for name, old in average.items()}
 
 
 def mean_of(checkpoints: Checkpoints, steps: Sequence[int]) -> Arrays:
-    """It holds two checkpoints at a time, and leaves a weight that never changed exactly as it was."""
+    """The mean of these checkpoints' weights.
+
+    It holds two checkpoints at a time, and leaves a weight that never changed exactly as it was.
+    """
     mean = checkpoints.read(steps[0], ["weights"]).items["weights"]
     for seen, step in enumerate(steps[1:], 2):
         for name, array in checkpoints.read(step, ["weights"]).items["weights"].items():
@@ -36,16 +40,17 @@ def mean_of(checkpoints: Checkpoints, steps: Sequence[int]) -> Arrays:
 
 
 def write_record(workdir: storage.AnyPath, steps: Sequence[int], notes: dict[str, Any]) -> None:
-    """`notes` has the mean's `score` and `metrics`, as a checkpoint's do."""
+    """Records how the mean of `steps` did. `notes` has its `score` and `metrics`, as a checkpoint's do."""
     storage.write_file(workdir / RECORD, json.dumps({"steps": list(steps), **notes}, indent=1).encode())
 
 
 def winning_steps(workdir: storage.AnyPath, best: int) -> list[int]:
-    """The `best` checkpoints, if it was their mean that was scored and it did no worse than any of them."""
+    """The steps of the `best` checkpoints, if their mean was scored and did no worse than any. Otherwise []."""
     checkpoints = Checkpoints(workdir)
     steps = checkpoints.scored()[:best]
     try:
         record = json_checks.parse((workdir / RECORD).read_bytes())
-        return steps if record["steps"] == steps and record["score"] >= checkpoints.notes(steps[0])["score"] else []
+        wins = record["steps"] == steps and record["score"] >= checkpoints.notes(steps[0])["score"]
+        return steps if wins else []
     except (OSError, ValueError, LookupError, TypeError):
         return []

@@ -28,31 +28,37 @@ from common.runs import validation
 from common.runs.arrays import load_arrays, save_arrays
 
 FORMAT = 1
-FOLDER, RECORD, LIVE = "checkpoints", "checkpoint.json", "live"
+FOLDER = "checkpoints"
+RECORD = "checkpoint.json"
+LIVE = "live"
 OWES_EVALUATION = "owes_evaluation"  # In the notes of a checkpoint that has yet to be scored.
 _CONFIG = "config.json"
 
 
 class Checkpoint(NamedTuple):
     step: int
-    items: dict[str, Arrays]
+    items: dict[str, Arrays]  # By folder: "weights", "optimizer" and perhaps "live".
     notes: dict[str, Any]  # Its `score`, if it was evaluated, ranks it: higher is better.
 
 
 class Damaged(Refusal):
-    pass
+    """A checkpoint's files are missing, can't be parsed, or fail their checksum."""
 
 
 class Checkpoints:
+    """The checkpoints of one workdir. Saving runs in a background thread."""
+
     def __init__(self, workdir: storage.AnyPath) -> None:
         self.folder = workdir / FOLDER
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
 
     def steps(self) -> list[int]:
+        """The steps of the complete checkpoints, oldest first."""
         return sorted(int(name) for name in storage.whole_folders(self.folder, RECORD) if name.isdecimal())
 
     def notes(self, step: int) -> dict[str, Any]:
+        """The trainer's metadata for a checkpoint, such as `score` and `metrics`. Empty if it is damaged."""
         try:
             return self._record(step)["notes"]
         except Damaged:
@@ -68,21 +74,23 @@ class Checkpoints:
             return path if path.exists() else None
 
     def keep_config(self, contents: bytes) -> None:
-        """Call it with the workdir's config.json before that changes."""
+        """Stores the workdir's config.json, before that changes, in each checkpoint that has none of its own."""
         for step in self.steps():
             if not self.own_config(step):
                 storage.write_file(self.folder / str(step) / _CONFIG, contents)
 
     def by_merit(self) -> list[int]:
-        """The best first: the later of equals, and those without a score last."""
+        """All the steps, best score first. The later of equals comes first, and those without a score last."""
         return sorted(self.steps(), key=lambda step: (self.notes(step).get("score", -math.inf), step), reverse=True)
 
     def scored(self) -> list[int]:
-        """Those that were evaluated, the best first."""
+        """The steps that were evaluated, best score first."""
         return [step for step in self.by_merit() if "score" in self.notes(step)]
 
     def read(self, step: int, items: Sequence[str]) -> Checkpoint:
-        record, arrays = self._record(step), {}
+        """Reads these `items` of a checkpoint, and verifies them. It raises Damaged if one is not intact."""
+        record = self._record(step)
+        arrays = {}
         for item in items:
             if item == LIVE and item not in record["checksums"]:
                 continue
@@ -121,6 +129,7 @@ class Checkpoints:
                 self.set_aside(later)
 
     def set_aside(self, step: int) -> None:
+        """Renames a damaged checkpoint, so that it is kept but no longer used."""
         storage.move_folder(self.folder / str(step), f"damaged-{step}-{uuid.uuid4().hex[:6]}")
 
     def check_saving(self) -> None:
@@ -148,14 +157,18 @@ class Checkpoints:
             )
 
     def save(self, checkpoint: Checkpoint, keep: int, best: int = 1) -> None:
-        """Writes in the background, and only then prunes: so a full disk loses nothing already saved."""
+        """Writes in the background, and then prunes all but the last `keep` and the `best` best.
+
+        Pruning comes last so that a full disk loses nothing that was already saved.
+        """
         self.wait()
         self._saving = self._writer.submit(self._write, checkpoint, keep, best)
 
     def wait(self, *, block: bool = True) -> None:
-        """Raises what the last save raised."""
+        """Waits for the last save, and raises its error if it failed. Without `block`, it only looks."""
         if self._saving and (block or self._saving.done()):
-            saving, self._saving = self._saving, None
+            saving = self._saving
+            self._saving = None
             saving.result()
 
     def _write(self, checkpoint: Checkpoint, keep: int, best: int) -> None:
@@ -164,8 +177,10 @@ class Checkpoints:
             storage.remove_folder(self.folder / str(step), RECORD)
 
     def _record(self, step: int) -> dict[str, Any]:
+        """The checked contents of a checkpoint.json."""
+        path = self.folder / str(step) / RECORD
         try:
-            with storage.reading(path := self.folder / str(step) / RECORD):
+            with storage.reading(path):
                 record = json_checks.parse(path.read_bytes())
             require_format(record["format"], self.folder / str(step))
             json_checks.require_like(record, {"checksums": {}, "notes": {}})
@@ -187,6 +202,7 @@ def require_format(number: object, path: storage.AnyPath) -> None:
 
 
 def named_leaves(tree: Any) -> Iterator[tuple[str, Any]]:
+    """The leaves of a pytree, each with its dotted path."""
     for path, leaf in jax.tree.leaves_with_path(tree):
         yield jax.tree_util.keystr(path, simple=True, separator="."), leaf
 

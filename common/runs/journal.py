@@ -38,7 +38,10 @@ def restore(workdir: Workdir, like: State) -> tuple[State, dict[str, Any]]:
 
 
 def read_back(workdir: Workdir, task: str, network: Network, step: int) -> dict[str, Any]:
-    """Opens a finished run as another process would. Returns the best checkpoint's notes, with its `step`."""
+    """Checks that a finished run can be opened, as another process would open it.
+
+    Returns the best checkpoint's notes, with its `step`.
+    """
     checkpoints = Checkpoints(workdir.path)
     try:
         checkpoints.read(step, ["weights", "optimizer", LIVE])
@@ -52,21 +55,30 @@ def read_back(workdir: Workdir, task: str, network: Network, step: int) -> dict[
 
 
 class Journal:
+    """A context manager for the training loop's output: the logs and the checkpoints.
+
+    On any process but the leader, its methods do nothing.
+    """
+
     def __init__(self, workdir: Workdir, config: ConfigDict, step: int, owes_evaluation: bool) -> None:
-        self._workdir, self._config = workdir, config
+        """`step` is where this job starts, and `owes_evaluation` says that its checkpoint has yet to be scored."""
+        self._workdir = workdir
+        self._config = config
         self.best: dict[str, Any] = {}  # The best checkpoint's step, score and metrics.
-        self._saved = time.monotonic()
+        self._saved_time = time.monotonic()
         self._saved_step = step
         self._scores: list[float] = []  # Of the checkpoints that were saved with one.
         if cluster.is_leader():
             workdir.lock.check(look=True)
-            self._checkpoints = checkpoints = Checkpoints(workdir.path)
+            checkpoints = Checkpoints(workdir.path)
+            self._checkpoints = checkpoints
             checkpoints.set_aside_after(step)
             self._writers = Writers(workdir.path, step, owes_evaluation)
-            for best in checkpoints.scored()[:1]:
-                self.best = checkpoints.notes(best) | {"step": best}
+            scored = checkpoints.scored()
+            if scored:
+                self.best = checkpoints.notes(scored[0]) | {"step": scored[0]}
             self._tracker = Tracker(workdir.path, config) if config.wandb.project else None
-            self._scores = [checkpoints.notes(scored)["score"] for scored in checkpoints.scored()]
+            self._scores = [checkpoints.notes(scored_step)["score"] for scored_step in scored]
 
     def __enter__(self) -> Self:
         return self
@@ -89,6 +101,7 @@ class Journal:
 
     @cluster.leader_only
     def write(self, step: int, split: str, values: dict[str, Any], set_name: str = "") -> None:
+        """Logs one record. `split` is "train" or "eval", and `set_name` names the dev set."""
         self._writers.write(step, split, values, set_name)
         if self._tracker:
             self._tracker.write(step, split, values, set_name)
@@ -98,16 +111,20 @@ class Journal:
         self._writers.flush()
 
     def save_is_overdue(self) -> bool:
+        """Whether `config.checkpoint_minutes` have passed since the last checkpoint."""
         minutes = self._config.checkpoint_minutes
-        return cluster.is_leader() and 0 < 60 * minutes < time.monotonic() - self._saved
+        return cluster.is_leader() and 0 < 60 * minutes < time.monotonic() - self._saved_time
 
     def improves(self, notes: dict[str, Any]) -> bool:
-        """Whether it would be among the best checkpoints, which are kept."""
-        return "score" in notes and sum(score > notes["score"] for score in self._scores) < self._config.average.best
+        """Whether a checkpoint with these notes would be among the best ones, which are kept."""
+        if "score" not in notes:
+            return False
+        better = sum(score > notes["score"] for score in self._scores)
+        return better < self._config.average.best
 
     @cluster.leader_only
     def save(self, state: State, notes: dict[str, Any]) -> None:
-        """It does nothing if no step has been taken since the last checkpoint."""
+        """Starts to write a checkpoint, unless no step has been taken since the last one."""
         if int(state.step) == self._saved_step:
             return
         self._workdir.lock.check(look=True)
@@ -118,15 +135,15 @@ class Journal:
         items = {"weights": state.averaged.named(), "optimizer": dict(named_leaves(moments))}
         if AVERAGE in state.optimizer:
             items[LIVE] = averaging.moving_part(state.weights)
-        keep = self._config.keep_checkpoints, self._config.average.best
-        self._checkpoints.save(Checkpoint(int(state.step), items, notes), *keep)
+        checkpoint = Checkpoint(int(state.step), items, notes)
+        self._checkpoints.save(checkpoint, self._config.keep_checkpoints, self._config.average.best)
         self._rank(int(state.step), notes)
-        self._saved = time.monotonic()
+        self._saved_time = time.monotonic()
         self._saved_step = int(state.step)
 
     @cluster.leader_only
     def amend(self, step: int, notes: dict[str, Any]) -> None:
-        """Gives a saved checkpoint the `metrics` and `score` that it was owed."""
+        """Adds `metrics` and `score` to a checkpoint that was saved before it was evaluated."""
         self._writers.flush()
         notes = self._checkpoints.notes(step) | notes
         notes.pop(OWES_EVALUATION, None)

@@ -28,21 +28,25 @@ _CLOCK_SKEW = 300.0  # A lease that looks older than this needs no watching.
 
 
 class Lock:
+    """A context manager that holds a workdir's lock, and renews its lease in a background thread."""
+
     def __init__(self, workdir: AnyPath) -> None:
-        self._workdir, self._file = workdir, workdir / LOCK
+        self._workdir = workdir
+        self._file = workdir / LOCK
         started = psutil.Process().create_time()
         self._me = {"host": socket.gethostname(), "pid": os.getpid(), "started": started, "job": uuid.uuid4().hex}
-        self._released, self._cleanup = threading.Event(), contextlib.ExitStack()
-        self._usurper: dict[str, Any] = {}
+        self._released = threading.Event()
+        self._cleanup = contextlib.ExitStack()
+        self._new_holder: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as cleanup:
             self._lock_folder(cleanup)
-            self._wait_out(self._holder())
+            self._wait_for_expiry(self._holder())
             self._renew()
-            keeper = threading.Thread(target=self._keep, daemon=True)
-            keeper.start()
-            cleanup.callback(self._release, keeper)
+            renewer = threading.Thread(target=self._keep_renewing, daemon=True)
+            renewer.start()
+            cleanup.callback(self._release, renewer)
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -50,11 +54,14 @@ class Lock:
         self._cleanup.close()
 
     def check(self, *, look: bool = False) -> None:
-        """Refuses to go on if another job has taken over, as it may while this one is suspended."""
+        """Refuses to go on if another job has taken over, as it may while this one is suspended.
+
+        With `look` it reads the lease now. Otherwise it goes by the last renewal.
+        """
         if look:
-            self._look()
-        if self._usurper:
-            raise Refusal(f"{_name(self._usurper)} has taken over {self._workdir}, so this job stops.")
+            self._look_for_takeover()
+        if self._new_holder:
+            raise Refusal(f"{_name(self._new_holder)} has taken over {self._workdir}, so this job stops.")
 
     def _lock_folder(self, cleanup: contextlib.ExitStack) -> None:
         if not isinstance(self._workdir, Path):
@@ -68,16 +75,20 @@ class Lock:
         except OSError:
             pass  # Some network file systems have no such locks. The lease still holds.
 
-    def _wait_out(self, holder: dict[str, Any]) -> None:
+    def _wait_for_expiry(self, holder: dict[str, Any]) -> None:
+        """Returns once `holder` is known to be dead. If it renews its lease, the workdir is in use."""
         if not holder or time.time() - holder["renewed"] > _CLOCK_SKEW:
             return
         if holder["host"] == self._me["host"] and not _is_running(holder):
             return
         log.info(f"{_name(holder)} held {self._workdir}. Waiting up to {LEASE_SECONDS:g} s to see if it lives.")
         deadline = time.monotonic() + LEASE_SECONDS
-        while time.monotonic() < deadline and (now := self._holder()):
-            if now != holder:
-                raise self._in_use(now)
+        while time.monotonic() < deadline:
+            current = self._holder()
+            if not current:
+                return
+            if current != holder:
+                raise self._in_use(current)
             time.sleep(LEASE_SECONDS / 30)
 
     def _in_use(self, holder: dict[str, Any]) -> Refusal:
@@ -85,32 +96,33 @@ class Lock:
         return Refusal(f"{self._workdir} is in use by {who}. Stop that job, or choose another --workdir.")
 
     def _holder(self) -> dict[str, Any]:
+        """The lease in lock.json. Empty if there is none, or if it is damaged."""
         with contextlib.suppress(FileNotFoundError, ValueError, AttributeError), reading(self._file):
             holder = json.loads(self._file.read_bytes())
             if holder.keys() >= {*self._me, "renewed"}:
                 return holder
         return {}
 
-    def _look(self) -> None:
+    def _look_for_takeover(self) -> None:
         holder = self._holder()
         if holder and holder["job"] != self._me["job"]:
-            self._usurper = holder
+            self._new_holder = holder
 
     def _renew(self) -> None:
         write_file(self._file, json.dumps(self._me | {"renewed": time.time()}).encode())
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self._released.wait(LEASE_SECONDS / _RENEWALS):
             # A full disk or a network fault may pass, and the loop's own writes report one that doesn't.
             with contextlib.suppress(Exception):
-                self._look()
-                if self._usurper:
+                self._look_for_takeover()
+                if self._new_holder:
                     return
                 self._renew()
 
-    def _release(self, keeper: threading.Thread) -> None:
+    def _release(self, renewer: threading.Thread) -> None:
         self._released.set()
-        keeper.join()
+        renewer.join()
         with contextlib.suppress(OSError, Refusal):
             if self._holder().get("job") == self._me["job"]:
                 remove_file(self._file)

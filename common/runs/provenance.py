@@ -29,7 +29,10 @@ def describe(config: ConfigDict) -> dict[str, Any]:
 
 
 def _checkout(folder: Path, files: list[Path]) -> dict[str, Any]:
-    """Untracked files, such as workdirs, don't make it dirty, unless they are among `files`."""
+    """The `commit` of the repository that holds `folder`, and whether it is `dirty`.
+
+    Untracked files, such as workdirs, don't make it dirty, unless they are among `files`.
+    """
 
     def git(*arguments: Any) -> str:
         command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]

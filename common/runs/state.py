@@ -14,5 +14,6 @@ class State(NamedTuple):
 
     @property
     def averaged(self) -> Weights:
-        """The weights to evaluate and to use."""
-        return self.weights.replacing(self.optimizer.get(AVERAGE, {}) if isinstance(self.optimizer, dict) else {})
+        """The weights to evaluate and to use: their moving average, if the run keeps one."""
+        average = self.optimizer.get(AVERAGE, {}) if isinstance(self.optimizer, dict) else {}
+        return self.weights.replacing(average)

@@ -18,12 +18,15 @@ from common.runs.checkpoint import Checkpoints, Damaged
 
 
 class StoredModel(NamedTuple):
+    """A trained model as it was read from a workdir or an export."""
+
     name: str  # As D:STEP.
     config: ConfigDict
     assets: dict[str, Any]
     arrays: Arrays
 
     def weights(self, network: Network) -> Weights:
+        """The stored arrays as weights for `network`, which they must fit."""
         return replace_weights(network.shapes, self.arrays, self.name)
 
     def require_same(self, config: ConfigDict, *prefixes: str) -> None:
@@ -36,10 +39,12 @@ class StoredModel(NamedTuple):
 
 
 def is_workdir(spec: str) -> bool:
+    """Whether `spec`, a value of `--model`, names a workdir or an export."""
     return (_split(spec)[0] / workdir.MODEL).is_file()
 
 
 def folder_of(spec: str) -> storage.AnyPath:
+    """The folder that `spec` names, without a suffix such as `:best`."""
     return _split(spec)[0]
 
 
@@ -60,7 +65,7 @@ def describe_model(spec: str, task: str) -> StoredModel:
 
 
 def describe_run(spec: str, task: str) -> StoredModel:
-    """The same with the latest config, which is the one that a run goes on with."""
+    """Like `describe_model`, but with the run's latest config, which is the one that it resumes with."""
     path, _ = _split(spec)
     if not (path / workdir.MODEL).is_file():
         cause = f"it has no {workdir.MODEL}" if path.exists() else "there is no such folder"
@@ -73,11 +78,13 @@ def describe_run(spec: str, task: str) -> StoredModel:
 
 
 def open_model(spec: str, task: str) -> StoredModel:
-    """`D:best`, `D:last` and `D:STEP` are a workdir's checkpoints, and `D:average` is the mean of its best ones.
+    """Reads the model that `spec` names, which must be one for `task`.
 
-    `D` is `D:average` where that did as well on dev, and otherwise `D:best`.
+    In a workdir `D`, `D:best`, `D:last` and `D:STEP` are checkpoints, and `D:average` is the mean of the best ones.
+    `D` alone is `D:average` where that did as well on dev, and otherwise `D:best`.
     """
-    model, (path, choice) = describe_run(spec, task), _split(spec)
+    model = describe_run(spec, task)
+    path, choice = _split(spec)
     if is_export(path):
         if choice:
             raise Refusal(f"{path} is an export, which has one set of weights. Leave out :{choice}.")
@@ -113,7 +120,7 @@ def _choices(checkpoints: Checkpoints) -> dict[str, list[int]]:
 
 
 def _as_trained(model: StoredModel, checkpoints: Checkpoints, step: int) -> StoredModel:
-    """With the config that the checkpoint was trained with, if the run has gone on with another."""
+    """`model` with the config that the checkpoint was trained with, if the run has gone on with another."""
     own = checkpoints.own_config(step)
     if own is None:
         return model
@@ -122,9 +129,11 @@ def _as_trained(model: StoredModel, checkpoints: Checkpoints, step: int) -> Stor
 
 
 def _split(spec: str) -> tuple[storage.AnyPath, str]:
+    """Splits `D:best` into the folder and the name of the checkpoint, which is "" if there is none."""
     folder, colon, choice = spec.rpartition(":")
     if not colon or "/" in choice or storage.open_path(spec).exists():
-        folder, choice = spec, ""
+        folder = spec
+        choice = ""
     return storage.open_path(folder), choice
 
 
@@ -133,6 +142,7 @@ def is_export(folder: storage.AnyPath) -> bool:
 
 
 def read_weights(folder: storage.AnyPath) -> Arrays:
+    """An export's arrays, verified against the hash in its model.json."""
     try:
         contents = (folder / workdir.WEIGHTS).read_bytes()
     except OSError as error:

@@ -1,4 +1,7 @@
-"""What a job does with the files of the job before it, so that none is taken for its own. Only the leader does it."""
+"""Deals with the files that an earlier job left in the workdir, so that none is taken for this job's.
+
+Only the leader calls these functions.
+"""
 
 import uuid
 from collections.abc import Callable
@@ -22,7 +25,7 @@ _WANDB_ID = "wandb_id.txt"
 
 
 def clear_earlier_run(path: storage.AnyPath) -> None:
-    """For a run that starts afresh. A decoder may have taken hours to tune, so it is only renamed."""
+    """Clears the workdir for a run that starts afresh. A decoder may have taken hours to tune, so it is renamed."""
     with storage.writing(path):
         if (path / _DECODER / _DECODER_RECORD).exists():
             name = f"{_DECODER}-earlier-{uuid.uuid4().hex[:6]}"
@@ -37,7 +40,7 @@ def clear_earlier_run(path: storage.AnyPath) -> None:
 
 
 def require_steps_to_change(workdir: Workdir, config: ConfigDict, step: int) -> None:
-    """For a run with no step left after the checkpoint of `step`."""
+    """Refuses changed model settings for a run that has no step left after the checkpoint of `step`."""
     trained = Checkpoints(workdir.path).own_config(step) or workdir.path / CONFIG
     lines = changes.model_changes(upgraded(read_json(trained)), config)
     if lines:
@@ -48,7 +51,7 @@ def require_steps_to_change(workdir: Workdir, config: ConfigDict, step: int) -> 
 
 
 def require_readable_scores(workdir: Workdir, headline: Callable[[dict[str, Any]], str]) -> None:
-    """Only the `headline` of the task's scorer knows which metrics a checkpoint must have."""
+    """Refuses a checkpoint whose metrics the scorer's `headline` can't read. Only it knows which it needs."""
     checkpoints = Checkpoints(workdir.path)
     for step in checkpoints.scored():
         try:
@@ -59,7 +62,10 @@ def require_readable_scores(workdir: Workdir, headline: Callable[[dict[str, Any]
 
 
 def adopt_checkpoints(workdir: Workdir, config: ConfigDict) -> None:
-    """For a run that resumes. It must come before the new config is written, which is what marks it done."""
+    """For a run that resumes: drops the checkpoints' scores if the data or the settings have made them void.
+
+    Call it before the new config.json is written, since it compares with the old one.
+    """
     checkpoints = Checkpoints(workdir.path)
     old = upgraded(read_json(workdir.path / CONFIG))
     if changes.training_changes(old, config):

@@ -29,7 +29,7 @@ def require_limits(config: Mapping[str, Any], prefixes: tuple[str, ...]) -> None
 
 
 def check_config(config: dict[str, Any]) -> None:
-    """The fields of a config.json that the engine reads. Each task checks its own."""
+    """Checks the fields of a config.json that the engine reads. Each task checks its own."""
     require_like(config, {"task": "", "model": {"name": ""}, "average": {"best": 0}})
     require(config["average"]["best"] > 0, "average.best", "above 0", config["average"]["best"])
     require_like_where_given(config, {"batch_devices": 0})
@@ -39,7 +39,7 @@ def check_config(config: dict[str, Any]) -> None:
 
 
 def check_run(record: dict[str, Any]) -> None:
-    """The fields of a workdir's model.json that resuming reads."""
+    """Checks the fields of a workdir's model.json that resuming reads."""
     require_like(record, {"examples": "", "total_steps": 0})
     require_like_where_given(record, {"memory": {"remat": False, "micro_batches": 0}, "kept": {}})
     start = record.get("kept", {}).get("unpaired_start", [0.0, 0])
@@ -48,7 +48,7 @@ def check_run(record: dict[str, Any]) -> None:
 
 
 def check_notes(notes: dict[str, Any]) -> None:
-    """Of a checkpoint.json, or an average.json. A loss may be NaN, and so may what is summed from it."""
+    """Checks the notes of a checkpoint.json or an average.json. A loss may be NaN, and so may its sums."""
     require_like_where_given(notes, {"window": {}, "metrics": {}, "owes_evaluation": False}, "notes")
     for name, total in notes.get("window", {}).items():
         require(is_number(total), f"notes.window.{name}", "a number", total)
@@ -62,7 +62,10 @@ def check_notes(notes: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def building(name: str, model: Mapping[str, Any]) -> Iterator[None]:
-    """Around making a stored model. The fields of a user's own class can only be checked by that class."""
+    """Wraps the building of a stored model, and blames its config.json for a failure.
+
+    The fields of a user's own class can only be checked by that class, so any error from one becomes a refusal.
+    """
     try:
         yield
     except Refusal as refusal:
@@ -79,8 +82,9 @@ def building(name: str, model: Mapping[str, Any]) -> Iterator[None]:
 
 
 def _require_names(value: Any) -> None:
-    """A ConfigDict takes a dot for a section's end."""
-    for key in value if isinstance(value, dict) else ():
-        require(key and "." not in key, "a field's name", "a word without dots", key)
+    """Refuses a key that is empty or has a dot, which a ConfigDict would take for the end of a section's name."""
+    if isinstance(value, dict):
+        for key in value:
+            require(key and "." not in key, "a field's name", "a word without dots", key)
     for item in children(value):
         _require_names(item)

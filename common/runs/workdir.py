@@ -26,7 +26,10 @@ from common.runs import provenance, validation
 from common.runs.checkpoint import FORMAT, Checkpoints, require_format
 from common.runs.lock import Lock
 
-CONFIG, MODEL, DATA_REPORT, EXAMPLES = "config.json", "model.json", "data_report.json", "examples.jsonl.gz"
+CONFIG = "config.json"
+MODEL = "model.json"
+DATA_REPORT = "data_report.json"
+EXAMPLES = "examples.jsonl.gz"
 REPORT = "report.html"
 WEIGHTS = "weights.safetensors"  # Only an export has it.
 
@@ -34,21 +37,25 @@ WEIGHTS = "weights.safetensors"  # Only an export has it.
 class Workdir:
     """Entering it takes the lock, and checks that the config is that of any run already there."""
 
+    # Only the leader has these two, once it has entered.
     path: storage.AnyPath
     lock: Lock
 
     def __init__(self, config: ConfigDict, *, allow_change: bool = False) -> None:
         self._config = config
         self.allow_change = allow_change
+        self.stored: dict[str, Any] = {}  # The contents of model.json, if there is a run to resume.
+        self.examples = ExampleIndex()
+        self._provenance: dict[str, Any] = {}
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        leaders = cluster.from_leader(lambda: json.loads(_encode(to_json(self._config))))
-        changed = self._training_changes(with_pieces(leaders))
+        leader_config = cluster.from_leader(lambda: json.loads(_encode(to_json(self._config))))
+        changed = self._training_changes(with_pieces(leader_config))
         if changed:
             raise Refusal("\n".join(["this process has other settings than process 0.", *changed]))
         with contextlib.ExitStack() as cleanup:
-            self.stored: dict[str, Any] = cluster.from_leader(lambda: self._open(cleanup))
+            self.stored = cluster.from_leader(lambda: self._open(cleanup))
             self._cleanup = cleanup.pop_all()
         digest = self.stored.get("examples", "")
         self.examples = ExampleIndex(digest, self._read_examples, self._refuse_changes, self.allow_change)
@@ -63,7 +70,7 @@ class Workdir:
         return bool(self.stored) and self.stored["examples"] != self.examples.digest
 
     def check_same_run(self, assets: dict[str, Any], total_steps: int) -> None:
-        """The part of the guard that has to wait until the data is read."""
+        """Refuses to resume with other assets or fewer steps, which are known only once the data is read."""
         if not self.stored:
             return
         if self.stored["assets"] != json.loads(json.dumps(assets)):
@@ -77,23 +84,26 @@ class Workdir:
 
     @cluster.leader_only
     def write_report(self, findings: Findings) -> None:
+        """Writes data_report.json."""
         self.lock.check(look=True)
         storage.write_file(self.path / DATA_REPORT, _encode(findings.to_json()))
 
     @cluster.leader_only
     def write_run(self, **facts: Any) -> None:
-        if contents := self.examples.contents():
+        """Writes the index of examples, model.json with these `facts`, and config.json."""
+        contents = self.examples.contents()
+        if contents:
             storage.write_file(self.path / EXAMPLES, contents)
         self.write_model(**facts)
 
     @cluster.leader_only
     def write_model(self, **facts: Any) -> None:
-        """The two files that the model needs beside its checkpoints."""
+        """Writes model.json and config.json, which the model needs beside its checkpoints."""
         storage.write_file(self.path / MODEL, _encode({"format": FORMAT, "examples": self.examples.digest, **facts}))
         storage.write_file(self.path / CONFIG, _encode(to_json(self._config) | self._provenance))
 
     def _open(self, cleanup: contextlib.ExitStack) -> dict[str, Any]:
-        """The contents of model.json if there is a run to resume, and otherwise nothing."""
+        """Takes the lock. Returns the contents of model.json if there is a run to resume, and otherwise {}."""
         self._provenance = provenance.describe(self._config)  # Now, since the user may go on editing.
         self.path = storage.open_path(self._config.workdir)
         if isinstance(self.path, Path):
@@ -101,7 +111,8 @@ class Workdir:
         self.lock = cleanup.enter_context(Lock(self.path))
         storage.remove_drafts(self.path)
         checkpoints = Checkpoints(self.path)
-        if steps := checkpoints.steps():
+        steps = checkpoints.steps()
+        if steps:
             stored = read_model_file(self.path)
             with json_checks.checking(self.path / MODEL):
                 validation.check_run(stored)
@@ -109,7 +120,8 @@ class Workdir:
             for earlier in filter(None, map(checkpoints.own_config, steps)):  # The end of the run may open any.
                 read_config(earlier, self.path)
             self._refuse_changes(self._training_changes(config))
-            if (source := self._config.init_from_pretrained_model) not in ("", config["init_from_pretrained_model"]):
+            source = self._config.init_from_pretrained_model
+            if source not in ("", config["init_from_pretrained_model"]):
                 raise Refusal(
                     f"{self.path} holds a run, which would go on from its checkpoint and not from {source}.\n"
                     "  Choose another --workdir, or name the weights as that run did: they need not be there still."
@@ -147,7 +159,9 @@ def make_batch_global(config: ConfigDict, devices: int) -> None:
 
     def first_devices() -> int:
         path = storage.open_path(config.workdir)
-        return read_config(path / CONFIG, path).get("batch_devices", devices) if Checkpoints(path).steps() else devices
+        if not Checkpoints(path).steps():
+            return devices
+        return read_config(path / CONFIG, path).get("batch_devices", devices)
 
     devices = cluster.from_leader(first_devices)
     log.info(f"In this recipe --batch_size is for each device. The run is sized for {count(devices, 'device')}.")
@@ -176,6 +190,7 @@ def read_config(path: storage.AnyPath, folder: storage.AnyPath) -> dict[str, Any
 
 
 def read_model_file(workdir: storage.AnyPath) -> dict[str, Any]:
+    """The checked contents of a workdir's or an export's model.json."""
     stored = read_json(workdir / MODEL)
     with json_checks.checking(workdir / MODEL):
         json_checks.require_like(stored, {"format": 0})
@@ -188,7 +203,7 @@ def read_model_file(workdir: storage.AnyPath) -> dict[str, Any]:
 
 
 def _make_folder(path: Path, cleanup: contextlib.ExitStack) -> None:
-    """A refused run takes away the empty folder that it made."""
+    """Makes the folder. `cleanup` removes it again if it is still empty, as it is after a refusal."""
 
     def remove_if_empty() -> None:
         with contextlib.suppress(OSError):

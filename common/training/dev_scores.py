@@ -63,7 +63,8 @@ class DevScores:
             return self._evaluator.score(weights, batches, self._heed_stop, worst)
 
     def _notes(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        score = metrics[self._scorer.goal] * (1 if self._scorer.higher_is_better else -1)
+        sign = 1 if self._scorer.higher_is_better else -1  # A higher score is always the better.
+        score = sign * metrics[self._scorer.goal]
         if math.isnan(score):  # It has no rank.
             return {"metrics": metrics}
         return {"metrics": metrics, "score": score}

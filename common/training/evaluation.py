@@ -22,27 +22,32 @@ _SAMPLES = 3
 
 
 class Evaluation(NamedTuple):
+    """The result of scoring one set."""
+
     metrics: dict[str, Any]
     samples: list[str]  # A few examples from across the set, with their predictions.
     broken: list[BadFile]
 
 
 class Evaluator:
-    """Keeps its compiled shapes from one evaluation to the next."""
+    """Runs a model over a set and scores it. It keeps its compiled steps from one evaluation to the next."""
 
     def __init__(
         self, network: Network, scorer: Scorer, hardware: Hardware, keep: Callable[[Any, Row], None] | None = None
     ) -> None:
-        """`keep(item, output)` is shown each example's outputs."""
+        """`keep(item, output)` is called with each example's outputs."""
 
         def infer(weights: Weights, batch: Batch) -> Rows:
             rows, real, _ = jax.tree.map(lambda x: x[0], batch)
             return scorer.infer(network.bind(weights), rows, Mode(dtype=hardware.dtype, real=real))
 
-        self._scorer, self._devices, self._keep = scorer, hardware.devices, keep
+        self._scorer = scorer
+        self._devices = hardware.devices
+        self._keep = keep
         self._infer = sharding.parallel_rows(infer, hardware.devices)
 
     def compile(self, weights: Weights, batch: Batch) -> Any:
+        """The inference step, compiled for this batch's shape."""
         return self._infer.lower(weights, batch).compile()  # type: ignore[attr-defined]
 
     def __call__(
@@ -52,6 +57,7 @@ class Evaluator:
         after_batch: Callable[[], None] = lambda: None,
         worst: Worst | None = None,
     ) -> Evaluation:
+        """Loads and scores `batches`. `worst` collects the worst examples for the report."""
         with stream(batches, range(len(batches)), self._devices) as loader:
             return self.score(weights, loader, after_batch, worst)
 
@@ -62,10 +68,11 @@ class Evaluator:
         after_batch: Callable[[], None] = lambda: None,
         worst: Worst | None = None,
     ) -> Evaluation:
-        """The same, for batches that the caller loads."""
+        """Scores batches that the caller loads."""
         weights = sharding.replicate(weights, self._devices)
         totals: Sums = collections.defaultdict(int)
-        lines, broken = [], []
+        lines = []
+        broken = []
         for loaded, outputs in self._outputs(weights, loader):
             broken += loaded.broken
             for sums, line in self._scores(loaded, outputs, worst):
@@ -76,9 +83,8 @@ class Evaluator:
         totals, broken = _pooled(totals, broken)
         if worst:
             worst.totals = totals
-        lines = [line for line in lines if line]
-        picks = sorted({(2 * n + 1) * len(lines) // (2 * _SAMPLES) for n in range(_SAMPLES)}) if lines else []
-        return Evaluation(self._scorer.metrics(totals), [lines[pick] for pick in picks], broken)
+        samples = _evenly_spaced([line for line in lines if line])
+        return Evaluation(self._scorer.metrics(totals), samples, broken)
 
     def _outputs(self, weights: Weights, loader: Iterable[Loaded]) -> Iterator[tuple[Loaded, Rows]]:
         """Runs one batch ahead, so that the devices work while the host scores."""
@@ -90,25 +96,38 @@ class Evaluator:
         yield from running
 
     def _scores(self, loaded: Loaded, outputs: Rows, worst: Worst | None) -> Iterator[tuple[Sums, str]]:
+        """The sums and the printed line of each of this process's examples in the batch."""
         on_host = jax.device_get(outputs)
         for (device, _, position), number in np.ndenumerate(loaded.batch.row_numbers):
-            if number < len(loaded.plan.items):
-                row = {name: array[device, 0, position] for name, array in loaded.batch.rows.items()}
-                output = {name: array[device, position] for name, array in on_host.items()}
-                read = loaded.batch.real[device, 0, position]
-                if read and self._keep:
-                    self._keep(loaded.plan.items[number], output)
-                sums, line = self._scorer.score(loaded.plan.items[number], row, output if read else None)
-                if read and worst:
-                    worst.see(loaded.plan.items[number], row, output, sums)
-                yield sums, line
+            if number >= len(loaded.plan.items):  # Padding.
+                continue
+            item = loaded.plan.items[number]
+            row = {name: array[device, 0, position] for name, array in loaded.batch.rows.items()}
+            output = {name: array[device, position] for name, array in on_host.items()}
+            was_read = loaded.batch.real[device, 0, position]
+            if was_read and self._keep:
+                self._keep(item, output)
+            sums, line = self._scorer.score(item, row, output if was_read else None)
+            if was_read and worst:
+                worst.see(item, row, output, sums)
+            yield sums, line
+
+
+def _evenly_spaced(lines: list[str]) -> list[str]:
+    """The middle line of each of `_SAMPLES` equal parts."""
+    if not lines:
+        return []
+    picks = {(2 * part + 1) * len(lines) // (2 * _SAMPLES) for part in range(_SAMPLES)}
+    return [lines[pick] for pick in sorted(picks)]
 
 
 def _pooled(totals: Sums, broken: list[BadFile]) -> tuple[Sums, list[BadFile]]:
-    """Over the processes, each of which has scored its own rows."""
-    plain = {name: np.asarray(value).tolist() for name, value in totals.items()}
-    totals, every = collections.defaultdict(int), cluster.gather((plain, [fault.args for fault in broken]))
-    for sums, _ in every:
+    """The totals and the broken files of all processes, each of which has scored its own rows."""
+    as_json = {name: np.asarray(value).tolist() for name, value in totals.items()}
+    all_totals: Sums = collections.defaultdict(int)
+    all_broken = []
+    for sums, faults in cluster.gather((as_json, [fault.args for fault in broken])):
         for name, value in sums.items():
-            totals[name] += np.array(value) if isinstance(value, list) else value
-    return totals, [BadFile(*fault) for _, faults in every for fault in faults]
+            all_totals[name] += np.array(value) if isinstance(value, list) else value
+        all_broken += [BadFile(*fault) for fault in faults]
+    return all_totals, all_broken

@@ -19,6 +19,8 @@ _ADVICE = "Lower --learning_rate, or try --config.precision=float32."
 
 
 class Health:
+    """Follows each step and evaluation, and raises a refusal once the run has diverged."""
+
     def __init__(self, max_skipped_steps: int) -> None:
         self._max_skipped = max_skipped_steps
         self._collapsed = 0  # Evaluations in a row.
@@ -27,7 +29,7 @@ class Health:
         self._first_loss: float | None = None
 
     def to_json(self) -> dict[str, Any]:
-        """For a checkpoint, so that a resumed run is judged as an unbroken one is."""
+        """The state to store in a checkpoint, so that a resumed run is judged as an unbroken one is."""
         streaks: dict[str, Any] = {"skipped": self._skipped, "diverged": self._diverged}
         return streaks if self._first_loss is None else streaks | {"first_loss": self._first_loss}
 
@@ -37,6 +39,7 @@ class Health:
         self._diverged = stored.get("diverged", 0)
 
     def observe_step(self, step: int, applied: bool, plan: Plan) -> None:
+        """Warns of a step that was skipped, and ends the run after `max_skipped_steps` in a row."""
         self._skipped = 0 if applied else self._skipped + 1
         if not applied:
             self._diverged += 1
@@ -49,7 +52,7 @@ class Health:
             )
 
     def observe_loss(self, loss: float) -> None:
-        """That of a step that was applied."""
+        """Takes the loss of a step that was applied."""
         if self._first_loss is None:
             self._first_loss = loss
         exploded = loss > _LOSS_GROWTH * max(abs(self._first_loss), 1)
@@ -61,25 +64,30 @@ class Health:
         return self._diverged > 0
 
     def check_weights(self, step: int, params: Arrays) -> None:
+        """Ends the run if a weight is huge or NaN."""
         for name, array in params.items():
             largest = float(np.abs(np.asarray(array)).max(initial=0))
             if not largest <= _LARGEST_WEIGHT:  # NaN fails too.
                 raise _diverged(step, f"{name} has reached {largest:.2g}")
 
     def check_last_steps(self, step: int) -> None:
-        """At the end of a run, which may come before `max_skipped_steps` have passed."""
+        """Refuses a run whose last steps diverged, which may be fewer than `max_skipped_steps`."""
         if self._skipped >= min(step, _DIVERGED_STEPS):
             raise _diverged(step, f"no step was finite from step {step - self._skipped + 1:,} on")
         if self._diverged >= _DIVERGED_STEPS:
             raise _diverged(step, f"its loss is over {_LOSS_GROWTH:,.0f} times the first step's")
 
     def check_last_scores(self, step: int, metrics: Mapping[str, Any], goal: str) -> None:
+        """Refuses a run whose final dev loss or `goal` metric is not finite."""
         for name in goal, "loss":
             if isinstance(metrics.get(name), float) and not math.isfinite(metrics[name]):
                 raise _diverged(step, f"its dev {name} is {metrics[name]}")
 
     def observe_evaluation(self, collapse: str, last: bool) -> None:
-        """One collapsed evaluation is normal early on. Two in a row, or the last, are explained."""
+        """`collapse` is the scorer's warning if the model gives one answer for every input, and otherwise "".
+
+        One such evaluation is normal early on. It warns after two in a row, or at the `last`.
+        """
         self._collapsed = self._collapsed + 1 if collapse else 0
         if collapse and (last or self._collapsed == 2):
             log.warning(collapse)

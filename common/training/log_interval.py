@@ -1,4 +1,4 @@
-"""The steps since the last line of the log."""
+"""Adds up the steps' reports between two lines of the training log."""
 
 import collections
 import contextlib
@@ -17,8 +17,11 @@ from common.training.step import Report
 _LAG = 2
 
 
-class Window:
-    """Its `sums` go into each checkpoint, so that a resumed run logs just what an unbroken one does."""
+class LogInterval:
+    """The steps since the last line of the log.
+
+    Its `sums` go into each checkpoint, so that a resumed run logs just what an unbroken one does.
+    """
 
     def __init__(
         self,
@@ -29,10 +32,13 @@ class Window:
         """`on_step(step, applied, plan)` is called as each step's report arrives, and `on_loss` if it was applied."""
         self._on_loss = on_loss
         self.sums: dict[str, float] = collections.defaultdict(int, sums)
-        self._on_step, self._started = on_step, time.perf_counter()
+        self._on_step = on_step
+        self._started = time.perf_counter()
         self._running: collections.deque[tuple[int, Report, Plan]] = collections.deque()
+        self._last: Report | None = None  # The latest report that has been read.
 
     def add(self, step: int, report: Report, plan: Plan, data_wait: float) -> None:
+        """Takes a step that has been dispatched. `data_wait` is the seconds that it waited for its batch."""
         self.sums["waited"] += data_wait
         self.sums["examples"] += len(plan.items)
         self._running.append((step, report, plan))
@@ -49,11 +55,20 @@ class Window:
             self._started = time.perf_counter()
 
     def take_line(self) -> dict[str, Any]:
-        """Means over the steps that were applied, and totals of the counts. Call it while paused."""
-        sums, last, self.sums = self.sums, self._last, collections.defaultdict(int)
-        applied = {name: sums["applied"] - sums[f"before {name}"] for name in _averaged(last)}
+        """The log's next line, which starts a new interval. Call it while paused.
+
+        It has means over the steps that were applied, and totals of the counts.
+        """
+        last = self._last
+        assert last is not None, "a line needs a step"
+        sums = self.sums
+        self.sums = collections.defaultdict(int)
+        means = {}
+        for name in _averaged(last):
+            steps = sums["applied"] - sums[f"before {name}"]
+            means[name] = sums[name] / steps if steps else math.nan
         return {
-            **{name: sums[name] / steps if steps else math.nan for name, steps in applied.items()},
+            **means,
             "learning_rate": float(last.learning_rate),
             "step_seconds": sums["seconds"] / sums["steps"],
             "data_wait_seconds": sums["waited"] / sums["steps"],
@@ -63,14 +78,20 @@ class Window:
         }
 
     def _collect(self, leave: int) -> None:
+        """Waits for all but the latest `leave` steps, and adds their reports to the sums."""
         while len(self._running) > leave:
             step, report, plan = self._running.popleft()
-            self._last = report = jax.device_get(report)
-            for name in _averaged(report):  # A term may join the loss midway.
+            report = jax.device_get(report)
+            self._last = report
+            averaged = _averaged(report)
+            for name in averaged:  # A term may join the loss midway.
                 if name not in self.sums:
                     self.sums[f"before {name}"] = self.sums["applied"]
-            values = {"steps": 1, **{name: int(number) for name, number in report.counts.items()}}
-            for name, value in (values | ({"applied": 1, **_averaged(report)} if report.applied else {})).items():
+            values: dict[str, float] = {"steps": 1}
+            values |= {name: int(number) for name, number in report.counts.items()}
+            if report.applied:
+                values |= {"applied": 1, **averaged}
+            for name, value in values.items():
                 self.sums[name] += value
             if report.applied:
                 self._on_loss(float(report.loss))
@@ -78,5 +99,8 @@ class Window:
 
 
 def _averaged(report: Report) -> dict[str, float]:
-    terms = {f"loss_{name}": float(value) for name, value in report.terms.items() if len(report.terms) > 1}
+    """The values that are logged as means. A loss with one term needs no `loss_<term>`."""
+    terms = {}
+    if len(report.terms) > 1:
+        terms = {f"loss_{name}": float(value) for name, value in report.terms.items()}
     return {"loss": float(report.loss), **terms, "grad_norm": float(report.grad_norm)}

@@ -1,4 +1,4 @@
-"""The train state, and the pure step that each device runs on its share of a batch."""
+"""The train step: a pure function that each device runs on its share of a batch."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -32,8 +32,11 @@ class Report(NamedTuple):
 
 
 def initial_state(weights: Weights, optimizer: Optimizer, ema: float = 0.0) -> State:
+    """The state before step 1. With an `ema` decay, it also holds a moving average of the weights."""
     moments: Any = optimizer.direction.init(weights.params)
-    return State(jnp.int32(0), weights, moments | {AVERAGE: averaging.moving_part(weights)} if ema else moments)
+    if ema:
+        moments = moments | {AVERAGE: averaging.moving_part(weights)}
+    return State(jnp.int32(0), weights, moments)
 
 
 def make_train_step(
@@ -110,13 +113,14 @@ def _gradients(
     sizes = jax.lax.psum(jax.tree.map(jnp.sum, each), AXIS)
 
     def accumulate(carry: tuple[Arrays, Arrays], part: Batch) -> tuple[tuple[Arrays, Arrays], tuple]:
-        grads, (sums, stats) = differentiate(weights.params, carry[1], part, sizes)
-        return (optax.tree.add(carry[0], grads), stats), sums
+        grads_so_far, stats = carry
+        grads, (sums, stats) = differentiate(weights.params, stats, part, sizes)
+        return (optax.tree.add(grads_so_far, grads), stats), sums
 
     (grads, stats), sums = jax.lax.scan(accumulate, (optax.tree.zeros_like(weights.params), weights.stats), batch)
     return _pooled((grads, *jax.tree.map(jnp.sum, sums))), stats
 
 
 def _pooled(tree: Any) -> Any:
-    """On one device a psum would still copy every gradient."""
+    """The sum over the devices. It skips the psum on one device, where that would still copy every gradient."""
     return tree if jax.lax.axis_size(AXIS) == 1 else jax.lax.psum(tree, AXIS)

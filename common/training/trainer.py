@@ -28,11 +28,13 @@ from common.task import Task
 from common.training import memory, optim, trial
 from common.training.dev_scores import DevScores
 from common.training.health import Health
-from common.training.log_interval import Window
+from common.training.log_interval import LogInterval
 from common.training.program import Program
 
 
 class Result(NamedTuple):
+    """How a call of `Trainer.run` ended."""
+
     step: int
     finished: bool
     best_step: int
@@ -47,7 +49,10 @@ class _Postponed(Stopped):
 
 
 class Trainer:
-    """Making one makes every check and prints the summary, so that `run` has nothing left to refuse."""
+    """Trains a task in a workdir.
+
+    The constructor makes every check and prints the summary, so that `run` has nothing left to refuse.
+    """
 
     def __init__(self, task: Task, config: ConfigDict, hardware: Hardware, workdir: Workdir) -> None:
         self.task = task
@@ -86,17 +91,17 @@ class Trainer:
             Checkpoints(workdir.path).check_saving()
 
     def run(self, stop: StopRequest) -> Result:
-        """If it finishes, the result is that of the checkpoint as it was read back."""
+        """Trains until the last step, or until `stop`. A finished run's result is read back from its checkpoint."""
         self._stop = stop
         first = int(self.state.step)
-        owing = cluster.from_leader(self._take_over_workdir)
+        unscored = cluster.from_leader(self._take_over_workdir)
         with (
-            journal.Journal(self.workdir, self.config, first, first in owing) as record,
+            journal.Journal(self.workdir, self.config, first, first in unscored) as record,
             self.memory.explaining(self.task.sizing),
             self._loader() as loader,
         ):
             self.workdir.write_run(**self._facts())
-            self._catch_up(owing, record, loader)
+            self._score_unscored(unscored, record, loader)
             stop.defer(self.config.max_minutes)
             finished = self._train(record, loader)
         step = int(self.state.step)
@@ -120,12 +125,13 @@ class Trainer:
         return {"steps": sorted(steps), "metrics": notes["metrics"], "used": used}
 
     def _try_pieces(self, program: Program) -> None:
+        """Tries the user's own loss terms, transforms and other pieces on one batch, to find mistakes early."""
         pieces = pieces_in(self.config)
         if self.memory.workers:
             trial.require_picklable(pieces)
         first = int(self.state.step)
-        has_met_them = self.workdir.stored and not self.workdir.allow_change
-        if not pieces or has_met_them or first >= self.total_steps:
+        already_tried = self.workdir.stored and not self.workdir.allow_change
+        if not pieces or already_tried or first >= self.total_steps:
             return
         on_host = jax.tree.map(np.copy, sharding.to_host(self.state))
         self.state = on_host  # The devices have room for only one.
@@ -136,18 +142,18 @@ class Trainer:
 
     def _train(self, record: journal.Journal, loader: Loader) -> bool:
         """Returns whether the run is complete. Whatever ends it early for want of time or data, it saves first."""
-        window = Window(self._notes.get("window", {}), self.health.observe_step, self.health.observe_loss)
+        interval = LogInterval(self._notes.get("window", {}), self.health.observe_step, self.health.observe_loss)
         try:
-            self._loop(record, loader, window)
+            self._loop(record, loader, interval)
         except (_Postponed, DataLost) as cause:
-            with window.paused():
-                self._save(record, window, {OWES_EVALUATION: True} if self._owes_evaluation else {})
+            with interval.paused():
+                self._save(record, interval, {OWES_EVALUATION: True} if self._owes_evaluation else {})
             if isinstance(cause, DataLost):
                 raise
             return False
         return True
 
-    def _loop(self, record: journal.Journal, loader: Loader, window: Window) -> None:
+    def _loop(self, record: journal.Journal, loader: Loader, interval: LogInterval) -> None:
         config = self.config
         first = int(self.state.step)
         steps = range(first + 1, self.total_steps + 1)
@@ -162,7 +168,7 @@ class Trainer:
                 loaded = next(batches)
                 waited = time.perf_counter() - asked
                 self.state, report = self.train_step(self.state, loaded.placed)
-                window.add(step, report, loaded.plan, waited)
+                interval.add(step, report, loaded.plan, waited)
                 progress.advance()
                 record.check()
 
@@ -172,9 +178,9 @@ class Trainer:
                 saves = self._due(step, config.checkpoint_every, config.checkpoint_epochs) or record.save_is_overdue()
                 if not (stopping or logs or evaluates or saves):
                     continue
-                with window.paused():
+                with interval.paused():
                     if logs:
-                        line = window.take_line()
+                        line = interval.take_line()
                         record.write(step, "train", {**line, "epoch": step / len(self.task.batches)})
                         progress.note(f"loss {line['loss']:.4g}  {line['step_seconds']:.3g} s/step")
                     if evaluates or saves:
@@ -183,26 +189,27 @@ class Trainer:
                     # Weights that give non-finite steps must not push the good checkpoints out.
                     worthwhile = (saves or record.improves(notes)) and not self.health.diverging
                     if worthwhile or stopping or step == self.total_steps:
-                        self._save(record, window, notes)
+                        self._save(record, interval, notes)
                     if "metrics" in notes:
                         self.reporter.refresh(step, notes["metrics"], record.best)
                 if stopping:
                     raise _Postponed
 
     def _due(self, step: int, steps: int, epochs: int = 0) -> bool:
+        """Whether something that is done every so many `steps` or `epochs` falls on `step`. All do on the last."""
         periods = steps, epochs * len(self.task.batches)
         return step == self.total_steps or any(every > 0 and step % every == 0 for every in periods)
 
     def _should_stop(self) -> bool:
-        """Whether any process was asked to."""
+        """Whether any process was asked to stop."""
         return any(cluster.gather(bool(self._stop)))
 
     def _heed_stop(self) -> None:
         if self._should_stop():
             raise _Postponed
 
-    def _save(self, record: journal.Journal, window: Window, notes: dict[str, Any]) -> None:
-        record.save(self.state, notes | {"window": dict(window.sums), "health": self.health.to_json()})
+    def _save(self, record: journal.Journal, interval: LogInterval, notes: dict[str, Any]) -> None:
+        record.save(self.state, notes | {"window": dict(interval.sums), "health": self.health.to_json()})
 
     def _refuse_divergence(self, step: int) -> None:
         if step >= self.total_steps:
@@ -210,7 +217,7 @@ class Trainer:
         self.health.check_weights(step, self.state.weights.params)
 
     def _evaluate(self, step: int, record: journal.Journal, loader: Loader) -> dict[str, Any]:
-        """Returns the first dev set's `metrics` and `score`."""
+        """Scores the dev sets, and returns the first one's `metrics` and `score`."""
         scorer = self.task.scorer
         if not (scorer and self.dev_sets):
             return {}
@@ -224,7 +231,7 @@ class Trainer:
         return notes
 
     def _take_over_workdir(self) -> list[int]:
-        """Returns the steps of the checkpoints that have yet to be scored."""
+        """Deals with an earlier job's files. Returns the steps of the checkpoints that have yet to be scored."""
         self.workdir.lock.check(look=True)
         if not self.workdir.stored:
             succession.clear_earlier_run(self.workdir.path)
@@ -234,12 +241,12 @@ class Trainer:
         steps = [step for step in checkpoints.steps() if step <= int(self.state.step)]
         return [step for step in steps if checkpoints.notes(step).get(OWES_EVALUATION)]
 
-    def _catch_up(self, owing: list[int], record: journal.Journal, loader: Loader) -> None:
-        """Makes up for an evaluation that a stop cut short, and for those that a change of data made void."""
+    def _score_unscored(self, unscored: list[int], record: journal.Journal, loader: Loader) -> None:
+        """Scores the checkpoints whose evaluation was cut short by a stop, or made void by a change of data."""
         first = int(self.state.step)
         if first >= self.total_steps:
             self._refuse_divergence(first)
-        for step in owing:
+        for step in unscored:
             if step == first:
                 notes = self._evaluate(step, record, loader)
                 record.amend(step, notes)
@@ -254,7 +261,7 @@ class Trainer:
         return cluster.from_leader(lambda: journal.read_back(self.workdir, self.config.task, self.network, step))
 
     def _facts(self) -> dict[str, Any]:
-        """For model.json."""
+        """What model.json records about the run."""
         return {
             "assets": dict(self.task.assets),
             "total_steps": self.total_steps,
@@ -282,7 +289,10 @@ class Trainer:
         self.workdir.write_report(self.task.findings)
 
     def _first_state(self, program: Program) -> tuple[State, dict[str, Any]]:
-        """The leader makes it, or reads it with its notes, and hands it to the rest."""
+        """The state to start from, on the devices, and its checkpoint's notes if the run resumes.
+
+        The leader makes or reads it, and sends it to the other processes.
+        """
         notes: dict[str, Any] = {}
         if not cluster.is_leader():
             state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), program.shapes)
@@ -299,10 +309,12 @@ class Trainer:
         return sharding.replicate(sharding.from_leader(state), self.devices), notes
 
     def _first_weights(self) -> Weights:
+        """Random weights, with those of `config.init_from_pretrained_model` in their place."""
         drawn = self.network.initial_weights(self.config.seed)
         source = self.config.init_from_pretrained_model
         weights = self.task.warm_start(drawn, source) if source else drawn
-        idle = [name for name, array in drawn.stats.items() if name.endswith("kernel") and array is weights.stats[name]]
-        if idle:
-            log.warning(f"--freeze holds {idle[0]} at its random start, since no pretrained model supplies it.")
+        frozen_kernels = [name for name in drawn.stats if name.endswith("kernel")]
+        untrained = [name for name in frozen_kernels if drawn.stats[name] is weights.stats[name]]
+        if untrained:
+            log.warning(f"--freeze holds {untrained[0]} at its random start, since no pretrained model supplies it.")
         return weights

@@ -20,11 +20,14 @@ from common.io.errors import Refusal
 from common.layers.network import Weights
 
 FILE = "model.onnx"
-_OPSET, _IR_VERSION = 18, 8
+_OPSET = 18
+_IR_VERSION = 8
 _MOST_BYTES = 2**31 - 2**26  # Of weights, in a protocol buffer of at most 2 GiB.
 
 
 class Signature(NamedTuple):
+    """The inputs and outputs of the ONNX model. A size that is given as a name is free."""
+
     inputs: Mapping[str, tuple[str, Any]]  # By name: the shape, as "batch, frames, 40", and the dtype.
     outputs: Mapping[str, str]  # By name: the shape to declare.
     constraints: Sequence[str] = ()  # On the sizes, as "frames >= 400".
@@ -35,10 +38,16 @@ class Signature(NamedTuple):
 def write_onnx(
     folder: Path, function: Callable[..., Any], weights: Weights, signature: Signature, notes: Mapping[str, Any]
 ) -> Path:
-    """`function(weights, sizes, *inputs)` gets the rounded sizes by name. Each of `notes` is stored as JSON."""
-    if (size := sum(array.nbytes for array in weights.named().values())) > _MOST_BYTES:
+    """Writes `function(weights, sizes, *inputs)` as `folder/model.onnx`, and returns that path.
+
+    `sizes` has the signature's rounded sizes by name. Each of `notes` is stored as JSON in the model's metadata.
+    """
+    size = sum(array.nbytes for array in weights.named().values())
+    if size > _MOST_BYTES:
         raise Refusal(f"{size / 2**30:.1f} GiB of weights is more than one ONNX file holds. Use --format=safetensors.")
-    scope, graph = jax.export.SymbolicScope(signature.constraints), Graph()
+
+    scope = jax.export.SymbolicScope(signature.constraints)
+    graph = Graph()
     inputs = {
         name: jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape, scope=scope), dtype)
         for name, (shape, dtype) in signature.inputs.items()
@@ -48,22 +57,25 @@ def write_onnx(
     for name, (source, steps, unit) in signature.rounded.items():
         graph.add_rounded_size(name, source, steps, unit)
     sizes = {name: jax.export.symbolic_shape(name, scope=scope)[0] for name in signature.rounded}
+
     try:
         traced = jax.make_jaxpr(lambda weights, *arrays: function(weights, sizes, *arrays))(weights, *inputs.values())
     except (TypeError, jax.errors.InconclusiveDimensionOperation) as error:
+        cause = str(error).partition("\n")[0]
         raise Refusal(
-            f"the model can't be traced with free sizes: {str(error).partition(chr(10))[0]}\n"
+            f"the model can't be traced with free sizes: {cause}\n"
             "  docs/code.md says how to write one that can. Or use --format=safetensors."
         ) from error
+
     stored = [graph.constant(array, path[-1].key) for path, array in jax.tree.leaves_with_path(weights)]
     results = translate(graph, traced, [*stored, *inputs])
     outputs = []
     for (name, shape), result, array in zip(signature.outputs.items(), results, traced.out_avals, strict=True):
         graph.nodes.append(helper.make_node("Identity", [result], [name]))
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(array.dtype))
-        outputs.append(
-            helper.make_tensor_value_info(name, kind, [int(n) if n.isdigit() else n for n in shape.split(", ")])
-        )
+        dimensions = [int(text) if text.isdigit() else text for text in shape.split(", ")]
+        outputs.append(helper.make_tensor_value_info(name, kind, dimensions))
+
     opsets = [helper.make_opsetid("", _OPSET)]
     model = helper.make_model(graph.finish(outputs), opset_imports=opsets, ir_version=_IR_VERSION, producer_name="keel")
     helper.set_model_props(model, {name: json.dumps(value) for name, value in notes.items()})

@@ -1,4 +1,4 @@
-"""An ONNX graph under construction. A value is its name."""
+"""An ONNX graph under construction. Values are referred to by their names."""
 
 import contextlib
 import functools
@@ -16,26 +16,31 @@ from common.ops.shapes import evaluate, is_free
 class Graph:
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
-        self._outermost, self._numbers = self.nodes, itertools.count()
+        self._outermost = self.nodes  # `nodes` is another list while a loop's body is built.
+        self._numbers = itertools.count()
         self._inputs: list[onnx.ValueInfoProto] = []
         self._constants: dict[str, np.ndarray] = {}
         self._sizes: dict[str, str] = {}  # By their text: values of shape (1,).
-        self._read: set[str] = set()
+        self._read: set[str] = set()  # The values that some node takes as input.
 
     def name(self, kind: str) -> str:
+        """A name that no other value has."""
         return f"{kind}_{next(self._numbers)}"
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        """Adds an operator with one output, and returns that."""
         return self.ops(kind, inputs, 1, **attributes)[0]
 
     def ops(self, kind: str, inputs: Sequence[str], outputs: int, **attributes: Any) -> list[str]:
+        """Adds an operator with this many `outputs`, and returns them."""
         names = [self.name(kind) for _ in range(outputs)]
         self.nodes.append(helper.make_node(kind, inputs, names, **attributes))
         self._read.update(inputs)
         return names
 
     def constant(self, array: Any, name: str = "") -> str:
-        self._constants[name := name or self.name("constant")] = np.asarray(array)
+        name = name or self.name("constant")
+        self._constants[name] = np.asarray(array)
         return name
 
     def cast(self, value: str, dtype: Any) -> str:
@@ -58,6 +63,7 @@ class Graph:
         return value if list(order) == sorted(order) else self.op("Transpose", value, perm=list(map(int, order)))
 
     def add_input(self, name: str, array: Any) -> None:
+        """Declares an input, whose free sizes can be used from then on."""
         shape = [str(size) if is_free(size) else size for size in array.shape]
         self._inputs.append(helper.make_tensor_value_info(name, _element_type(array.dtype), shape))
         for axis, size in enumerate(shape):
@@ -65,21 +71,26 @@ class Graph:
                 self._sizes[size] = self.op("Shape", name, start=axis, end=axis + 1)
 
     def add_rounded_size(self, name: str, source: str, steps: Sequence[int], unit: int) -> None:
+        """Defines the size `name`: the first of `steps` that is at least the size `source`, over `unit`."""
         below = self.cast(self.op("Less", self.sizes(steps), self._sizes[source]), np.int64)
         self._sizes[name] = self.op("Gather", self.sizes([step // unit for step in steps]), self.op("ReduceSum", below))
 
     @contextlib.contextmanager
     def adding_to(self, nodes: list[onnx.NodeProto]) -> Iterator[None]:
-        before, self.nodes = self.nodes, nodes
+        """Within the block, new operators go into `nodes`."""
+        before = self.nodes
+        self.nodes = nodes
         yield
         self.nodes = before
 
     def finish(self, outputs: Sequence[onnx.ValueInfoProto]) -> onnx.GraphProto:
-        """It leaves out the weights that nothing reads."""
+        """The finished graph, without the constants that nothing reads."""
         used = [numpy_helper.from_array(array, name) for name, array in self._constants.items() if name in self._read]
         return helper.make_graph(self.nodes, "keel", self._inputs, outputs, used)
 
     def _size(self, size: Any) -> str:
+        """A value of shape (1,) that computes `size` from the inputs' shapes."""
+
         def floordiv(top: str, bottom: str) -> str:  # ONNX's own rounds towards zero.
             return self.op("Div", self.op("Sub", top, self.op("Mod", top, bottom)), bottom)
 

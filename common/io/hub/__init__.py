@@ -38,11 +38,15 @@ def is_hub_name(source: str) -> bool:
 
 
 def has_cached_weights(source: str) -> bool:
+    """Whether `source` is a hub name whose weights need no download."""
     return _cached_weights(source) is not None
 
 
 def read_weights(source: str) -> dict[str, np.ndarray]:
-    """`source` is a safetensors or PyTorch file, a folder with one of `WEIGHT_FILES`, or a hub name."""
+    """A pretrained model's arrays, by their names in its files.
+
+    `source` is a safetensors or PyTorch file, a folder with one of `WEIGHT_FILES`, or a hub name.
+    """
     path = Path(source).expanduser()
     if path.is_file():
         folder = str(path.parent)
@@ -107,6 +111,7 @@ def _cached_weights(source: str) -> Path | None:
 
 
 def _find_weights(source: str) -> Path:
+    """The first of `WEIGHT_FILES` that `source` has, downloaded if need be."""
     cached_config = _from_cache(source, "config.json") if is_hub_name(source) else None
     for file in WEIGHT_FILES:
         path = _locate(source, file)
@@ -125,6 +130,7 @@ def _find_weights(source: str) -> Path:
 
 
 def _locate(source: str, file: str) -> Path | None:
+    """The local path of one of the model's files, downloaded if need be. None if the model has no such file."""
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder / file if (folder / file).exists() else None
@@ -168,7 +174,10 @@ def _caches() -> list[Path]:
 
 
 def _has_appeared(source: str, file: str) -> bool:
-    """One short try, where a download would retry for a minute on a node with no network."""
+    """Whether the hub now has a file that it once lacked.
+
+    It makes one short try, where a download would retry for a minute on a node with no network.
+    """
     import huggingface_hub
 
     repository, revision = _split(source)

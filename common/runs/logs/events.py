@@ -18,6 +18,7 @@ def opening(step: int) -> bytes:
 
 
 def scalars(step: int, values: Mapping[str, float]) -> bytes:
+    """One record of scalar summaries, by tag."""
     with np.errstate(over="ignore"):
         each = [_nested(1, tag.encode()) + b"\x15" + np.array(value, "<f4").tobytes() for tag, value in values.items()]
     return _event(step, _nested(5, b"".join(_nested(1, value) for value in each)))
@@ -30,13 +31,18 @@ def _event(step: int, field: bytes) -> bytes:
 
 
 def _nested(number: int, contents: bytes) -> bytes:
+    """A length-delimited field of a protocol buffer."""
     return _varint(number << 3 | 2) + _varint(len(contents)) + contents
 
 
 def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+    """Seven bits to a byte, lowest first. The top bit says that more follow."""
+    if number < 0x80:
+        return bytes([number])
+    return bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
 
 
 def _checksum(data: bytes) -> bytes:
+    """TFRecord's masked CRC-32C."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)

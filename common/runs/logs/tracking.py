@@ -26,7 +26,7 @@ def require_wandb(config: ConfigDict) -> None:
 
 
 class Tracker:
-    """No failure of W&B stops the run, whose own log has everything."""
+    """A Weights & Biases run. No failure of W&B stops training, whose own log has everything."""
 
     def __init__(self, workdir: storage.AnyPath, config: ConfigDict) -> None:
         import wandb

@@ -19,36 +19,42 @@ METRICS = "metrics.jsonl"
 
 
 class Writers:
-    """Opening at `step` drops what an earlier job wrote after it, since those steps run again.
-    If that step's evaluation is still `owed`, any part of it goes too.
+    """A workdir's metrics.jsonl and TensorBoard file.
+
+    Opening them at `step` drops what an earlier job wrote after it, since those steps run again. If that step's
+    evaluation is still `owed`, any part of it goes too.
     """
 
     def __init__(self, workdir: AnyPath, step: int, owed: bool = False) -> None:
         path = workdir / METRICS
         with reading(path):
             lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        self._metrics = Log(path, b"".join(line for line in lines if _place(line) <= (step, not owed)))
+        last_kept = (step, not owed)
+        self._metrics = Log(path, b"".join(line for line in lines if _position(line) <= last_kept))
         name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
         self._events = Log(workdir / name, events.opening(step + 1))
         self._warned = False
 
     def write(self, step: int, split: str, values: dict[str, Any], set_name: str = "") -> None:
-        line = {"step": step, "split": split} | ({"set": set_name} if set_name else {}) | values
-        # JSON has no NaN.
-        line |= {name: None for name, value in values.items() if isinstance(value, float) and not math.isfinite(value)}
-        with self._sparing_the_run():
+        line: dict[str, Any] = {"step": step, "split": split}
+        if set_name:
+            line["set"] = set_name
+        for name, value in values.items():
+            is_not_finite = isinstance(value, float) and not math.isfinite(value)
+            line[name] = None if is_not_finite else value  # JSON has no NaN.
+        with self._warning_on_failure():
             self._metrics.append(json.dumps(line).encode() + b"\n")
-        with self._sparing_the_run():
+        with self._warning_on_failure():
             self._events.append(events.scalars(step, scalars(split, values, set_name)))
 
     def flush(self) -> None:
         for file in self._metrics, self._events:
-            with self._sparing_the_run():
+            with self._warning_on_failure():
                 file.flush()
 
     @contextlib.contextmanager
-    def _sparing_the_run(self) -> Iterator[None]:
-        """If the disk is at fault, the next checkpoint stops the job."""
+    def _warning_on_failure(self) -> Iterator[None]:
+        """A failed write only warns, once. If the disk is at fault, the next checkpoint stops the job."""
         try:
             yield
         except Refusal as refusal:
@@ -75,8 +81,8 @@ def kpis(workdir: AnyPath, devices: int) -> list[str]:
     return [f"kpis\t{name}_card{devices}\t{value}" for name, value in figures.items()]
 
 
-def _place(line: bytes) -> tuple[float, bool]:
-    """Its step, and whether it is an evaluation. The half line that a killed job leaves comes last."""
+def _position(line: bytes) -> tuple[float, bool]:
+    """A line's step, and whether it is an evaluation. The half line that a killed job leaves sorts last."""
     with contextlib.suppress(ValueError, KeyError, TypeError):
         if line.endswith(b"\n"):
             record = json.loads(line)

@@ -1,8 +1,10 @@
-"""Sizes the compiled steps before the first is taken, and makes them fit or says what would."""
+"""The memory plan: sizes the compiled steps before the first is taken, and makes them fit or says what would.
+
+A step that is too large is first rematerialised, and then split into more and more micro-batches.
+"""
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,31 +16,37 @@ from common import cluster
 from common.data import workers
 from common.data.batches import Batch, blank_batch
 from common.data.plans import Plan, Row, Sizing, shape_of
-from common.hardware import allocator, sharding
-from common.hardware.capacity import Room, format_size, host_room, parse_size
+from common.hardware import sharding
+from common.hardware.capacity import Room, format_size, parse_size
 from common.hardware.compiling import compile_or_refuse
 from common.hardware.devices import Hardware
 from common.io.console import Progress, count, log
 from common.io.errors import Refusal, is_out_of_memory
 from common.runs.state import State
 from common.task import Task
+from common.training.memory.available import HEADROOM as HEADROOM
+from common.training.memory.available import measure_rooms
+from common.training.memory.sizes import largest_plans, part_bytes, step_bytes, tree_bytes
 
-HEADROOM = 0.9  # Of the memory that is measured: allocators fragment, and later shapes must be compiled.
-_AIM = 0.9  # Of the room, when guessing a size that will fit.
-_RETREAT = 0.7  # Of a need that proved too much.
+_AIM = 0.9  # The share of the room to aim for, when guessing a size that will fit.
+_RETREAT = 0.7  # The share of its estimate to suggest, when a step ran out of memory all the same.
 
 
 class MemoryPlan(NamedTuple):
+    """The settings that trade speed for memory."""
+
     remat: bool
     micro_batches: int
     eval_share: float = 1.0  # Of the task's usual evaluation batch.
 
 
 class Fit(NamedTuple):
+    """The plan that was chosen, with the memory that it needs and the memory that there is."""
+
     plan: MemoryPlan
     need: int  # Bytes on each device, for the largest training or evaluation batch.
     room: Room
-    training_need: int
+    training_need: int  # The same for training alone.
     workers: int  # For the loader.
     peak: int = 0  # The compiler's own figure for the largest step, without what lies beside it.
 
@@ -60,7 +68,8 @@ class Fit(NamedTuple):
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            limit, smaller = format_size(_RETREAT * self.need).replace(" ", ""), sizing.shrink(sizing.largest, _RETREAT)
+            limit = format_size(_RETREAT * self.need).replace(" ", "")
+            smaller = sizing.shrink(sizing.largest, _RETREAT)
             raise Refusal(
                 f"memory ran out, though a step was sized at {self}. Saved checkpoints are intact.\n"
                 f"  Something else may be using it. Free that, or run again with --memory_limit={limit}; "
@@ -68,40 +77,36 @@ class Fit(NamedTuple):
             ) from error
 
 
-def step_bytes(compiled: Any) -> int:
-    """On each device. 0 where the compiler doesn't say."""
-    sizes = compiled.memory_analysis()
-    if sizes is None:
-        return 0
-    kept = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return kept + sizes.temp_size_in_bytes
-
-
-def tree_bytes(tree: Any) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
 class Planner:
-    """Every process runs it, on the same numbers, and so reaches the same plan."""
+    """Chooses the memory plan. Every process runs it, on the same numbers, and so reaches the same plan."""
 
     def __init__(
         self, task: Task, config: ConfigDict, hardware: Hardware, state: State, elsewhere: Room | None = None
     ) -> None:
-        """`state` gives only shapes. It refuses here what needs no compiling to refuse.
+        """Refuses a model whose state alone is too large. Only the shapes of `state` are used.
 
         `elsewhere` is the room on a device of another machine. Nothing is then measured or allocated on this one.
         """
         self._elsewhere = elsewhere
         self._peaks: dict[int, int] = {}  # For each need that was worked out, the compiler's part of it.
-        self._task, self._sizing, self._config, self._devices = task, task.sizing, config, hardware.devices
-        self._state_bytes, self._gradient_bytes = tree_bytes(state), tree_bytes(state.weights.params)
-        self._most_rows, self._neighbours = max(shape.rows for shape in task.sizing.shapes), cluster.neighbours()
+        self._task = task
+        self._sizing = task.sizing
+        self._config = config
+        self._devices = hardware.devices
+        self._state_bytes = tree_bytes(state)
+        self._gradient_bytes = tree_bytes(state.weights.params)
+        self._most_rows = max(shape.rows for shape in task.sizing.shapes)
         self._workers = config.loader.workers
         if self._workers < 0 and not elsewhere:
-            self._workers = workers.suitable_count(sharding.local(self._devices), self._neighbours)
+            self._workers = workers.suitable_count(sharding.local(self._devices), cluster.neighbours())
         self._resident = 0  # Bytes a device that are already allocated when the room is measured.
+        # `fit` is given these two.
+        self._compile_step: Callable[[bool, Batch], Any]
+        self._compile_inference: Callable[[Batch], Any]
+
         room = self._room()
-        if (fixed := self._state_bytes + self._gradient_bytes) > room.size:
+        fixed = self._state_bytes + self._gradient_bytes
+        if fixed > room.size:
             raise Refusal(
                 f"the model's weights, gradients and optimiser state alone need {format_size(fixed)} a device, "
                 f"and there is {room}.\n  Choose a smaller model, or a device with more memory."
@@ -114,8 +119,12 @@ class Planner:
         compile_inference: Callable[[Batch], Any],
         stored: Mapping[str, Any] | None,
     ) -> Fit:
-        """`compile_step(remat, batch)` and `compile_inference(batch)` return executables."""
-        self._compile_step, self._compile_inference = compile_step, compile_inference
+        """Finds a plan that fits, or refuses. `stored` is the plan of the run that is being resumed, if any.
+
+        `compile_step(remat, batch)` and `compile_inference(batch)` return executables.
+        """
+        self._compile_step = compile_step
+        self._compile_inference = compile_inference
         self._resident = self._state_bytes
         plan = MemoryPlan(self._config.remat, self._config.micro_batches)
         if stored and plan.micro_batches <= stored["micro_batches"] <= self._sizing.most_micro_batches:
@@ -123,7 +132,7 @@ class Planner:
         need = self._training_need(plan, self._sizing.largest)
         room = self._room()  # After the compiler has taken its share of the host.
         if need > room.size:
-            log.info(f"A step needs {self._size(need)} a device, and there is {room}. Making it fit.")
+            log.info(f"A step needs {self._format_need(need)} a device, and there is {room}. Making it fit.")
             plan, need = self._fit_training(plan, need, room)
         share, eval_need = self._fit_evaluation(room)
         peak = max(self._peaks.get(one, 0) for one in (need, eval_need))
@@ -134,7 +143,7 @@ class Planner:
         return fit
 
     def compile_every_shape(self, plan: MemoryPlan) -> None:
-        """An accelerator's compiler may fail on one shape alone, which a run might meet only hours in."""
+        """Compiles each shape of batch now. An accelerator's compiler may fail on one that is met only hours in."""
         evaluated = {shape_of(one): one for one in self._evaluation_plans(plan.eval_share)}
         platform = self._devices[0].platform
         with Progress("compiling", len(self._sizing.shapes) + len(evaluated)) as progress:
@@ -143,9 +152,8 @@ class Planner:
                 compile_or_refuse(step, "the train step", platform)
                 progress.advance()
             for shape in evaluated.values():
-                compile_or_refuse(
-                    functools.partial(self._compile_inference, self._blank(shape)), "evaluation", platform
-                )
+                inference = functools.partial(self._compile_inference, self._blank(shape))
+                compile_or_refuse(inference, "evaluation", platform)
                 progress.advance()
 
     def _evaluation_plans(self, share: float) -> list[Plan]:
@@ -153,31 +161,33 @@ class Planner:
         return [batches.plan(index) for batches in sets for index in range(len(batches))]
 
     def _fit_training(self, plan: MemoryPlan, need: int, room: Room) -> tuple[MemoryPlan, int]:
-        largest, fixed = self._sizing.largest, self._fixed(self._sizing.largest)
+        """Turns on rematerialisation, and then adds micro-batches until the step fits. Returns its need too."""
+        largest = self._sizing.largest
+        fixed = self._fixed_bytes(self._sizing.largest)
         if not plan.remat:
             plan = plan._replace(remat=True)
             need = self._training_need(plan, largest)
         while need > room.size:
-            rows = self._rows(plan.micro_batches)
-            options = [
-                n for n in range(plan.micro_batches, self._sizing.most_micro_batches + 1) if self._rows(n) < rows
-            ]
+            rows = self._rows_at_once(plan.micro_batches)
+            allowed = range(plan.micro_batches, self._sizing.most_micro_batches + 1)
+            options = [n for n in allowed if self._rows_at_once(n) < rows]
             if not options:
                 raise self._too_large(need, room, plan)
             # Each try costs a compilation, so go straight to the fewest that should do.
             affordable = rows * (room.size - fixed) / max(need - fixed, 1)
-            wanted = max(affordable, self._rows(options[-1]))
-            plan = plan._replace(micro_batches=next(n for n in options if self._rows(n) <= wanted))
+            wanted = max(affordable, self._rows_at_once(options[-1]))
+            plan = plan._replace(micro_batches=next(n for n in options if self._rows_at_once(n) <= wanted))
             need = self._training_need(plan, largest)
         return plan, need
 
     def _fit_evaluation(self, room: Room) -> tuple[float, int]:
+        """The share of the usual evaluation batch that fits, and the bytes that it needs."""
         share = 1.0
         while True:
             plans = self._evaluation_plans(share)
             if not plans:
                 return share, 0
-            needs = [(self._inference_need(plan), plan) for plan in _extremes(plans, len(self._devices))]
+            needs = [(self._inference_need(plan), plan) for plan in largest_plans(plans, len(self._devices))]
             need, worst = max(needs, key=lambda pair: pair[0])
             if need <= room.size:
                 return share, need
@@ -186,7 +196,7 @@ class Planner:
                 smaller = self._sizing.shrink(worst.blank, scale)
                 raise Refusal(
                     f"evaluating {worst.items[0].file} alone, padded to {self._sizing.describe(worst.blank)}, "
-                    f"needs {self._size(need)} a device, and there is {room}.\n"
+                    f"needs {self._format_need(need)} a device, and there is {room}.\n"
                     f"  About {self._sizing.describe(smaller)} would fit. Cut down the largest dev examples, "
                     "or find more memory."
                 )
@@ -194,24 +204,31 @@ class Planner:
 
     def _too_large(self, need: int, room: Room, plan: MemoryPlan) -> Refusal:
         """The refusal of a batch that no plan fits, with a size that the compiler confirms."""
-        sizing, row, floor = self._sizing, self._sizing.largest, float(self._state_bytes + self._gradient_bytes)
+        sizing = self._sizing
+        row = sizing.largest
+        floor = float(self._state_bytes + self._gradient_bytes)  # The part of the need that no smaller row reduces.
         headline = (
-            f"even the smallest micro-batch of examples of {sizing.describe(row)} needs {self._size(need)} a device, "
-            f"and there is {room}.\n"
+            f"even the smallest micro-batch of examples of {sizing.describe(row)} "
+            f"needs {self._format_need(need)} a device, and there is {room}.\n"
         )
         for _ in range(6):
             smaller = sizing.shrink(row, _AIM * (room.size - floor) / max(need - floor, 1))
-            if (share := tree_bytes(smaller) / tree_bytes(row)) >= 1:
+            share = tree_bytes(smaller) / tree_bytes(row)
+            if share >= 1:
                 break
-            less = self._training_need(plan, smaller)
-            if less <= room.size:
+            smaller_need = self._training_need(plan, smaller)
+            if smaller_need <= room.size:
                 return Refusal(f"{headline}  {sizing.describe(smaller)} would fit: add {sizing.flag(smaller)}.")
             # The line through the two needs tells how much doesn't depend on the size.
-            row, need, floor = smaller, less, max(floor, (less - share * need) / (1 - share))
+            floor = max(floor, (smaller_need - share * need) / (1 - share))
+            row = smaller
+            need = smaller_need
         return Refusal(f"{headline}  No useful size would fit. Choose a smaller model, or find more memory.")
 
     def _training_need(self, plan: MemoryPlan, row: Row) -> int:
-        if (fixed := self._fixed(row)) >= self._overflow:
+        """The bytes on each device for training under `plan`, if `row` is the largest example."""
+        fixed = self._fixed_bytes(row)
+        if fixed >= self._overflow:
             return fixed  # Even a blank batch may be too much to allocate.
         ahead = self._config.loader.prefetch * self._batch_bytes(row)
 
@@ -219,10 +236,10 @@ class Planner:
             batch = functools.partial(self._blank, shape, plan.micro_batches)
             return self._need(lambda: self._compile_step(plan.remat, batch()), "the train step", beside=ahead)
 
-        return max(map(need, _extremes(self._shapes(row), len(self._devices) * plan.micro_batches)))
+        return max(map(need, largest_plans(self._shapes(row), len(self._devices) * plan.micro_batches)))
 
     def _shapes(self, row: Row) -> Sequence[Plan]:
-        """The task's own, or its last with `row` for the largest example."""
+        """The task's shapes of batch. For a `row` other than its largest, just the last shape, with that row."""
         shapes = self._sizing.shapes
         return shapes if row is self._sizing.largest else [shapes[-1]._replace(blank=row)]
 
@@ -231,6 +248,7 @@ class Planner:
         return self._need(lambda: self._compile_inference(self._blank(plan)), "evaluation", beside=optimizer)
 
     def _blank(self, plan: Plan, micro_batches: int = 1) -> Batch:
+        """A batch of the plan's shape to compile for. For another machine, its rows are only shapes."""
         if not self._elsewhere:
             return blank_batch(plan, self._devices, micro_batches)
         grid = sharding.row_grid(plan.rows, len(self._devices), micro_batches)
@@ -238,6 +256,7 @@ class Planner:
         return Batch(rows, np.zeros(grid.shape, bool), grid)
 
     def _need(self, compile_it: Callable[[], Any], what: str, beside: int) -> int:
+        """The compiled step's peak, plus the bytes that lie `beside` it, on the process that needs the most."""
         try:
             peak = step_bytes(compile_or_refuse(compile_it, what, self._devices[0].platform))
             need = peak + beside
@@ -248,47 +267,38 @@ class Planner:
             need = self._overflow
         return max(cluster.gather(need))
 
-    def _size(self, need: int) -> str:
+    def _format_need(self, need: int) -> str:
         return f"over {format_size(need // 2)}" if need == self._overflow else format_size(need)
 
-    def _rows(self, micro_batches: int) -> int:
-        """On one device at one time."""
+    def _rows_at_once(self, micro_batches: int) -> int:
+        """The rows on one device in one micro-batch."""
         return -(-self._most_rows // (len(self._devices) * micro_batches))
 
     def _batch_bytes(self, row: Row) -> int:
-        return max(_share(shape, len(self._devices)) for shape in self._shapes(row))
+        return max(part_bytes(shape, len(self._devices)) for shape in self._shapes(row))
 
-    def _fixed(self, row: Row) -> int:
-        """What no number of micro-batches reduces."""
+    def _fixed_bytes(self, row: Row) -> int:
+        """The bytes on each device that no number of micro-batches reduces."""
         batches = (self._config.loader.prefetch + 1) * self._batch_bytes(row)
         return self._state_bytes + self._gradient_bytes + batches
 
     def _room(self) -> Room:
+        """The memory for each device, under the tightest limit on any process."""
         rooms = [self._elsewhere] if self._elsewhere else self._measure_rooms()
         if self._config.memory_limit:
             rooms.append(Room(parse_size(self._config.memory_limit), "--memory_limit"))
         return min(Room(*room) for room in cluster.gather(min(rooms, default=Room(2**62, "no known limit"))))
 
     def _measure_rooms(self) -> list[Room]:
-        allocator.release_freed_memory()  # The compiler leaves much of it.
-        local, host = sharding.local(self._devices), host_room()
-        on_host = local[0].platform == "cpu"
-        # The host also holds the batches read ahead, and a checkpoint's copy of the state with its encoding.
+        local = sharding.local(self._devices)
         batches = (self._config.loader.prefetch + 2) * len(local) * self._batch_bytes(self._sizing.largest)
-        batches += self._workers * workers.BYTES
-        spare = HEADROOM * host.size / self._neighbours - 2 * self._state_bytes - batches
-        if spare <= 0:
-            raise Refusal(
-                f"reading batches and saving checkpoints need {format_size(2 * self._state_bytes + batches)} "
-                f"on the host, and there is {host}.\n"
-                "  Lower --batch_size, the examples' size or --config.loader.workers, or find more memory."
-            )
-        rooms = [Room(int(spare / len(local)) + self._resident, host.source)] if on_host else []
-        limits = [(device.memory_stats() or {}).get("bytes_limit") for device in local]
-        return rooms + [Room(int(HEADROOM * limit), "the device's memory") for limit in limits if limit]
+        loader = batches + self._workers * workers.BYTES
+        return measure_rooms(local, self._state_bytes, loader, self._resident)
 
     def _explain(self, fit: Fit, stored: Mapping[str, Any] | None) -> None:
-        plan, rows = fit.plan, self._most_rows
+        """Logs the plan, and what it changes."""
+        plan = fit.plan
+        rows = self._most_rows
         log.info(f"Memory: {fit}")
         if plan.remat:
             log.info("  Rematerialising: activations are computed again in the backward pass, not kept.")
@@ -307,15 +317,3 @@ class Planner:
                 f"this run was using {stored['micro_batches']} micro-batches. "
                 "BatchNorm's groups change from here on, and so will the curve, slightly."
             )
-
-
-def _share(plan: Plan, parts: int) -> int:
-    """The bytes in one of a batch's parts."""
-    return -(-plan.rows // parts) * tree_bytes(plan.blank)
-
-
-def _extremes(plans: Sequence[Plan], parts: int) -> list[Plan]:
-    """The batch with the most data in a part, and the one with the largest example, if that is another shape."""
-    fullest = max(plans, key=lambda plan: (_share(plan, parts), tree_bytes(plan.blank)))
-    longest = max(plans, key=lambda plan: (tree_bytes(plan.blank), plan.rows))
-    return [fullest] if tree_bytes(longest.blank) == tree_bytes(fullest.blank) else [fullest, longest]

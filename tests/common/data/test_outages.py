@@ -10,7 +10,7 @@ import pytest
 from common.data import outages, workers
 from common.io.errors import BadFile
 from common.runs.checkpoint import Checkpoints
-from common.training.log_interval import Window
+from common.training.log_interval import LogInterval
 from tests import toy
 from tests.toy import last_weights, on_step, saved_steps
 
@@ -81,20 +81,22 @@ def test_one_broken_file_weighs_as_many_examples_as_it_holds(toy_train, monkeypa
 
 
 def test_a_batch_of_nothing_but_broken_files_is_not_a_step(toy_train, monkeypatch):
-    add, losses = Window.add, []
+    add = LogInterval.add
+    losses = []
 
     def spy(self, step, report, *rest):
         losses.append(float(report.loss))
         add(self, step, report, *rest)
 
-    monkeypatch.setattr(Window, "add", spy)
+    monkeypatch.setattr(LogInterval, "add", spy)
     toy_train("--batch_size=1", "--config.model.norm=false", "--config.data.broken=3", "--total_step=22", "--devices=0")
     assert len(losses) == 22 and min(losses) > 0
 
 
 def test_training_and_every_evaluation_share_one_set_of_workers(toy_train, tmp_path, monkeypatch):
     toy_train(name="unbroken")
-    started, popen = [], subprocess.Popen
+    started = []
+    popen = subprocess.Popen
 
     def spy(command, **options):
         started.append(command)
