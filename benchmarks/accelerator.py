@@ -103,12 +103,14 @@ def summarise(records: Mapping[str, Record], platform: str) -> dict[str, list[di
     results = {name: record["result"] for name, record in records.items() if record["status"] == OK}
     resumes = []
     for module in _TRAINERS:
-        if resume := results.get(f"resume/{module}"):
+        resume = results.get(f"resume/{module}")
+        if resume:
             resumes.append({"trainer": module} | resume)
     memory = []
     timings = []
     for workload in _timed_workloads(platform):
-        if sizes := results.get(_name("memory", workload)):
+        sizes = results.get(_name("memory", workload))
+        if sizes:
             ratio = sizes["peak_bytes"] / sizes["predicted_bytes"] if all(sizes.values()) else None
             memory.append(workload._asdict() | sizes | {"peak_over_predicted": ratio})
         if _name("keel", workload) in results:
@@ -135,7 +137,8 @@ def _timing(results: Mapping[str, Any], workload: Workload) -> dict[str, Any]:
     ours = results[_name("keel", workload)]["step_seconds"]
     theirs = {}
     for peer in _PEERS:
-        if result := results.get(_name(peer, workload)):
+        result = results.get(_name(peer, workload))
+        if result:
             theirs[f"{peer}_seconds"] = result["step_seconds"]
     row = workload._asdict() | {"keel_seconds": ours} | theirs
     if theirs:

@@ -12,7 +12,10 @@ from typing import Any
 import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
-OK, FAILED, TIMED_OUT, NOT_RUN = "ok", "failed", "timed out", "not run"
+OK = "ok"
+FAILED = "failed"
+TIMED_OUT = "timed out"
+NOT_RUN = "not run"
 
 _POLL_SECONDS = 0.1
 _ERROR_CHARACTERS = 3000

@@ -46,7 +46,8 @@ def main(_: list[str]) -> command.Outcome:
 
     recognizer = Recognizer(FLAGS.model, devices.start("cpu"), "beam", lm=FLAGS.lm, beam=FLAGS.beam)
     heard = tuning.listen(recognizer, load_references(FLAGS.manifest, recognizer.config)[0])
-    tuned_on, scored = heard[::2], heard[1::2]
+    tuned_on = heard[::2]
+    scored = heard[1::2]
     decoder = recognizer.decoder
     assert isinstance(decoder, BeamDecoder)
 
@@ -54,12 +55,14 @@ def main(_: list[str]) -> command.Outcome:
         return jiwer.wer([one.reference for one in part], texts)
 
     def ours(decoder: BeamDecoder) -> dict[str, float]:
-        began, texts = time.perf_counter(), [decoder(one.emissions)[0].text for one in scored]
+        began = time.perf_counter()
+        texts = [decoder(one.emissions)[0].text for one in scored]
         return {"seconds": time.perf_counter() - began, "wer": wer(scored, texts)}
 
     def theirs(part: list[tuning.Heard], weights: list[tuple[float, ...]]) -> list[dict[str, float]]:
         with tempfile.TemporaryDirectory() as folder:
-            np.savez(emissions := f"{folder}/emissions.npz", *(one.emissions for one in part))
+            emissions = f"{folder}/emissions.npz"
+            np.savez(emissions, *(one.emissions for one in part))
             job = dict(emissions=emissions, labels=recognizer.vocabulary.spellings, lm=FLAGS.lm, beam=FLAGS.beam)
             script = str(Path(__file__).with_name("decoding_peer.py"))
             printed = subprocess.check_output([FLAGS.peer_python, script, json.dumps(job | {"weights": weights})])
@@ -85,13 +88,14 @@ def main(_: list[str]) -> command.Outcome:
 
 
 def loading_seconds(recognizer: Any) -> dict[str, float]:
-    """From the path to a decoder that is ready."""
+    """The time from a language model's path to a decoder that is ready: at first, and then from the cache."""
     from asr.decoding.arpa import encode_arpa
     from asr.decoding.beam import BeamDecoder
     from asr.decoding.kneser_ney import estimate
     from asr.decoding.options import Search
 
-    rng, seconds = np.random.default_rng(), {}  # Unseeded, so that the cache has never seen it.
+    seconds = {}
+    rng = np.random.default_rng()  # Unseeded, so that the cache has never seen the model.
     words = np.array(["".join(word) for word in rng.choice(list("abcdefghijklmnopqrstuvwxyz"), (50_000, 7))], object)
     model = estimate(words[rng.zipf(1.1, (50_000, 14)) % len(words)], 3)
     with tempfile.NamedTemporaryFile(suffix=".arpa.gz") as file:

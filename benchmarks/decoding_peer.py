@@ -8,11 +8,13 @@ import numpy as np
 import pyctcdecode
 
 if __name__ == "__main__":
-    job, runs = json.loads(sys.argv[1]), []
+    job = json.loads(sys.argv[1])
+    runs = []
     emissions = list(np.load(job["emissions"]).values())
     decoder = pyctcdecode.build_ctcdecoder(job["labels"], job["lm"])
     for alpha, beta, unknown in job["weights"]:
         decoder.reset_params(alpha=alpha, beta=beta, unk_score_offset=unknown)
-        began, texts = time.perf_counter(), [decoder.decode(one, beam_width=job["beam"]) for one in emissions]
+        began = time.perf_counter()
+        texts = [decoder.decode(one, beam_width=job["beam"]) for one in emissions]
         runs.append({"seconds": time.perf_counter() - began, "texts": texts})
     print(json.dumps(runs))

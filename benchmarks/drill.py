@@ -72,6 +72,8 @@ def free_port() -> int:
 
 
 class Case:
+    """One task with one number of processes, with its data and its workdirs in `folder`."""
+
     def __init__(self, task: str, processes: int, steps: int, folder: Path, extra: Sequence[str]) -> None:
         from benchmarks import drill_data
 
@@ -86,7 +88,7 @@ class Case:
 
     @contextlib.contextmanager
     def job(self, name: str, aim: Aim | None = None, outage_seconds: float = 60) -> Iterator[list[Process]]:
-        """Process 0 has the `aim`, since it alone saves and tunes."""
+        """Starts the job's processes, and kills them afterwards. Process 0 gets the `aim`: it alone saves and tunes."""
         fields = [*SMALL[self.task], *_TASK_FIELDS[self.task], *_FIELDS, f"data.outage_seconds={outage_seconds}"]
         line = [f"--workdir={self.folder / name}", "--platform=cpu", "--batch_size=3", f"--total_step={self.steps}"]
         line += [*self._data_flags, *(f"--config.{field}" for field in fields), *self.extra]
@@ -105,6 +107,7 @@ class Case:
                 self._seconds[moment] = min(self._seconds[moment], seconds)
 
     def expect(self, job: list[Process], *statuses: int) -> None:
+        """Waits for the processes, each of which must exit with one of `statuses` and no traceback."""
         for process in job:
             if process.wait(_PATIENCE_SECONDS) not in statuses or "Traceback" in process.read_log():
                 raise RuntimeError(f"exit status {process.returncode}:\n{process.read_log()}")
@@ -117,7 +120,7 @@ class Case:
         return set((self.folder / "broken/checkpoints").glob(f"{DRAFT}*"))
 
     def kill_once(self, rng: random.Random) -> str:
-        """Returns what the job was doing."""
+        """Sends SIGKILL at a random moment. Returns what the job was doing."""
         return self.break_once("SIGKILL", rng.choice(["starting", "stepping", "mid-save"]), rng)
 
     def break_once(self, fault: str, moment: str, rng: random.Random) -> str:
@@ -131,7 +134,7 @@ class Case:
                 return "finished"
             doing = leader.doing()
             try:
-                self._inflict(fault, job, rng.choice(job))
+                self._inject(fault, job, rng.choice(job))
             finally:
                 self._return_data()
         return moment if moment in doing else next(iter(doing), BETWEEN)
@@ -140,9 +143,9 @@ class Case:
         """Runs to the end. Returns the bytes of all that the run leaves, and the log without its timings."""
         with self.job(name) as job:
             self.expect(job, DONE)
-        return self.leavings(name)
+        return self.artifacts(name)
 
-    def leavings(self, name: str) -> tuple[dict[str, bytes], list[dict[str, Any]]]:
+    def artifacts(self, name: str) -> tuple[dict[str, bytes], list[dict[str, Any]]]:
         from common.runs.checkpoint import LIVE, Checkpoints
         from common.runs.stored import open_model
 
@@ -156,7 +159,7 @@ class Case:
         lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
         return contents, [{key: value for key, value in line.items() if "seconds" not in key} for line in lines]
 
-    def _inflict(self, fault: str, job: list[Process], victim: Process) -> None:
+    def _inject(self, fault: str, job: list[Process], victim: Process) -> None:
         """Process 0 has stopped itself, and goes on once the fault is in place."""
         leader = job[0]
         saved = self.saved_step("broken")

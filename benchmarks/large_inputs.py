@@ -31,8 +31,9 @@ flags.DEFINE_list("megapixels", "50", "The sizes to try.", flag_values=FLAGS)
 
 
 def measured(module: str, *arguments: str) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """The command's results, and what it took."""
-    began, line = time.perf_counter(), [sys.executable, "-m", module, f"--model={FLAGS.model}", "--json", *arguments]
+    """Runs a command. Returns its results, and its time and peak memory."""
+    line = [sys.executable, "-m", module, f"--model={FLAGS.model}", "--json", *arguments]
+    began = time.perf_counter()
     with subprocess.Popen(line, stdout=subprocess.PIPE) as process:
         assert process.stdout
         results = json.load(process.stdout)["results"]
@@ -48,7 +49,8 @@ def long_audio(minutes: float, folder: str) -> dict[str, Any]:
     from asr.text.normalizer import Normalizer
 
     used = []
-    with soundfile.SoundFile(path := f"{folder}/long.wav", "w", 16000, 1) as sound:
+    path = f"{folder}/long.wav"
+    with soundfile.SoundFile(path, "w", 16000, 1) as sound:
         for utterance in itertools.cycle(read_corpus(FLAGS.manifest)):
             if sound.frames >= minutes * 60 * 16000:
                 break
@@ -67,11 +69,13 @@ def long_audio(minutes: float, folder: str) -> dict[str, Any]:
 def vast_image(megapixels: float, folder: str) -> dict[str, Any]:
     from PIL import Image
 
-    tile, side = Image.open(FLAGS.image), math.ceil(1000 * megapixels**0.5)
+    tile = Image.open(FLAGS.image)
+    side = math.ceil(1000 * megapixels**0.5)
     image = Image.new("RGB", (side, side))
     for corner in itertools.product(range(0, side, tile.width), range(0, side, tile.height)):
         image.paste(tile, corner)
-    image.save(path := f"{folder}/vast.jpg")
+    path = f"{folder}/vast.jpg"
+    image.save(path)
     return measured("segmentation.predict", f"--output_dir={folder}/out", "--confidence", path)[1]
 
 

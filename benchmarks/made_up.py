@@ -9,9 +9,12 @@ import soundfile
 from ml_collections import ConfigDict
 from PIL import Image
 
-_SPEAKERS, _DEV_CLIPS = 8, 8
+_SPEAKERS = 8
+_DEV_CLIPS = 8
 _LETTERS_A_SECOND = 10
-_CITYSCAPES, _CAMVID = ((1024, 2048), 19), ((360, 480), 11)  # An image's (height, width), and the classes.
+# An image's (height, width), and the number of classes.
+_CITYSCAPES = (1024, 2048), 19
+_CAMVID = (360, 480), 11
 
 
 def speech(folder: Path, config: ConfigDict) -> list[str]:

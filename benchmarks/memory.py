@@ -34,10 +34,12 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "segmentation": ("segmentation", _SCENES),
     "segmentation, --memory_limit=500MiB": ("segmentation", _SCENES | {"memory_limit": "500MiB"}),
 }
-STEPS, TOLERANCE = 5, 0.2
+STEPS = 5
+TOLERANCE = 0.2
 
 
 def resident(field: str) -> int:
+    """A size from /proc/self/status, such as VmRSS, in bytes."""
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
@@ -79,11 +81,13 @@ def measure(task_name: str, fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def main(_: list[str]) -> command.Outcome:
-    results, lines = {}, []
+    results = {}
+    lines = []
     for name, case in CASES.items():
         log.info(f"Measuring {name}")
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            results[name] = result = process.submit(measure, *case).result()
+            result = process.submit(measure, *case).result()
+        results[name] = result
         lines.append(
             f"{name}: estimate {format_size(result['need'])}, peak {format_size(result['peak'])}, "
             f"ratio {result['ratio']:.2f} (remat {result['remat']}, {result['micro_batches']} micro-batches)"

@@ -55,7 +55,8 @@ def loop_seconds(trainer: Trainer, indices: range) -> float:
 
 
 def main(_: list[str]) -> command.Outcome:
-    config, hardware = load_recipe(FLAGS.config), devices.start()
+    config = load_recipe(FLAGS.config)
+    hardware = devices.start()
     speech = config.task == "asr"
     config.data.update({"train_manifest": (FLAGS.data,)} if speech else {"path": FLAGS.data})
     config.update(log_every=0, eval_every=0, checkpoint_every=0)

@@ -25,7 +25,9 @@ FLAGS = command.new_flags()
 flags.DEFINE_list("workers", "0,1,2", "The numbers of worker processes to try.", flag_values=FLAGS)
 flags.DEFINE_string("lengths", "", "JSON lines of `duration` and `text`, to measure padding on.", flag_values=FLAGS)
 
-_FILES, _SECONDS, _BATCHES = 16, 12, 20
+_FILES = 16
+_SECONDS = 12
+_BATCHES = 20
 
 
 def speech(folder: Path, rng: np.random.Generator) -> tuple[Any, ConfigDict]:
@@ -78,10 +80,12 @@ def padding(lengths: Path) -> dict[str, Any]:
     from asr.data.batches import TrainingBatches
     from asr.text.vocabulary import Vocabulary
 
-    config, records = ds2.get_config(), map(json.loads, lengths.read_text().splitlines())
+    config = ds2.get_config()
+    records = map(json.loads, lengths.read_text().splitlines())
     clips = [Utterance("", record["text"], record["duration"]) for record in records]
     options = dict(batch_size=config.batch_size, buckets=config.data.buckets, augment=config.augment.to_dict())
-    frontend, vocabulary = build_frontend(**config.features), Vocabulary.from_texts(clip.text for clip in clips)
+    frontend = build_frontend(**config.features)
+    vocabulary = Vocabulary.from_texts(clip.text for clip in clips)
     batches = TrainingBatches([clips], frontend, vocabulary, weights=(), sortagrad=True, seed=0, **options)
     plans = [batches.plan(len(batches) + place) for place in range(len(batches))]
     real = sum(clip.frames for plan in plans for clip in plan.items)

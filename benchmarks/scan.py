@@ -37,7 +37,8 @@ def write_corpus(folder: Path, size: int) -> Path:
                 clip.setparams((1, 2, 16000, 0, "NONE", ""))
                 clip.writeframes(random.bytes(3200))
             text = " ".join(WORDS[word] for word in random.integers(len(WORDS), size=50))[:180]
-            name, speaker = str(path.relative_to(folder)), path.parent.name
+            name = str(path.relative_to(folder))
+            speaker = path.parent.name
             record = {"audio_filepath": name, "duration": 0.1, "text": text, "speaker": speaker}
             manifest.write(json.dumps(record) + "\n")
     return folder / "train.jsonl"
@@ -45,7 +46,8 @@ def write_corpus(folder: Path, size: int) -> Path:
 
 def start(manifest: Path, size: int) -> tuple[float, float, float]:
     """Seconds in all, seconds of that in the scan of the audio, and the process's peak megabytes."""
-    scan, scanning = checks.scan, []
+    scan = checks.scan
+    scanning = []
 
     def timed_scan(*arguments, **options):  # type: ignore[no-untyped-def]
         began = time.perf_counter()

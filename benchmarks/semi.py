@@ -26,8 +26,10 @@ def mean_errors(files: list[str]) -> np.ndarray:
 
 
 def main(_: list[str]) -> command.Outcome:
-    before, after = mean_errors(FLAGS.baseline), mean_errors(FLAGS.other)
-    cut, (low, high) = 1 - after.sum() / before.sum(), interval(before - after, before)
+    before = mean_errors(FLAGS.baseline)
+    after = mean_errors(FLAGS.other)
+    cut = 1 - after.sum() / before.sum()
+    low, high = interval(before - after, before)
     return command.Outcome({"cut": cut, "interval": [low, high]}, f"CER is cut by {cut:.1%} ({low:.1%} to {high:.1%}).")
 
 

@@ -54,7 +54,8 @@ def main(_: list[str]) -> command.Outcome:
         for side, one in figures.items()
     ]
     if FLAGS.peer:
-        operations, rate = results["pytorch"]["operations"], matmul_rate(FLAGS.platform)
+        operations = results["pytorch"]["operations"]
+        rate = matmul_rate(FLAGS.platform)
         data |= {"peer": figures["pytorch"], **ratios(results), "floor_seconds": operations / rate}
         least, most = data["ratio_spread"]
         lines += [

@@ -32,7 +32,8 @@ def time_steps(workload: Workload, steps: int, platform: str, sides: tuple[str, 
 
 def ratios(results: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """Keel's figures over PyTorch's. The spread is the least and the greatest of the pairs of steps."""
-    ours, theirs = results["keel"], results["pytorch"]
+    ours = results["keel"]
+    theirs = results["pytorch"]
     pairs = [one / other for one, other in zip(ours["each"], theirs["each"], strict=True)]
     return {
         "ratio": statistics.median(pairs),

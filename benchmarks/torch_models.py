@@ -10,39 +10,55 @@ from torch import Tensor, nn
 from benchmarks.workloads import BINS, CLASSES, SYMBOLS, Step, Workload, label_count
 
 
-def cbr(i: int, o: int, k: int = 1, s: int = 1, d: int = 1, g: int = 1, act: bool = True) -> nn.Sequential:
-    layers = [nn.Conv2d(i, o, k, s, d * (k // 2), d, g, bias=False), nn.BatchNorm2d(o)]
-    return nn.Sequential(*layers, *([nn.ReLU(inplace=True)] if act else []))
+def conv_unit(
+    inputs: int, outputs: int, size: int = 1, stride: int = 1, dilation: int = 1, groups: int = 1, relu: bool = True
+) -> nn.Sequential:
+    """A convolution, a BatchNorm and, with `relu`, a ReLU."""
+    padding = dilation * (size // 2)
+    layers = [nn.Conv2d(inputs, outputs, size, stride, padding, dilation, groups, bias=False), nn.BatchNorm2d(outputs)]
+    if relu:
+        layers.append(nn.ReLU(inplace=True))
+    return nn.Sequential(*layers)
 
 
-def sep(i: int, o: int, s: int = 1, d: int = 1, act: bool = True) -> nn.Sequential:
-    return nn.Sequential(cbr(i, i, 3, s, d, i, act), cbr(i, o, act=act))
+def separable(inputs: int, outputs: int, stride: int = 1, dilation: int = 1, relu: bool = True) -> nn.Sequential:
+    """A depthwise 3x3 unit, and then a pointwise one."""
+    depthwise = conv_unit(inputs, inputs, 3, stride, dilation, groups=inputs, relu=relu)
+    return nn.Sequential(depthwise, conv_unit(inputs, outputs, relu=relu))
 
 
 class DS2(nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
         self.conv = nn.Sequential(
-            *(nn.Conv2d(1, 32, (41, 11), (2, 3), (20, 5), bias=False), nn.BatchNorm2d(32), nn.Hardtanh(0, 24)),
-            *(nn.Conv2d(32, 32, (21, 11), (2, 1), (10, 5), bias=False), nn.BatchNorm2d(32), nn.Hardtanh(0, 24)),
+            nn.Conv2d(1, 32, (41, 11), (2, 3), (20, 5), bias=False),
+            nn.BatchNorm2d(32),
+            nn.Hardtanh(0, 24),
+            nn.Conv2d(32, 32, (21, 11), (2, 1), (10, 5), bias=False),
+            nn.BatchNorm2d(32),
+            nn.Hardtanh(0, 24),
         )
         self.rnn = nn.GRU(32 * 41, size, 3, bidirectional=True)
         self.out = nn.Linear(2 * size, SYMBOLS)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.out(self.rnn(self.conv(x).flatten(1, 2).permute(2, 0, 1))[0])
+        features = self.conv(x).flatten(1, 2).permute(2, 0, 1)  # (frames, batch, channels * bins)
+        hidden, _ = self.rnn(features)
+        return self.out(hidden)
 
 
 class XceptionBlock(nn.Module):
-    def __init__(self, i: int, widths: Sequence[int], s: int = 1) -> None:
+    def __init__(self, inputs: int, widths: Sequence[int], stride: int = 1) -> None:
         super().__init__()
-        shapes = zip([i, *widths[:-1]], widths, (1, 1, s), strict=True)
-        self.units = nn.ModuleList(sep(a, b, t, act=False) for a, b, t in shapes)
-        self.skip = nn.Identity() if (i, s) == (widths[-1], 1) else cbr(i, widths[-1], 1, s, act=False)
+        shapes = zip([inputs, *widths[:-1]], widths, (1, 1, stride), strict=True)
+        self.units = nn.ModuleList(separable(*shape, relu=False) for shape in shapes)
+        keeps_shape = inputs == widths[-1] and stride == 1
+        self.skip = nn.Identity() if keeps_shape else conv_unit(inputs, widths[-1], 1, stride, relu=False)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        a = self.units[1](F.relu(self.units[0](F.relu(x))))
-        return self.units[2](F.relu(a)) + self.skip(x), a
+        """The block's output, and that of its second unit."""
+        inner = self.units[1](F.relu(self.units[0](F.relu(x))))
+        return self.units[2](F.relu(inner)) + self.skip(x), inner
 
 
 class Xception(nn.Module):
@@ -50,11 +66,13 @@ class Xception(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.stem = nn.Sequential(cbr(3, 32, 3, 2), cbr(32, 64, 3))
+        self.stem = nn.Sequential(conv_unit(3, 32, 3, 2), conv_unit(32, 64, 3))
         plan = [(64, [128] * 3, 2), (128, [256] * 3, 2), (256, [728] * 3, 2)]
         plan += [*[(728, [728] * 3, 1)] * 16, (728, [728, 1024, 1024], 1)]
-        self.blocks = nn.ModuleList(XceptionBlock(*p) for p in plan)
-        self.exit = nn.Sequential(sep(1024, 1536, d=2), sep(1536, 1536, d=2), sep(1536, 2048, d=2))
+        self.blocks = nn.ModuleList(XceptionBlock(*shape) for shape in plan)
+        self.exit = nn.Sequential(
+            separable(1024, 1536, dilation=2), separable(1536, 1536, dilation=2), separable(1536, 2048, dilation=2)
+        )
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         x = self.stem(x)
@@ -65,11 +83,12 @@ class Xception(nn.Module):
         return low, self.exit(x)
 
 
-class Basic(nn.Module):
-    def __init__(self, i: int, o: int, s: int = 1, d: int = 1) -> None:
+class BasicBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int = 1, dilation: int = 1) -> None:
         super().__init__()
-        self.first, self.second = cbr(i, o, 3, s, d, act=False), cbr(o, o, 3, 1, d, act=False)
-        self.downsample = cbr(i, o, 1, s, act=False) if i != o else nn.Identity()
+        self.first = conv_unit(inputs, outputs, 3, stride, dilation, relu=False)
+        self.second = conv_unit(outputs, outputs, 3, 1, dilation, relu=False)
+        self.downsample = conv_unit(inputs, outputs, 1, stride, relu=False) if inputs != outputs else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
         return F.relu(self.second(F.relu(self.first(x))) + self.downsample(x))
@@ -80,9 +99,12 @@ class ResNet18(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.stem = cbr(3, 64, 7, 2, act=False)
+        self.stem = conv_unit(3, 64, 7, 2, relu=False)
         plan = (64, 64, 1, 1), (64, 128, 2, 1), (128, 256, 2, 1), (256, 512, 1, 2)
-        self.layer1, *rest = (nn.Sequential(Basic(i, o, s, d), Basic(o, o, 1, d)) for i, o, s, d in plan)
+        self.layer1, *rest = (
+            nn.Sequential(BasicBlock(inputs, outputs, stride, dilation), BasicBlock(outputs, outputs, 1, dilation))
+            for inputs, outputs, stride, dilation in plan
+        )
         self.rest = nn.Sequential(*rest)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,25 +113,32 @@ class ResNet18(nn.Module):
 
 
 class DeepLab(nn.Module):
-    def __init__(self, backbone: Xception | ResNet18, w: int = 256) -> None:
+    def __init__(self, backbone: Xception | ResNet18, width: int = 256) -> None:
         super().__init__()
         low, top = backbone.widths
         self.backbone = backbone
-        self.aspp = nn.ModuleList([cbr(top, w), *[sep(top, w, d=d) for d in (6, 12, 18)]])
-        self.pool, self.project, self.low = cbr(top, w), cbr(5 * w, w), cbr(low, 48)
-        self.decoder = nn.Sequential(sep(w + 48, w), sep(w, w), nn.Conv2d(w, CLASSES, 1))
+        self.aspp = nn.ModuleList(
+            [conv_unit(top, width), *[separable(top, width, dilation=dilation) for dilation in (6, 12, 18)]]
+        )
+        self.pool = conv_unit(top, width)
+        self.project = conv_unit(5 * width, width)
+        self.low = conv_unit(low, 48)
+        self.decoder = nn.Sequential(
+            separable(width + 48, width), separable(width, width), nn.Conv2d(width, CLASSES, 1)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         low, top = self.backbone(x)
         pooled = self.pool(top.mean((2, 3), keepdim=True)).expand(-1, -1, *top.shape[2:])
-        y = self.project(torch.cat([pooled, *[b(top) for b in self.aspp]], 1))
+        y = self.project(torch.cat([pooled, *[branch(top) for branch in self.aspp]], 1))
         y = torch.cat([F.interpolate(y, low.shape[2:], mode="bilinear"), self.low(low)], 1)
         return F.interpolate(self.decoder(y), x.shape[2:], mode="bilinear")
 
 
 def torch_step(workload: Workload, platform: str, eager: bool = False) -> Step:
     """On a GPU it gets what Keel has there: cuDNN's autotuning, a fused optimiser and, unless `eager`, a compiler."""
-    device, half = "cuda" if platform == "gpu" else "cpu", workload.precision == "bfloat16"
+    device = "cuda" if platform == "gpu" else "cpu"
+    half = workload.precision == "bfloat16"
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = half  # Keel's float32 is not rounded to TF32 either.
     torch.backends.cuda.matmul.allow_tf32 = half
@@ -136,10 +165,14 @@ def torch_step(workload: Workload, platform: str, eager: bool = False) -> Step:
 
 
 def _parts(workload: Workload, device: str) -> tuple[Any, torch.optim.Optimizer, Tensor, Callable[[Tensor], Tensor]]:
-    batch, size, fused = workload.batch, workload.size, device == "cuda" or None
+    """The workload's model, optimiser, random input and loss function."""
+    batch = workload.batch
+    size = workload.size
+    fused = device == "cuda" or None
     model: Any
     if workload.model == "ds2":
-        model, x = DS2(workload.width).to(device), torch.randn(batch, 1, BINS, size, device=device)
+        model = DS2(workload.width).to(device)
+        x = torch.randn(batch, 1, BINS, size, device=device)
         model.conv.to(memory_format=torch.channels_last)
         y = torch.randint(1, SYMBOLS, (batch, label_count(size)), device=device)
         lengths: Any = [-(-size // 3)] * batch, [label_count(size)] * batch

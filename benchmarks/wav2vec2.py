@@ -33,11 +33,9 @@ def peer() -> dict[str, Any]:
     from asr.corpus import read_corpus
 
     model = transformers.Wav2Vec2ForCTC.from_pretrained(FLAGS.model)
-    processor, utterances, heard = (
-        transformers.Wav2Vec2Processor.from_pretrained(FLAGS.model),
-        read_corpus(FLAGS.manifest),
-        [],
-    )
+    processor = transformers.Wav2Vec2Processor.from_pretrained(FLAGS.model)
+    utterances = read_corpus(FLAGS.manifest)
+    heard = []
     with torch.inference_mode():
         for utterance in utterances:
             inputs = processor.feature_extractor(utterance.read(16000), sampling_rate=16000, return_tensors="pt")

@@ -9,7 +9,9 @@ from ml_collections import ConfigDict
 
 from configs import conformer, deeplab, ds2
 
-CLASSES, SYMBOLS, BINS = 19, 29, 161
+CLASSES = 19
+SYMBOLS = 29
+BINS = 161
 
 
 class Workload(NamedTuple):
@@ -61,7 +63,8 @@ def random_job(config: ConfigDict, batch: int, size: int) -> tuple[Callable, Cal
         from asr.models import build_model
 
         frontend = build_frontend(**config.features)
-        bins, frames = frontend.bins, size * frontend.sample_rate // (100 * frontend.hop)
+        bins = frontend.bins
+        frames = size * frontend.sample_rate // (100 * frontend.hop)
         views = ["features", "second_view"] if config.loss.consistency else ["features"]
         rows = {
             **{view: rng.standard_normal((batch, frames, bins), np.float32) for view in views},
@@ -92,15 +95,17 @@ def as_batch(rows: dict[str, np.ndarray], devices: int = 1, micro_batches: int =
 
 
 def keel_step(workload: Workload, platform: str) -> Step:
-    """Put together as the trainer does it."""
+    """Keel's train step for the workload, put together as the trainer does it."""
     from common.hardware import allocator, devices, sharding
     from common.layers.network import Network
     from common.training import memory, optim
     from common.training.step import initial_state, make_train_step
 
-    hardware, config = devices.start(platform, workload.precision, (0,)), recipe(workload)
+    hardware = devices.start(platform, workload.precision, (0,))
+    config = recipe(workload)
     build, loss, rows = random_job(config, workload.batch, workload.size)
-    network, optimizer = Network(build), optim.make_optimizer(config, 1000)
+    network = Network(build)
+    optimizer = optim.make_optimizer(config, 1000)
     step = make_train_step(network, loss, optimizer, config.seed, hardware.dtype, config.remat)
     parallel = sharding.parallel_step(step, hardware.devices)
     take_step = allocator.reusing_scratch(parallel) if platform == "cpu" else parallel

@@ -76,7 +76,8 @@ def test_jobs_on_one_node_meet_on_different_ports():
     assert len({schedulers.detect(env).address for env in envs}) == 20
 
 
-NODE_A, NODE_B = ["a0", "a1", "a2", "a3"], ["b0", "b1", "b2", "b3"]
+NODE_A = ["a0", "a1", "a2", "a3"]
+NODE_B = ["b0", "b1", "b2", "b3"]
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,8 @@ def settle(index, train, dev, broken=""):
     ],
 )
 def test_only_what_the_user_changed_is_a_change(train, dev, broken, change):
-    first, changes = ExampleIndex(), []
+    first = ExampleIndex()
+    changes = []
     settle(first, "abc", "d")
     second = ExampleIndex(first.digest, lambda: gzip.decompress(first.contents()).decode(), changes.extend)
     assert settle(second, train, dev, broken) == ([train, dev] if change else ["abc", "d"])

@@ -23,7 +23,8 @@ def run(paths, name="test-1"):
 
     def probe(path):
         probed.append(path)
-        if (text := Path(path).read_text()) == "bad":
+        text = Path(path).read_text()
+        if text == "bad":
             raise BadFile(path, "bad file", "it says so")
         return int(text)
 

@@ -128,7 +128,8 @@ def test_the_doctor_lists_the_devices(keel):
 @pytest.mark.parametrize(("in_kernel", "cards"), [(False, 1), (True, 0)])
 def test_a_card_on_the_bus_counts_unless_it_is_kept_from_this_container(tmp_path, in_kernel, cards):
     for name, kind in ("gpu", "0x030200"), ("its-audio", "0x040300"):
-        (device := tmp_path / "sys/bus/pci/devices" / name).mkdir(parents=True)
+        device = tmp_path / "sys/bus/pci/devices" / name
+        device.mkdir(parents=True)
         (device / "vendor").write_text("0x10de\n")
         (device / "class").write_text(kind)
     if in_kernel:

@@ -17,7 +17,8 @@ MASK = np.arange(6) < np.array([6, 1, 0, 3])[:, None]
 
 def test_batch_norm_equals_pytorch_on_the_real_positions():
     torch = pytest.importorskip("torch")
-    layer, reference = BatchNorm(3), torch.nn.BatchNorm1d(3)
+    layer = BatchNorm(3)
+    reference = torch.nn.BatchNorm1d(3)
     real = torch.tensor(X[MASK].reshape(-1, 3))
     trained = layer(X, Mode(training=True), MASK)[MASK].reshape(-1, 3)
     assert_close(trained, reference(real).detach().numpy())
@@ -46,7 +47,8 @@ def test_batch_norm_keeps_its_statistics_when_there_is_nothing_to_measure():
 
 
 def test_one_pooled_image_is_normalised_in_training_as_in_evaluation():
-    layer, pooled = BatchNorm(3), X[:, :1, :1]
+    layer = BatchNorm(3)
+    pooled = X[:, :1, :1]
     assert_close(layer(pooled, Mode(training=True), np.arange(4) == 0)[0], layer(pooled, Mode())[0])
 
 
@@ -69,7 +71,8 @@ def test_dropout_follows_the_global_row_and_the_stream():
 
 class Block(nnx.Module):
     def __init__(self, rngs):
-        self.dense, self.norm = Dense(3, 3, bias=False, rngs=rngs), BatchNorm(3)
+        self.dense = Dense(3, 3, bias=False, rngs=rngs)
+        self.norm = BatchNorm(3)
 
     def __call__(self, x, mode):
         return x + jnp.tanh(mode.run(self.norm, self.dense(x)))
@@ -77,20 +80,24 @@ class Block(nnx.Module):
 
 @pytest.mark.parametrize("remat", [False, True])
 def test_repeated_blocks_equal_a_loop(remat):
-    stacked, single = Network(lambda rngs: Repeated(lambda: Block(rngs), 4)), Network(Block)
-    weights, x = some_weights(stacked), np.random.default_rng(0).standard_normal((5, 2, 3), np.float32)
+    stacked = Network(lambda rngs: Repeated(lambda: Block(rngs), 4))
+    single = Network(Block)
+    weights = some_weights(stacked)
+    x = np.random.default_rng(0).standard_normal((5, 2, 3), np.float32)
 
     def scanned(params):
         model = stacked.bind(weights._replace(params=params))
         return jnp.sin(model(x, Mode(training=True, remat=remat))).sum(), list(stacked.weights_of(model).stats.values())
 
     def looped(params):
-        y, stats = x, []
+        y = x
+        stats = []
         for n in range(4):
             parts = (
                 {name.removeprefix("blocks."): a[n] for name, a in part.items()} for part in (params, weights.stats)
             )
-            y = (block := single.bind(Weights(*parts)))(y, Mode(training=True))
+            block = single.bind(Weights(*parts))
+            y = block(y, Mode(training=True))
             stats.append(single.weights_of(block).stats.values())
         return jnp.sin(y).sum(), [jnp.stack(each) for each in zip(*stats, strict=True)]
 
@@ -99,8 +106,10 @@ def test_repeated_blocks_equal_a_loop(remat):
 
 @pytest.mark.parametrize(("channels", "groups"), [(64, 32), (728, 28), (304, 38), (48, 24)])
 def test_group_norm_equals_pytorch(channels, groups):
-    torch, rng = pytest.importorskip("torch"), np.random.default_rng(0)
-    x, (scale, bias) = rng.normal(3, 2, (2, 3, 5, channels)).astype(np.float32), rng.random((2, channels), np.float32)
+    torch = pytest.importorskip("torch")
+    rng = np.random.default_rng(0)
+    x = rng.normal(3, 2, (2, 3, 5, channels)).astype(np.float32)
+    scale, bias = rng.random((2, channels), np.float32)
     theirs = torch.tensor(x).permute(0, 3, 1, 2), groups, torch.tensor(scale), torch.tensor(bias)
     ours = jax.jit(lambda x: GroupNorm(nnx.Param(scale), nnx.Param(bias), 1e-5)(x, Mode()))(x)
     np.testing.assert_allclose(ours, torch.nn.functional.group_norm(*theirs).permute(0, 2, 3, 1), atol=1e-5)

@@ -45,8 +45,10 @@ def test_tuned_forms_equal_the_definition(operation, shape, size, stride, dilati
 @pytest.mark.parametrize("taps", [1, 2, 3, 4, 5, 11, 21])
 @pytest.mark.parametrize("length", [1, 9, 65])
 def test_each_scheme_correlates(taps, length):
-    scheme, rng = best_scheme(taps, length), np.random.default_rng(0)
-    signal, kernel = rng.standard_normal(scheme.outputs + taps - 1), rng.standard_normal(taps)
+    scheme = best_scheme(taps, length)
+    rng = np.random.default_rng(0)
+    signal = rng.standard_normal(scheme.outputs + taps - 1)
+    kernel = rng.standard_normal(taps)
     products = (scheme.signal @ signal) * (scheme.kernel @ kernel)
     np.testing.assert_allclose(scheme.output.T @ products, np.correlate(signal, kernel), atol=1e-10)
 

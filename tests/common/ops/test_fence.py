@@ -23,6 +23,7 @@ def test_rematerialising_keeps_the_gradient_and_saves_memory():
 
     rng = np.random.default_rng(0)
     arguments = rng.standard_normal((32, 32), np.float32) / 5, rng.standard_normal((4096, 32), np.float32)
-    kept, again = compiled(lambda block, *inputs: block(*inputs)), compiled(rematerialised)
+    kept = compiled(lambda block, *inputs: block(*inputs))
+    again = compiled(rematerialised)
     assert_close(again(*arguments), kept(*arguments))
     assert step_bytes(again) < step_bytes(kept) / 1.5

@@ -16,7 +16,8 @@ def test_the_model_is_the_moving_average_of_the_weights_that_training_would_have
     toy_train("--total_step=6", *EVERY, "--config.average.ema=0.3")
     expected = open_model(f"{tmp_path / 'run'}:1", "toy").arrays
     for step in range(2, 7):
-        decay, now = min(0.3, step / (9 + step)), open_model(f"{tmp_path / 'plain'}:{step}", "toy").arrays
+        decay = min(0.3, step / (9 + step))
+        now = open_model(f"{tmp_path / 'plain'}:{step}", "toy").arrays
         expected = {name: decay * expected[name] + (1 - decay) * now[name] for name in now}
     assert_close(last_weights(tmp_path / "run"), expected, 1e-5)
     assert metrics_lines(tmp_path / "run", "eval") != metrics_lines(tmp_path / "plain", "eval")
@@ -25,14 +26,16 @@ def test_the_model_is_the_moving_average_of_the_weights_that_training_would_have
 def test_a_run_with_a_moving_average_resumes_exactly(toy_train, tmp_path):
     flags = "--total_step=6", "--config.average.ema=0.9"
     toy_train(*flags, name="whole")
-    for status in 75, 75, 0:
-        toy_train(*flags, *["--max_minutes=1e-9"] * bool(status), status=status)
+    for _ in range(2):
+        toy_train(*flags, "--max_minutes=1e-9", status=75)
+    toy_train(*flags)
     np.testing.assert_equal(last_weights(tmp_path / "run"), last_weights(tmp_path / "whole"))
 
 
 def test_the_best_checkpoints_are_kept_and_their_mean_is_the_model_only_if_it_does_as_well(toy_train, tmp_path):
     flags = "--total_step=9", "--config.eval_every=1", "--config.keep_checkpoints=1", "--config.average.best=3"
-    data, run = toy_train(*flags, "--json").json, tmp_path / "run"
+    data = toy_train(*flags, "--json").json
+    run = tmp_path / "run"
     best = sorted(line["step"] for line in sorted(metrics_lines(run, "eval"), key=lambda line: line["error"])[:3])
     assert data["average"]["steps"] == best and set(saved_steps(run)) == {*best, 9}
     each = [open_model(f"{run}:{step}", "toy").arrays for step in best]

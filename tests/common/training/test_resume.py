@@ -45,7 +45,8 @@ def truncate(checkpoint):
 )
 def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(toy_train, tmp_path, damage):
     toy_train()
-    unbroken, lines = last_weights(tmp_path / "run"), toy.untimed_lines(tmp_path / "run")
+    unbroken = last_weights(tmp_path / "run")
+    lines = toy.untimed_lines(tmp_path / "run")
     damage(tmp_path / "run/checkpoints/12")
     ran = toy_train()
     assert "warning: the checkpoint" in ran.err and "Resuming from step 8" in ran.err
@@ -73,7 +74,8 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(toy_train, tmp_path,
 
 def test_a_full_disk_loses_nothing_already_saved(toy_train, tmp_path, monkeypatch):
     toy_train(name="unbroken")
-    save, calls = ocp.Checkpointer.save, iter(range(99))
+    save = ocp.Checkpointer.save
+    calls = iter(range(99))
 
     def fill_up(self, folder, **options):
         if next(calls) == 4:  # After the trial save, half-way through the second checkpoint.
@@ -89,7 +91,8 @@ def test_a_full_disk_loses_nothing_already_saved(toy_train, tmp_path, monkeypatc
 
 
 def test_steps_go_on_while_a_checkpoint_is_written(toy_train, monkeypatch):
-    save, stepped = ocp.Checkpointer.save, threading.Event()
+    save = ocp.Checkpointer.save
+    stepped = threading.Event()
 
     def slow_save(self, folder, **options):
         assert "trial" in options["args"].item or stepped.wait(30)
@@ -143,7 +146,9 @@ def test_memory_that_runs_out_all_the_same_is_explained(toy_train, tmp_path, mon
 
 @pytest.mark.parametrize("step", [4, 12])
 def test_a_signal_cuts_an_evaluation_short_and_the_next_job_makes_it_up(toy_train, tmp_path, monkeypatch, step):
-    expected, score, scored = toy_train("--json", name="unbroken").json, toy.Scorer.score, []
+    expected = toy_train("--json", name="unbroken").json
+    score = toy.Scorer.score
+    scored = []
 
     def signal_on_the_way(self, *example):
         scored.append(example)
@@ -171,7 +176,8 @@ def test_a_fault_of_the_disk_is_not_taken_for_damage(toy_train, tmp_path, monkey
 
 
 def test_a_step_that_the_compiler_gives_up_on_is_made_to_fit(toy_train, monkeypatch):
-    sizes, calls = memory.step_bytes, iter(range(99))
+    sizes = memory.step_bytes
+    calls = iter(range(99))
 
     def exhaust_twice(compiled):
         if next(calls) < 2:

@@ -31,10 +31,12 @@ def test_a_run_learns_and_leaves_a_whole_workdir(toy_train, tmp_path):
     config = json.loads((tmp_path / "run/config.json").read_text())
     assert config["total_step"] == 61 and "jax" in config["versions"]
 
-    records, board = next((tmp_path / "run").glob("events.out.*")).read_bytes(), {}
+    records = next((tmp_path / "run").glob("events.out.*")).read_bytes()
+    board = {}
     while records:
         (size,) = struct.unpack_from("<Q", records)
-        event, records = Event.FromString(records[12 : 12 + size]), records[16 + size :]
+        event = Event.FromString(records[12 : 12 + size])
+        records = records[16 + size :]
         board |= {(value.tag, event.step): value.simple_value for value in event.summary.value}
     assert board["train/loss", 61] == pytest.approx(lines[-1]["loss"])
     assert board["eval/dev/error", 30] == pytest.approx(evaluations[0]["error"])
