@@ -26,6 +26,8 @@ def start(monkeypatch):
         monkeypatch.setattr(accelerators, "inspect", lambda: accelerators.Machine({}, {}, tpu_chips=4))
         monkeypatch.setattr(devices, "choose_platform", lambda wanted, _: (wanted, ""))
         monkeypatch.setattr(devices, "_job_devices", lambda *_: [device])
+        monkeypatch.setattr(devices, "backends_are_initialized", lambda: False)  # Earlier tests have started the CPU's.
+        monkeypatch.setattr(devices, "_gpu_flags_read", [])
         devices.start(platform, precision, **options)
         return settings
 

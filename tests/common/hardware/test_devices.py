@@ -149,6 +149,7 @@ def test_unchosen_gpus_are_hidden_before_jax_starts(monkeypatch):
     monkeypatch.setattr(accelerators, "inspect", lambda: HEALTHY)
     monkeypatch.setattr(jax.config, "update", settings.__setitem__)
     monkeypatch.setattr(devices, "_job_devices", lambda *_: jax.devices())
+    monkeypatch.setattr(devices, "backends_are_initialized", lambda: False)  # Earlier tests have started the CPU's.
     devices.start("gpu", chosen=(0, 2))
     assert settings["jax_cuda_visible_devices"] == "0,2" and settings["jax_platforms"].startswith("cuda")
 
