@@ -7,7 +7,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 COMMA := ,
 
-.PHONY: install demo test lint compilers compiler-cuda compiler-tpu
+.PHONY: install demo test lint docs compilers compiler-cuda compiler-tpu
 
 install: | $(BIN)/pip
 	$(if $(filter cpu cuda tpu,$(ACCELERATOR)),,$(error ACCELERATOR must be cpu, cuda or tpu))
@@ -26,6 +26,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.installed
+	$(BIN)/python -c 'from common.config import reference; print(reference.page(), end="")' > docs/fields.md
 
 # For --target. They stay out of .venv, where PyTorch's CUDA libraries and theirs could replace each other.
 JAX_VERSION = $(shell $(BIN)/python -c 'import importlib.metadata as m; print(m.version("jaxlib"))')

@@ -12,7 +12,7 @@ FIELDS: Declarations = {
     "recipe": Field("", "Keel's recipe that this config derives from. Each sets it.", before="", change=FREE),
     "workdir": Field(
         "",
-        "The run's folder or gs:// address; by default runs/<recipe>. Run again to resume.",
+        "The run's folder or gs:// address; by default runs/RECIPE. Run again to resume.",
         (bool, "a folder"),
         change=FREE,
         private=True,

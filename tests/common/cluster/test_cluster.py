@@ -130,3 +130,38 @@ def test_standard_output_holds_only_the_leaders_json(start):
     assert json.loads(leader)["step"] == 12 and follower == ""
     leader, _ = finish(start("--json", own=((), ("--config.sed=1",)), stderr=subprocess.DEVNULL), 2, 2)
     assert "config.seed" in json.loads(leader)["error"]
+
+
+SWEEP = """
+import sys
+import common
+from tests import toy
+
+for seed in 0, 1:
+    config = toy.get_config()
+    config.update(workdir=f"{sys.argv[1]}/{seed}", seed=seed, total_step=4, platform="cpu")
+    print("error", common.fit(config, toy.Task).metrics["error"], flush=True)
+"""
+
+
+def test_a_program_fits_twice_as_a_job_of_two_processes(tmp_path):
+    job = {"OMPI_COMM_WORLD_SIZE": "2", "JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free_port()}"}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-c", SWEEP, tmp_path],
+            env=os.environ | job | {"OMPI_COMM_WORLD_RANK": str(rank), "JAX_NUM_CPU_DEVICES": "1"},
+            cwd=ROOT,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for rank in range(2)
+    ]
+    try:
+        logs = finish(processes, 0, 0)
+    finally:
+        for process in processes:
+            process.kill()
+    errors = [[line for line in log.splitlines() if line.startswith("error ")] for log in logs]
+    assert errors[0] == errors[1] and len(set(errors[0])) == 2
+    assert logs[0].count("2 processes") == 2 and "Trained for" not in logs[1]
