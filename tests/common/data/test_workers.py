@@ -41,7 +41,10 @@ def test_the_death_of_a_worker_is_explained(toy_train, tmp_path, monkeypatch):
 # One task of a job, on a described host of 64 cores, with 8 GPUs of its own so that only its cores limit it.
 TASK = """
 import json, os, socket, sys, types
-from common import capacity, cluster, schedulers, workers
+from common import cluster
+from common.cluster import schedulers
+from common.data import workers
+from common.hardware import capacity
 address, rank, size, host, first, end = json.loads(sys.argv[1])
 socket.gethostname = lambda: host
 os.cpu_count = lambda: 64

@@ -101,7 +101,7 @@ def test_the_doctor_and_training_give_the_same_diagnosis(keel, driver, tmp_path)
 def test_a_forward_compatibility_package_on_the_path_is_found(driver, tmp_path):
     (tmp_path / "cuda.c").write_text("int cuDriverGetVersion(int *version) { *version = 13010; return 0; }")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", "libcuda.so.1", "cuda.c"], cwd=tmp_path, check=True)
-    program = "from common import accelerators; print(accelerators.inspect().driver_cuda)"
+    program = "from common.hardware import accelerators; print(accelerators.inspect().driver_cuda)"
     env = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=env) == b"13\n"
 

@@ -99,7 +99,7 @@ def test_a_step_that_fails_to_compile_is_refused_before_step_1(toy_train, monkey
 def test_a_compiler_that_crashes_is_refused_too(tmp_path, crash, name):
     program = f"""
 import ctypes, os, sys, jax
-from common import command
+from common.cli import command
 from tests import toy
 jax.stages.Lowered.compile = lambda self: {crash}
 sys.exit(command.run(toy.train.main, toy.train.FLAGS, ""))

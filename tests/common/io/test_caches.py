@@ -71,7 +71,7 @@ def test_numba_compiles_with_a_damaged_cache_or_with_none(tmp_path):
         """
 import os, pathlib, tempfile
 import numba
-from common import numba_cache
+from common.io import numba_cache
 
 numba_cache.make_optional()
 
@@ -117,8 +117,8 @@ print(Frontend("mel", 16000, 25, 10, 40)(np.ones(1600)).shape)
 def test_whatever_brings_in_numba_makes_its_cache_optional_first(use):
     program = f"""
 from numba.core import caching
-from asr import features
-from common import numba_cache
+from asr.audio import features
+from common.io import numba_cache
 
 def first_cache(self, function):
     raise SystemExit(40 + numba_cache.make_optional.cache_info().currsize)

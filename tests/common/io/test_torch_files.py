@@ -98,6 +98,6 @@ def test_big_endian_numbers_are_not_misread(tmp_path):
 
 def test_reading_needs_no_pytorch(tmp_path):
     torch.save({"weight": torch.full((2,), 1.5, dtype=torch.bfloat16)}, tmp_path / "pytorch_model.bin")
-    program = "import sys; sys.modules['torch'] = None; from common import hub; print(hub.read_weights(sys.argv[1]))"
+    program = "import sys; sys.modules['torch'] = None; from common.io import hub; print(hub.read_weights(sys.argv[1]))"
     ran = subprocess.run([sys.executable, "-c", program, tmp_path], cwd=ROOT, capture_output=True, text=True)
     assert "[1.5, 1.5]" in ran.stdout, ran.stderr

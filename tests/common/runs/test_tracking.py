@@ -15,7 +15,7 @@ pytest.importorskip("wandb")
 
 JOB = """
 import pathlib, sys
-from common import tracking
+from common.runs.logs import tracking
 from configs import base
 tracking._FINISH_SECONDS = 1
 config = base.get_config()
