@@ -77,7 +77,8 @@ def random_job(config: ConfigDict, batch: int, size: int) -> tuple[Callable, Cal
         loss = functools.partial(speech_loss, per=config.loss_per, batch=batch, **terms)
         return lambda rngs: build_model(**fields, rngs=rngs), loss, rows
 
-    from segmentation.loss.objective import make_objective, scene_loss
+    from segmentation.loss.objective import make_objective
+    from segmentation.loss.terms import scene_loss
     from segmentation.models import SegmentationModel
 
     images = rng.integers(0, 256, (batch, size, size, 3), np.uint8)

@@ -20,7 +20,7 @@ def main(_: list[str]) -> command.Outcome:
         raise Refusal("--dataset_path is needed: the folder of the data set to inspect.")
     from segmentation.data.splits import describe, load_data
 
-    data = load_data(config, hold_out=False)
+    data = load_data(config.data, hold_out=False)
     return launch.checked(data.findings, [*data.notes, *describe(data)])
 
 

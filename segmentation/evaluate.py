@@ -5,13 +5,13 @@ python -m segmentation.evaluate --model=runs/deeplab --dataset_path=data/mine --
 """
 
 import sys
-from typing import Any
 
 from absl import flags
 
 from common.cli import command
 from common.cli import config_flags as settings
-from common.io.console import count, log
+from common.io.console import count
+from segmentation.cli.evaluation import scored, unscored
 from segmentation.cli.flags import define_inference_flags, set_inference
 
 FLAGS = command.new_flags()
@@ -31,52 +31,14 @@ def main(_: list[str]) -> command.Outcome:
     segmenter = Segmenter(FLAGS.model, settings.start_hardware(FLAGS))
     set_inference(segmenter.config, FLAGS)
     source = FLAGS.dataset_path, FLAGS.split, FLAGS.data_root, FLAGS.label_map
-    data: dict[str, Any] = {"model": segmenter.name, "inference": str(segmenter.inference)}
-    lines = []
-    if FLAGS.submission_dir:
-        data["submitted"], scores = segmenter.submit(FLAGS.submission_dir, *source)
-        lines.append(f"Wrote {count(data['submitted'], 'prediction')} in {FLAGS.submission_dir}")
-    else:
-        scores = segmenter.evaluate(*source)
-    if not scores:
-        data |= {"miou": None, "iou": {}, "pixel_accuracy": None, "images": data["submitted"]}
-        return command.Outcome(data, f"{lines[0]}. The split has no labels, so it has no scores.")
-    result, findings = scores
-    for problem in findings.problems:
-        log.warning(f"{problem} It is not in the score.")
-    data |= {**result.metrics, "problems": findings.to_json()["problems"]}
-    data["worst"] = sorted((one for one in data.pop("each_image") if one["error"]), key=lambda one: -one["error"])[
-        : FLAGS.worst
-    ]
-    lines = [*_table(data, "class", ""), *_table(data, "category", "category_"), *_mistakes(data), *lines]
-    headline = f"mIoU {data['miou']:.2%}, pixel accuracy {data['pixel_accuracy']:.2%}"
-    return command.Outcome(data, "\n".join([*lines, f"{headline} on {count(data['images'], 'image')}"]))
-
-
-def _mistakes(data: dict[str, Any]) -> list[str]:
-    confusions = [
-        "  {true} taken for {predicted}: {pixels:,} pixels, {share:.1%} of it".format(**one)
-        for one in data["confusions"]
-    ]
-    worst = [f"  {one['error']:6.1%}  {one['file']}" for one in data["worst"]]
-    parts = ("Commonest confusions:", confusions), ("Worst images, by their wrong pixels:", worst)
-    return [line for title, lines in parts if lines for line in (title, *lines, "")]
-
-
-def _table(metrics: dict[str, Any], title: str, prefix: str) -> list[str]:
-    """A line for each class or category, if the metrics have them."""
-    keys = {
-        heading: heading.lower()
-        for heading in ("IoU", "iIoU", "precision", "recall")
-        if prefix + heading.lower() in metrics
-    }
-    if not keys:
-        return []
-    rows = [(name, [metrics[prefix + key].get(name) for key in keys.values()]) for name in metrics[f"{prefix}iou"]]
-    rows.append(("mean", [metrics.get(f"{prefix}m{key}") for key in keys.values()]))
-    cells = [[title, *keys], *([name, *("-" if s is None else f"{s:.2%}" for s in scores)] for name, scores in rows)]
-    width = max(len(row[0]) for row in cells)
-    return [*(name.ljust(width) + "".join(cell.rjust(11) for cell in rest) for name, *rest in cells), ""]
+    data = {"model": segmenter.name, "inference": str(segmenter.inference)}
+    if not FLAGS.submission_dir:
+        return scored(data, segmenter.evaluate(*source), FLAGS.worst)
+    submitted, scores = segmenter.submit(FLAGS.submission_dir, *source)
+    note = f"Wrote {count(submitted, 'prediction')} in {FLAGS.submission_dir}"
+    if scores is None:
+        return unscored(data, submitted, note)
+    return scored(data | {"submitted": submitted}, scores, FLAGS.worst, [note])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Segmentation as the engine sees it."""
+"""Segmentation as the engine sees it: how a run's config is completed, and its Task."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -8,36 +8,66 @@ import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
+from common.config.declarations import rules_of
+from common.config.editing import Given, require
+from common.config.recipes import LENGTHS
 from common.data.examples import ExampleIndex
 from common.data.plans import Batches
-from common.io.console import count
+from common.io.console import count, log
+from common.io.errors import Refusal
 from common.layers.mode import Mode
 from common.layers.network import Weights
 from common.task import Losses, Rows, Task
+from segmentation import demo
 from segmentation.data.batches import EvaluationBatches, Padding, TrainingBatches
 from segmentation.data.blocks import Blocks
-from segmentation.data.splits import load_data
-from segmentation.loss.objective import make_objective, scene_loss
+from segmentation.data.splits import SceneData, load_data
+from segmentation.loss.objective import make_objective
+from segmentation.loss.terms import scene_loss
+from segmentation.loss.trial import try_ignored_labels
 from segmentation.metrics.gallery import SceneGallery
 from segmentation.metrics.iou import SceneScorer
 from segmentation.models import SegmentationModel
 from segmentation.pretrained import sources as pretrained
 
 
+def configure(config: ConfigDict, given: Mapping[str, Given]) -> None:
+    """Completes a run's config in place. `given` has the fields that flags or a program have set over the recipe's."""
+    if not config.data.path:
+        log.info("No --dataset_path, so this is the demo: synthetic street scenes in the Cityscapes layout.")
+        config.data.path = str(demo.make_demo())
+        if given.keys().isdisjoint(LENGTHS):
+            config.total_step = demo.DEMO_STEPS
+    if "augment.crop_size" in given and "augment.crop_width" not in given and config.augment.crop_width:
+        log.info("Note: the crop is square. Give config.augment.crop_width too for any other shape.")
+        config.augment.crop_width = 0
+    pretrained.inherit(config, given)
+    try:
+        require(config, rules_of(config))
+    except Refusal as refusal:
+        raise Refusal(f"the config.json that this run follows is damaged: {refusal} Restore it.") from refusal
+
+
 class SegmentationTask(Task):
     def __init__(self, config: ConfigDict, index: ExampleIndex) -> None:
-        data = load_data(config)
-        data.findings.raise_refusal()
-        sets = index.settle({"train": data.train, "dev": data.dev}, data.read)
-        data = dataclasses.replace(data, train=sets["train"], dev=sets["dev"])
-        self._config, self._data = config, data
-        self._padding = Padding(config.model.pixel_mean, data.labels.ignore_index)
-        self.labels, self.findings = data.labels, data.findings
+        self._config = config  # Whole, to compare with that of a pretrained model.
+        self._model = config.model
+        self._inference = config.inference
+        self._own_terms = dict(config.loss.terms)
+
+        data = _training_data(config.data, index, count_pixels=bool(config.loss.balance or config.augment.rare))
+        self._data = data
+        self.labels = data.labels
+        self.findings = data.findings
         self.assets = {"labels": data.labels.to_json()}
-        self.scorer, self.gallery = SceneScorer(data.labels), SceneGallery(data.labels)
-        pixels = sum((np.array(sample.pixels or 0) for sample in data.train), np.zeros(len(data.labels.names)))
-        self._objective = make_objective(config.loss, pixels)
-        self.batches = self.sizing = TrainingBatches(
+        self.scorer = SceneScorer(data.labels)
+        self.gallery = SceneGallery(data.labels)
+
+        classes = len(data.labels.names)
+        ignore_index = data.labels.ignore_index
+        self._objective = make_objective(config.loss, _class_pixels(data))
+        self._padding = Padding(config.model.pixel_mean, ignore_index)
+        batches = TrainingBatches(
             data.train,
             data.read,
             self._padding,
@@ -46,30 +76,57 @@ class SegmentationTask(Task):
             seed=config.seed,
             # The image-pooling branch gives BatchNorm one value an image, so a group needs two.
             least_group=2 if config.model.norm == "bn" else 1,
+            classes=classes,
         )
-        height, width = self.batches.crop
-        self.summary = [
-            f"Data: {config.data.path}",
-            *(f"  {note}" for note in data.notes),
-            f"Train: {count(len(data.train), 'image')}, in crops of {width} x {height}",
-            f"Dev: {count(len(data.dev), 'image')}, at full size",
-            f"Classes: {len(data.labels.names)}",
-        ]
-        if weights := self._objective.class_weights:
-            self.summary[-1] += f", with weights from {min(weights):.2g} to {max(weights):.2g}"
+        self.batches = batches
+        self.sizing = batches
+        self.summary = _summary(config.data.path, data, batches.crop, self._objective.class_weights)
+        try_ignored_labels(self._own_terms, self.build_model, batches.largest, classes, ignore_index)
 
     def build_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        return SegmentationModel(**self._config.model, classes=len(self.labels.names), rngs=rngs)
+        return SegmentationModel(**self._model, classes=len(self.labels.names), rngs=rngs)
 
     def loss(self, model: Any, rows: Rows, mode: Mode) -> Losses:
-        return scene_loss(model, rows, mode, self.labels.ignore_index, self._objective)
+        return scene_loss(model, rows, mode, self.labels.ignore_index, self._objective, self._own_terms)
 
     def dev_sets(self, devices: int, share: float = 1.0) -> Mapping[str, Batches]:
-        blocks = Blocks.of(self._config.model, len(self.labels.names))
-        if window := self._config.inference.window:
-            side = min(window)
-            blocks = Blocks(side**2, side, round(side * self._config.inference.overlap / 2))
+        if self._inference.window:
+            side = min(self._inference.window)
+            blocks = Blocks(most_pixels=side**2, side=side, context=round(side * self._inference.overlap / 2))
+        else:
+            blocks = Blocks.of(self._model, len(self.labels.names))
         return {"val": EvaluationBatches(self._data.dev, self._data.read, self._padding, devices, share, blocks)}
 
     def warm_start(self, weights: Weights, source: str) -> Weights:
         return pretrained.warm_start(self._config, self.labels, weights, source)
+
+
+def _training_data(settings: ConfigDict, index: ExampleIndex, count_pixels: bool) -> SceneData:
+    """The checked data, with the examples that the run began with if it resumes."""
+    data = load_data(settings, count_pixels=count_pixels)
+    data.findings.raise_refusal()
+    sets = index.settle({"train": data.train, "dev": data.dev}, data.read)
+    return dataclasses.replace(data, train=sets["train"], dev=sets["dev"])
+
+
+def _class_pixels(data: SceneData) -> np.ndarray:
+    """(classes,), in the training set. All 0 unless they were counted."""
+    pixels = np.zeros(len(data.labels.names))
+    for sample in data.train:
+        if sample.pixels:
+            pixels += sample.pixels
+    return pixels
+
+
+def _summary(path: str, data: SceneData, crop: tuple[int, int], class_weights: tuple[float, ...]) -> list[str]:
+    height, width = crop
+    classes = f"Classes: {len(data.labels.names)}"
+    if class_weights:
+        classes += f", with weights from {min(class_weights):.2g} to {max(class_weights):.2g}"
+    return [
+        f"Data: {path}",
+        *(f"  {note}" for note in data.notes),
+        f"Train: {count(len(data.train), 'image')}, in crops of {width} x {height}",
+        f"Dev: {count(len(data.dev), 'image')}, at full size",
+        classes,
+    ]

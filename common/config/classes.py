@@ -38,12 +38,21 @@ def build(table: Mapping[str, Any], name: str, field: str, *arguments: Any, **op
 
     if isinstance(name, Piece):
         return load_piece(name, field, nnx.Module)(*arguments, **options)
-    kind = find_class(name, field, nnx.Module) if ":" in name else choose(table, name, field)
+    kind = class_of(table, name, field)
     try:
         inspect.signature(kind.__init__).bind(None, *arguments, **options)
     except TypeError as error:
         raise Refusal(f"{name} doesn't take the fields of config.model: {error}. Make the two agree.") from error
     return kind(*arguments, **options)
+
+
+def class_of(table: Mapping[str, Any], name: str, field: str) -> Any:
+    """The subclass of nnx.Module that `name`, the value of the config's `field`, stands for."""
+    from flax import nnx
+
+    if isinstance(name, Piece):
+        return load_piece(name, field, nnx.Module).code
+    return find_class(name, field, nnx.Module) if ":" in name else choose(table, name, field)
 
 
 def load_piece(piece: Piece, field: str, base: type) -> Piece:

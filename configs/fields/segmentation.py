@@ -25,7 +25,9 @@ def _are_scale_ranges(scales: Any) -> bool:
 FIELDS: Declarations = {
     "load_classifier": Field(True, "Take a pretrained Keel model's classifier too, if its classes are the same."),
     "slow.layers": Field(("backbone",), "The layers that --backbone_rate slows.", before=("backbone",)),
-    "data.path": Field("", "The data set's folder, whose layout is detected. None means the demo.", private=True),
+    "data.path": Field(
+        "", "The data set's folder, whose layout is detected. With none, training runs the demo.", private=True
+    ),
     "data.num_classes": Field(
         0,
         "The masks hold 0 to this less one. 0 takes it from the label map, or else from the masks.",
@@ -33,7 +35,7 @@ FIELDS: Declarations = {
     ),
     "data.class_names": Field((), "The classes' names; by default those of the label map, or else their numbers."),
     "data.ignore_index": Field(
-        255, "The label of pixels that count for nothing.", (lambda label: abs(label) < 2**31, "a 32-bit integer")
+        255, "The label of pixels to leave out; by default 255.", (lambda label: abs(label) < 2**31, "a 32-bit integer")
     ),
     "data.label_map": Field("auto", "From mask values to classes. auto follows the layout."),
     "data.dev_fraction": Field(0.1, "The share held out of training when there is no val split.", BELOW_ONE),
@@ -64,10 +66,16 @@ FIELDS: Declarations = {
     ),
     "loss": Section("The cross-entropy, and the terms beside it."),
     "loss.class_weights": Field(
-        (), "One for each class.", (_are_class_weights, "numbers, 0 or more and not all 0"), before=()
+        (),
+        "The cross-entropy's weight for each class.",
+        (_are_class_weights, "numbers, 0 or more and not all 0"),
+        before=(),
     ),
     "loss.balance": Field(
-        "", "Or compute them from the training masks.", one_of("enet", "median", "mild", ""), before=""
+        "",
+        "Compute class_weights from the training masks, by this rule.",
+        one_of("enet", "median", "mild", ""),
+        before="",
     ),
     "loss.label_smoothing": Field(0.0, "Label smoothing.", BELOW_ONE, before=0.0),
     "loss.ohem": Field(
@@ -83,10 +91,12 @@ FIELDS: Declarations = {
         change=Change.STEPS,
         code=Code.TRAINING,
     ),
-    "inference": Section("What evaluate and predict do unless told. Training heeds only the window.", Change.FREE),
+    "inference": Section(
+        "What evaluate and predict do unless told. Training's evaluation uses only the window.", Change.FREE
+    ),
     "inference.window": Field(
         (),
-        "A sliding window. None runs each image whole.",
+        "Slide a window of this side, or height,width. With none (--window=0), each image is run whole.",
         (_is_window, f"a side, or height,width, of 16 pixels or more and at most {MAX_WINDOW:,}"),
         before=(),
         change=Change.SCORING,
@@ -109,12 +119,12 @@ FIELDS: Declarations = {
         code=Code.INFERENCE,
     ),
     "model.output_stride": Field(16, "The stride of the backbone's last features.", one_of(8, 16, 32)),
-    "model.norm": Field("bn", "BatchNorm or GroupNorm.", one_of("bn", "gn")),
-    "model.align_corners": Field(False, "In upsampling. Otherwise the pixels' centres are at halves."),
+    "model.norm": Field("bn", "bn for BatchNorm, or gn for GroupNorm.", one_of("bn", "gn")),
+    "model.align_corners": Field(False, "Upsample with aligned corners, and not with half-pixel centres."),
     "model.width": Field(128, "Channels in the head.", _WIDTH),
     "model.rates": Field(
         (6, 12, 18),
-        "ASPP's rates.",
+        "The dilation rates of DeepLab's ASPP.",
         (lambda rates: all(0 < rate <= 1000 for rate in rates), "dilations above 0 and at most 1,000"),
     ),
     "model.dropout": Field(0.1, "The head's dropout rate.", BELOW_ONE),
@@ -137,7 +147,7 @@ FIELDS: Declarations = {
     ),
     "model.pixel_std": Field(
         (0.229, 0.224, 0.225),
-        "The standard deviations.",
+        "The RGB standard deviations to normalise by.",
         (lambda rgb: len(rgb) == 3 and min(rgb) > 0, "three numbers above 0"),
     ),
     "model.vit": Section("DINOv2's shapes. Pretrained weights set them."),

@@ -1,15 +1,91 @@
-"""Random changes to an image and its mask together."""
+"""Keel's augmentation: a scaled crop, a flip and colour jitter.
 
-from collections.abc import Sequence
+Each is `transform(example, rng)`. An example has `image` (height, width, 3) uint8 and `mask` (height, width) int32.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
-# The loader's threads are the parallelism. OpenCV's own would fight the step for cores.
-cv2.setNumThreads(0)
+from common.data.transforms import Example
+from segmentation.images.settings import one_opencv_thread
 
 _TRIES = 10
 _LUMA = np.array([0.299, 0.587, 0.114])
+
+
+class _Span(NamedTuple):
+    """A crop along one axis, in the source's pixels."""
+
+    first: float  # The centre of its first pixel.
+    step: float  # From one of its pixels to the next.
+    length: int  # Its pixels.
+
+    def nearest(self) -> np.ndarray:
+        """OpenCV's nearest mode floors coordinates, which would shift the mask against the image."""
+        return np.floor(self.first + self.step * np.arange(self.length) + 0.5).astype(int)
+
+
+def random_crop(
+    example: Example,
+    rng: np.random.Generator,
+    *,
+    size: tuple[int, int],
+    scales: Sequence[float],
+    dominant: float = 1.0,
+    ignore_index: int = 255,
+    focus: int | None = None,
+) -> Example:
+    """A scaled window of at most `size` (height, width). The batch pads a smaller one.
+
+    It is drawn again while one class has over `dominant` of its labelled pixels. With a `focus`, it takes in a
+    pixel of that class.
+    """
+    mask = example["mask"]
+    height, width = mask.shape
+    scale = _draw_scale(scales, rng)
+    wanted = np.flatnonzero(mask == focus) if focus is not None else np.zeros(0, int)
+    for _ in range(_TRIES):
+        row, column = divmod(int(rng.choice(wanted)), width) if len(wanted) else (None, None)
+        rows = _draw_span(height, scale, size[0], rng, row)
+        columns = _draw_span(width, scale, size[1], rng, column)
+        cropped = mask[np.ix_(rows.nearest(), columns.nearest())]
+        if dominant == 1 or _commonest_share(cropped[cropped != ignore_index]) <= dominant:
+            break
+    # Only the window is computed, so the cost doesn't grow with the image.
+    to_source = np.array([[columns.step, 0, columns.first], [0, rows.step, rows.first]])
+    image = cv2.warpAffine(
+        example["image"],
+        to_source,
+        (columns.length, rows.length),
+        flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
+        borderMode=cv2.BORDER_REPLICATE,
+    )
+    return example | {"image": image, "mask": cropped}
+
+
+def random_flip(example: Example, rng: np.random.Generator, *, enabled: bool = True) -> Example:
+    """Left to right, half of the time."""
+    if not enabled or rng.random() >= 0.5:
+        return example
+    return example | {"image": cv2.flip(example["image"], 1), "mask": example["mask"][:, ::-1]}
+
+
+def colour_jitter(example: Example, rng: np.random.Generator, *, strength: float) -> Example:
+    """Brightness, contrast and saturation, as one affine map of the colours."""
+    if not strength:
+        return example
+    image = example["image"]
+    brightness, contrast, saturation = rng.uniform(1 - strength, 1 + strength, 3)
+    mix = saturation * np.eye(3) + (1 - saturation) * _LUMA
+    offset = np.full((3, 1), (1 - contrast) * _LUMA @ cv2.mean(image)[:3])
+    return example | {"image": cv2.transform(image, brightness * np.hstack([contrast * mix, offset]))}
+
+
+# In the order in which they run.
+TRANSFORMS: dict[str, Callable[..., Example]] = {"crop": random_crop, "flip": random_flip, "colour": colour_jitter}
 
 
 def augment(
@@ -25,33 +101,21 @@ def augment(
     ignore_index: int = 255,
     focus: int | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A scaled window of the pair, of at most `crop` (height, width). The batch pads a smaller one.
+    """The pair after `TRANSFORMS`. They draw from `rng` in turn, and skip the copies and checks that a user's get."""
+    arguments: dict[str, dict[str, Any]] = {
+        "crop": {"size": crop, "scales": scales, "dominant": dominant, "ignore_index": ignore_index, "focus": focus},
+        "flip": {"enabled": flip},
+        "colour": {"strength": colour},
+    }
+    example = {"image": image, "mask": mask}
+    with one_opencv_thread:
+        for name, transform in TRANSFORMS.items():
+            example = transform(example, rng, **arguments[name])
+    return example["image"], example["mask"]
 
-    It is drawn again while one class has over `dominant` of its labelled pixels. With a `focus`, it takes in a
-    pixel of that class.
-    """
-    scale = _draw_scale(scales, rng)
-    wanted = np.flatnonzero(mask == focus) if focus is not None else np.zeros(0, int)
-    for _ in range(_TRIES):
-        spot = np.unravel_index(rng.choice(wanted), mask.shape) if len(wanted) else (None, None)
-        windows = [_window(side, scale, most, rng, at) for side, most, at in zip(mask.shape, crop, spot, strict=True)]
-        # OpenCV's nearest mode floors coordinates, which would shift the mask against the image.
-        cut = mask[np.ix_(*(np.floor(first + step * np.arange(n) + 0.5).astype(int) for first, step, n in windows))]
-        if dominant == 1 or _commonest_share(cut[cut != ignore_index]) <= dominant:
-            break
-    mask, ((top, row_step, rows), (left, column_step, columns)) = cut, windows
-    # Only the window is computed, so the cost doesn't grow with the image.
-    to_source = np.array([[column_step, 0, left], [0, row_step, top]])
-    image = cv2.warpAffine(
-        image,
-        to_source,
-        (columns, rows),
-        flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
-        borderMode=cv2.BORDER_REPLICATE,
-    )
-    if flip and rng.random() < 0.5:
-        image, mask = cv2.flip(image, 1), mask[:, ::-1]
-    return (_jitter(image, colour, rng) if colour else image), mask
+
+def scaled_side(side: int, scale: float) -> int:
+    return max(round(side * scale), 1)
 
 
 def _draw_scale(scales: Sequence[float], rng: np.random.Generator) -> float:
@@ -65,20 +129,15 @@ def _commonest_share(labels: np.ndarray) -> float:
     return np.bincount(labels).max() / len(labels) if len(labels) else 1.0
 
 
-def _window(side: int, scale: float, most: int, rng: np.random.Generator, spot: int | None) -> tuple[float, float, int]:
-    """Along one axis: the first pixel's centre in the source, the distance to the next, and how many."""
-    scaled = max(round(side * scale), 1)
-    step, length = side / scaled, min(scaled, most)
-    least, last = 0, scaled - length
-    if spot is not None:
-        at = min(int((spot + 0.5) / step), scaled - 1)
-        least, last = max(at - length + 1, least), min(at, last)
-    return (least + rng.integers(last - least + 1) + 0.5) * step - 0.5, step, length
-
-
-def _jitter(image: np.ndarray, strength: float, rng: np.random.Generator) -> np.ndarray:
-    """Brightness, contrast and saturation, as one affine map of the colours."""
-    brightness, contrast, saturation = rng.uniform(1 - strength, 1 + strength, 3)
-    mix = saturation * np.eye(3) + (1 - saturation) * _LUMA
-    offset = np.full((3, 1), (1 - contrast) * _LUMA @ cv2.mean(image)[:3])
-    return cv2.transform(image, brightness * np.hstack([contrast * mix, offset]))
+def _draw_span(side: int, scale: float, most: int, rng: np.random.Generator, including: int | None) -> _Span:
+    scaled = scaled_side(side, scale)
+    step = side / scaled
+    length = min(scaled, most)
+    earliest = 0
+    latest = scaled - length
+    if including is not None:
+        place = min(int((including + 0.5) / step), scaled - 1)
+        earliest = max(place - length + 1, earliest)
+        latest = min(place, latest)
+    start = earliest + rng.integers(latest - earliest + 1)
+    return _Span((start + 0.5) * step - 0.5, step, length)

@@ -1,4 +1,4 @@
-"""The short flags and the limits of the segmentation config's fields."""
+"""The short flags for the segmentation config's fields."""
 
 from typing import Any
 
@@ -6,16 +6,16 @@ from absl import flags
 from ml_collections import ConfigDict
 
 from common.cli.config_flags import Flags, Old, Short, unused
-from common.config.declarations import rules_of
+from common.config.declarations import declared, rules_of
 from common.config.editing import require, set_field
 from common.io.errors import Refusal
 
 RECIPE = "configs/deeplab.py"
 
 DATASET_FLAGS = {
-    "dataset_path": Short("data.path", "The data set's folder. Its layout is detected."),
-    "num_classes": Short("data.num_classes", "The masks hold 0 to this less one; by default it is worked out."),
-    "ignore_index": Short("data.ignore_index", "The label of pixels that count for nothing; by default 255."),
+    "dataset_path": Short("data.path"),
+    "num_classes": Short("data.num_classes"),
+    "ignore_index": Short("data.ignore_index"),
 }
 
 # Those of Paddle's DeepLabv3+ trainer that Keel doesn't have under the same name.
@@ -23,33 +23,41 @@ PADDLE_FLAGS: Flags = {
     "base_lr": Short("learning_rate", "As --learning_rate."),
     "init_weights_path": Short("init_from_pretrained_model", "As --init_from_pretrained_model."),
     "save_weights_path": Short("workdir", "As --workdir."),
-    "load_logit_layer": Short("load_classifier", "False starts a pretrained model's classifier afresh."),
-    "norm_type": Short("model.norm", "bn or gn."),
+    "load_logit_layer": Short("load_classifier"),
+    "norm_type": Short("model.norm"),
     "enable_ce": Short("kpis", "End with the `kpis` lines. The seed is always fixed.", flags.DEFINE_bool),
     "parallel": Old(bool, lambda use: {} if use else {"devices": "0"}, "Every device is used unless this is False."),
     "memory_optimize": unused("The memory plan always makes a step fit."),
     "use_py_reader": unused("Batches are always read ahead."),
 }
 
-
-_INFERENCE: dict[str, tuple[Any, str]] = {
-    "window": (flags.DEFINE_string, "Slide a window of this side, or height,width. 0 slides none."),
-    "overlap": (flags.DEFINE_string, "The share of a window that the next one covers too."),
-    "scales": (flags.DEFINE_string, "Average over the image at these scales, as 0.75,1,1.25."),
-    "flip": (flags.DEFINE_bool, "Average with the mirrored image too."),
+# Each sets the field of that name in config.inference.
+_INFERENCE: dict[str, Any] = {
+    "window": flags.DEFINE_string,
+    "overlap": flags.DEFINE_string,
+    "scales": flags.DEFINE_string,
+    "flip": flags.DEFINE_bool,
 }
 
 
 def define_inference_flags(values: flags.FlagValues) -> None:
-    for name, (define, about) in _INFERENCE.items():
+    declarations = declared("segmentation")
+    for name, define in _INFERENCE.items():
+        about = declarations[f"inference.{name}"].help
         define(name, None, f"{about} By default as in the model's config.inference.", flag_values=values)
 
 
 def set_inference(config: ConfigDict, values: flags.FlagValues) -> None:
+    rules = rules_of(config)
     for name in _INFERENCE:
-        if (value := values[name].value) is not None:
-            try:
-                set_field(config, field := f"inference.{name}", "" if (name, value) == ("window", "0") else value)
-                require(config, {one: rule for one, rule in rules_of(config).items() if one == field})
-            except Refusal as refusal:
-                raise Refusal(f"--{name}={value} can't be used: {refusal}") from refusal
+        value = values[name].value
+        if value is None:
+            continue
+        field = f"inference.{name}"
+        turns_window_off = name == "window" and value == "0"
+        try:
+            set_field(config, field, "" if turns_window_off else value)
+            if field in rules:
+                require(config, {field: rules[field]})
+        except Refusal as refusal:
+            raise Refusal(f"--{name}={value} can't be used: {refusal}") from refusal

@@ -1,7 +1,7 @@
 """Image batches. A row has `image` (height, width, 3) uint8 and `mask` (height, width) int32.
 
 Padding is at the bottom and the right: the mean colour in the image, and ignored in the mask.
-In evaluation, `inside` (height, width) is False there too.
+In evaluation, `inside` (height, width) is False there too. In training, an array that a transform adds is 0 there.
 """
 
 import collections
@@ -15,14 +15,18 @@ import numpy as np
 from common.data import sampling
 from common.data.batches import padded_size
 from common.data.plans import Plan, Row
-from segmentation.augment.crops import augment
+from common.io.errors import BadFile
+from segmentation.augment.crops import augment, scaled_side
+from segmentation.augment.own import OwnTransforms
 from segmentation.data.blocks import Block, Blocks
 from segmentation.data.splits import Reader
 from segmentation.datasets import Sample
 
-_USUAL_CROP, _SMALLEST_CROP = 256, 16
-_RARE = 2**32 - 3  # Keeps these draws apart from those of the rows and the epochs.
+_USUAL_CROP = 256
+_SMALLEST_CROP = 16
+_RARE_STREAM = 2**32 - 3  # Keeps the draws of rare-class sampling apart from those of the rows and the epochs.
 _EVAL_PIXELS = 2**19  # On each device, unless one image is larger.
+_PROBED_IMAGES = 4
 
 
 class Padding(NamedTuple):
@@ -30,7 +34,8 @@ class Padding(NamedTuple):
     ignore_index: int
 
     def image(self, shape: tuple[int, int]) -> np.ndarray:
-        return np.broadcast_to(np.round(255 * np.array(self.pixel_mean)).astype(np.uint8), (*shape, 3))
+        colour = np.round(255 * np.array(self.pixel_mean)).astype(np.uint8)
+        return np.broadcast_to(colour, (*shape, 3))
 
     def row(self, shape: tuple[int, int]) -> Row:
         return {"image": self.image(shape), "mask": np.broadcast_to(np.int32(self.ignore_index), shape)}
@@ -42,7 +47,7 @@ def padded_shape(height: int, width: int) -> tuple[int, int]:
 
 
 class Sought(NamedTuple):
-    """An image that is in a batch for the sake of one class."""
+    """An image that rare-class sampling drew. Its crop takes in a pixel of the class `focus`."""
 
     sample: Sample
     focus: int
@@ -65,6 +70,8 @@ class Part(NamedTuple):
 
 
 class TrainingBatches:
+    """Random crops of one size. It is also the `Sizing` that the memory plan asks."""
+
     def __init__(
         self,
         samples: Sequence[Sample],
@@ -75,38 +82,58 @@ class TrainingBatches:
         augment: Mapping[str, Any],
         seed: int,
         least_group: int = 2,
+        classes: int = 0,
     ) -> None:
-        """`augment["rare"]` needs the samples' `pixels`."""
-        self._samples, self._batch_size, self._seed = samples, batch_size, seed
-        height, width = np.median([(sample.height, sample.width) for sample in samples], axis=0)
-        changes = {**augment, "ignore_index": padding.ignore_index}
-        changes.pop("transforms", None)
-        side, across, self._rare = changes.pop("crop_size"), changes.pop("crop_width", 0), changes.pop("rare", 0)
-        self._pixels = np.array([sample.pixels for sample in samples]) if self._rare else np.zeros((0, 0))
-        self.crop = side or min(int(height), _USUAL_CROP), across or side or min(int(width), _USUAL_CROP)
-        self.largest = padding.row(self.crop)
-        self.shapes = [Plan((), sampling.largest_batch(len(samples), batch_size), self.largest)]
-        self._padding, self.global_batch = padding, sampling.describe_batch(len(samples), batch_size)
-        self.load = functools.partial(_load_crop, read, self.crop, changes)
+        """`augment` has the fields of `config.augment`. `rare` needs the samples' `pixels`, and `transforms` `classes`.
+
+        `least_group` is the fewest images that a micro-batch may have.
+        """
+        self._samples = samples
+        self._read = read
+        self._padding = padding
+        self._batch_size = batch_size
+        self._seed = seed
         self._epochs = sampling.Epochs(self._deal)
+
+        options = dict(augment, ignore_index=padding.ignore_index)
+        self.crop = _crop_shape(samples, options.pop("crop_size"), options.pop("crop_width", 0))
+        self._rare = options.pop("rare", 0)
+        self._pixels = np.array([sample.pixels for sample in samples]) if self._rare else np.zeros((0, 0))
+        pieces = options.pop("transforms", ())
+        self._options = options
+        self._own = None
+        if pieces:
+            unprobed = OwnTransforms(pieces, classes, padding.ignore_index)
+            self._own = unprobed.probed(self._some_crops, self.crop, self._smallest_crops())
+        self.load = functools.partial(_load_crop, read, self.crop, options, self._own)
+
+        self.largest = padding.row(self.crop) | (self._own.added if self._own else {})
+        self.shapes = [Plan((), sampling.largest_batch(len(samples), batch_size), self.largest)]
+        self.global_batch = sampling.describe_batch(len(samples), batch_size)
         self.most_micro_batches = max(len(samples) // len(self) // least_group, 1)
 
     def __len__(self) -> int:
         return len(self._epochs)
 
     def plan(self, index: int) -> Plan:
-        items: list[Sample | Sought] = [self._samples[n] for n in self._epochs[index]]
+        items: list[Sample | Sought] = [self._samples[number] for number in self._epochs[index]]
         if self._rare:
-            rng, totals = np.random.default_rng([self._seed, _RARE, index]), self._pixels.sum(0)
+            rng = np.random.default_rng([self._seed, _RARE_STREAM, index])
+            totals = self._pixels.sum(0)
             rarity = np.divide(1, np.sqrt(totals), out=np.zeros(len(totals)), where=totals > 0)
             for row in np.flatnonzero(rng.random(len(items)) < self._rare):
                 focus = _draw(rarity, rng)
-                items[row] = Sought(self._samples[_draw(np.sqrt(self._pixels[:, focus]), rng)], focus)
+                number = _draw(np.sqrt(self._pixels[:, focus]), rng)
+                items[row] = Sought(self._samples[number], focus)
         return self.shapes[0]._replace(items=items)
 
     def shrink(self, row: Row, scale: float) -> Row:
-        side = int(math.sqrt(max(scale, 0) * row["mask"].size)) // _SMALLEST_CROP * _SMALLEST_CROP
-        return self._padding.row((max(side, _SMALLEST_CROP),) * 2)
+        side = int(math.sqrt(max(scale, 0) * row["mask"].size))
+        side = max(side // _SMALLEST_CROP * _SMALLEST_CROP, _SMALLEST_CROP)
+        smaller = self._padding.row((side, side))
+        if self._own and self._own.added and "inside" not in row:
+            return smaller | self._own.probed(self._some_crops, (side, side)).added
+        return smaller
 
     def describe(self, row: Row) -> str:
         height, width = row["mask"].shape
@@ -116,7 +143,37 @@ class TrainingBatches:
         return f"--train_crop_size={len(row['mask'])}"
 
     def _deal(self, epoch: int) -> list[np.ndarray]:
-        return sampling.deal(sampling.epoch_examples([len(self._samples)], (), self._seed, epoch), self._batch_size)
+        order = sampling.epoch_examples([len(self._samples)], (), self._seed, epoch)
+        return sampling.deal(order, self._batch_size)
+
+    @functools.cached_property
+    def _some_crops(self) -> list[Row]:
+        """To try a user's transforms on."""
+        rng = np.random.default_rng(0)
+        crops = []
+        faults = []
+        for sample in self._samples:
+            try:
+                crops.append(_load_crop(self._read, self.crop, self._options, None, sample, rng))
+            except BadFile as fault:  # Training reports it when it gets there.
+                faults.append(fault)
+            if len(crops) == _PROBED_IMAGES:
+                break
+        if not crops:
+            raise faults[0]
+        return crops
+
+    def _smallest_crops(self) -> list[tuple[int, int]]:
+        """The shapes that the lowest and the narrowest image give at the least scale, unless they fill the crop."""
+        lowest = min(self._samples, key=lambda sample: sample.height)
+        narrowest = min(self._samples, key=lambda sample: sample.width)
+        scale = self._options["scales"][0]
+        shapes = set()
+        for sample in lowest, narrowest:
+            height = min(scaled_side(sample.height, scale), self.crop[0])
+            width = min(scaled_side(sample.width, scale), self.crop[1])
+            shapes.add((height, width))
+        return sorted(shapes - {self.crop})
 
 
 class EvaluationBatches:
@@ -131,19 +188,16 @@ class EvaluationBatches:
         share: float = 1.0,
         blocks: Blocks | None = None,
     ) -> None:
-        groups, self._ignore_index = collections.defaultdict[tuple[int, int], list](list), padding.ignore_index
-        for sample in samples:
-            if blocks and blocks.are_needed(sample.height, sample.width):
-                for number, block in enumerate(blocks.cut(sample.height, sample.width)):
-                    shape = padded_shape(*(span.stop - span.start for span in block.seen))
-                    groups[shape].append(Part(sample, block, number == 0))
-            else:
-                groups[padded_shape(sample.height, sample.width)].append(sample)
-        self._read, self._plans = read, []
-        for shape, scenes in groups.items():
-            rows = min(devices * max(int(share * _EVAL_PIXELS) // (shape[0] * shape[1]), 1), len(scenes))
+        """`share` scales the pixels in a batch."""
+        self._read = read
+        self._ignore_index = padding.ignore_index
+        self._plans = []
+        for shape, items in _by_padded_shape(samples, blocks).items():
+            rows_on_device = max(int(share * _EVAL_PIXELS) // math.prod(shape), 1)
+            rows = min(devices * rows_on_device, len(items))
             blank = padding.row(shape) | {"inside": np.broadcast_to(False, shape)}
-            self._plans += [Plan(scenes[n : n + rows], rows, blank) for n in range(0, len(scenes), rows)]
+            for first in range(0, len(items), rows):
+                self._plans.append(Plan(items[first : first + rows], rows, blank))
 
     def __len__(self) -> int:
         return len(self._plans)
@@ -152,12 +206,35 @@ class EvaluationBatches:
         return self._plans[index]
 
     def load(self, item: Sample | Part, rng: np.random.Generator) -> Row:
-        image, mask = self._read(item.sample if isinstance(item, Part) else item)
         if isinstance(item, Part):
-            image, decided = image[item.block.seen], mask[item.block.decided]
+            whole_image, whole_mask = self._read(item.sample)
+            image = whole_image[item.block.seen]
+            # Where blocks overlap, only one of them scores each pixel.
             mask = np.full(image.shape[:2], self._ignore_index, np.int32)
-            mask[item.block.inner] = decided
+            mask[item.block.inner] = whole_mask[item.block.decided]
+        else:
+            image, mask = self._read(item)
         return {"image": image, "mask": mask, "inside": np.broadcast_to(True, mask.shape)}
+
+
+def _crop_shape(samples: Sequence[Sample], crop_size: int, crop_width: int) -> tuple[int, int]:
+    if crop_size:
+        return crop_size, crop_width or crop_size
+    height, width = np.median([(sample.height, sample.width) for sample in samples], axis=0)
+    return min(int(height), _USUAL_CROP), crop_width or min(int(width), _USUAL_CROP)
+
+
+def _by_padded_shape(samples: Sequence[Sample], blocks: Blocks | None) -> dict[tuple[int, int], list[Sample | Part]]:
+    groups: dict[tuple[int, int], list[Sample | Part]] = collections.defaultdict(list)
+    for sample in samples:
+        if not (blocks and blocks.are_needed(sample.height, sample.width)):
+            groups[padded_shape(sample.height, sample.width)].append(sample)
+            continue
+        for number, block in enumerate(blocks.cut(sample.height, sample.width)):
+            rows, columns = block.seen
+            shape = padded_shape(rows.stop - rows.start, columns.stop - columns.start)
+            groups[shape].append(Part(sample, block, first=number == 0))
+    return groups
 
 
 def _draw(odds: np.ndarray, rng: np.random.Generator) -> int:
@@ -165,8 +242,15 @@ def _draw(odds: np.ndarray, rng: np.random.Generator) -> int:
 
 
 def _load_crop(
-    read: Reader, crop: tuple[int, int], changes: dict, item: Sample | Sought, rng: np.random.Generator
+    read: Reader,
+    crop: tuple[int, int],
+    options: Mapping[str, Any],
+    own: OwnTransforms | None,
+    item: Sample | Sought,
+    rng: np.random.Generator,
 ) -> Row:
     sample, focus = item if isinstance(item, Sought) else (item, None)
-    image, mask = augment(*read(sample), crop, rng, **changes, focus=focus)
-    return {"image": image, "mask": mask}
+    image, mask = read(sample)
+    image, mask = augment(image, mask, crop, rng, **options, focus=focus)
+    example = {"image": image, "mask": mask}
+    return own(example, rng) if own else example

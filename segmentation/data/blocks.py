@@ -4,6 +4,8 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
+from segmentation.models.backbones import TRANSFORMERS
+
 Area = tuple[slice, slice]
 
 _MOST_PIXELS, _MOST_VALUES = 2**23, 2**28  # Of an image, and of its logits.
@@ -24,7 +26,7 @@ class Blocks(NamedTuple):
     @classmethod
     def of(cls, model: Any, classes: int) -> "Blocks":
         """For `config.model`. A transformer's memory grows with the square of the pixels."""
-        if model.backbone == "dinov2":
+        if model.backbone in TRANSFORMERS:
             return cls(cls().side ** 2).scaled(model.zoom)
         return cls(max(min(_MOST_PIXELS, _MOST_VALUES / classes), cls().side ** 2))
 

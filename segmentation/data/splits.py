@@ -55,58 +55,59 @@ class _Surveyed:
         return str(self.listing.path)
 
 
-def load_data(config: ConfigDict, *, hold_out: bool = True) -> SceneData:
-    """Checks the train and val splits at `config.data.path`.
+def load_data(settings: ConfigDict, *, hold_out: bool = True, count_pixels: bool = False) -> SceneData:
+    """Checks the train and val splits that `settings`, a `config.data`, names.
 
     It raises only if they can't be read at all. What should stop training is in `findings.refusals`.
+    With `count_pixels`, each training sample has its `pixels`.
     """
-    dataset = find_dataset(config.data.path, config.data.root)
+    dataset = find_dataset(settings.path, settings.root)
     no_training = f"{dataset.folder} has no train split, only: {', '.join(dataset.splits)}."
     if hold_out and not _training_split(dataset):
         raise Refusal(no_training)
     training = _training_split(dataset) or next(iter(dataset.splits))  # A lone test split can be checked.
-    names = dict.fromkeys([training, "val"] if "val" in dataset.splits else [training])
-    splits = {name: _survey(dataset, name) for name in names}
+    splits = {training: _survey(dataset, training)}
+    if "val" in dataset.splits and training != "val":
+        splits["val"] = _survey(dataset, "val")
     pairs = [pair for split in splits.values() for pair in split.pairs]
-    labels, label_notes = choose_labels(config.data, dataset.folder, pairs)
-    usable, findings = _check(splits, labels, config.data.max_unusable, training=True)
-    findings.refusals += [] if _training_split(dataset) else [no_training]
+    labels, label_notes = choose_labels(settings, dataset.folder, pairs)
+    usable, findings = _check(splits, labels, settings.max_unusable, training=True)
+    if not _training_split(dataset):
+        findings.refusals.append(no_training)
 
     notes = _notes(splits, usable) + label_notes
-    train, dev = usable.pop(training), usable.get("val", [])
+    train = usable.pop(training)
+    dev = usable.get("val", [])
     lacks_dev = hold_out and "val" not in splits
     if lacks_dev:
-        train, dev = _hold_out(train, config.data.dev_fraction)
-        notes.append(
-            f"There is no val split, so training holds out {count(len(dev), 'image')} to score on."
-            if dev
-            else "There is no val split and nothing is held out, so scores are on the training images."
-        )
+        train, dev = _hold_out(train, settings.dev_fraction)
+        if dev:
+            notes.append(f"There is no val split, so training holds out {count(len(dev), 'image')} to score on.")
+        else:
+            notes.append("There is no val split and nothing is held out, so scores are on the training images.")
     checks.check_classes(train, labels, findings, splits[training].path, training=True)
     checks.check_classes(dev, labels, findings, splits.get("val", splits[training]).path, training=False)
     findings.facts = _facts(train, dev, labels)
-    dev = train if lacks_dev and not dev else dev
-    read = functools.partial(read_pair, labels)
-    samples = _samples(train)
-    if config.loss.balance or config.augment.rare:
-        counts = (tuple(checks.class_pixels([pair], labels).tolist()) for pair in train)
-        samples = [dataclasses.replace(sample, pixels=own) for sample, own in zip(samples, counts, strict=True)]
-    return SceneData(samples, _samples(dev), labels, findings, notes, read)
+    if lacks_dev and not dev:
+        dev = train
+    samples = [_with_pixels(pair, labels) for pair in train] if count_pixels else _samples(train)
+    return SceneData(samples, _samples(dev), labels, findings, notes, functools.partial(read_pair, labels))
 
 
-def load_split(config: ConfigDict, split: str, labels: Labels, label_map: str = "auto") -> Split:
-    """Checks one split at `config.data.path` against a trained model's `labels`.
+def load_split(settings: ConfigDict, split: str, labels: Labels, label_map: str = "auto") -> Split:
+    """Checks one split of the data set that `settings`, a `config.data`, names, against a trained model's `labels`.
 
     `label_map` says how these masks store the classes. "auto" is as in training, unless they plainly differ.
     """
-    dataset = find_dataset(config.data.path, config.data.root)
+    dataset = find_dataset(settings.path, settings.root)
     name = _split_to_score(dataset, split)
     surveyed = _survey(dataset, name)
-    labels, label_notes = adapt_labels(labels, config.data.label_map, label_map, dataset.folder, surveyed.pairs)
-    usable, findings = _check({name: surveyed}, labels, config.data.max_unusable, training=False)
-    pairs, notes = usable[name], _notes({name: surveyed}, usable) + label_notes
-    if split == HELD_OUT != name:
-        pairs = _hold_out(pairs, config.data.dev_fraction)[1]
+    labels, label_notes = adapt_labels(labels, settings.label_map, label_map, dataset.folder, surveyed.pairs)
+    usable, findings = _check({name: surveyed}, labels, settings.max_unusable, training=False)
+    pairs = usable[name]
+    notes = _notes({name: surveyed}, usable) + label_notes
+    if split == HELD_OUT and name != HELD_OUT:
+        _, pairs = _hold_out(pairs, settings.dev_fraction)
         findings.usable = len(pairs)
         notes.append(f"Scoring the {count(len(pairs), 'image')} that training holds out.")
         if not pairs:
@@ -118,16 +119,17 @@ def load_split(config: ConfigDict, split: str, labels: Labels, label_map: str = 
     return Split(_samples(pairs), findings, notes, functools.partial(read_pair, labels), unlabelled)
 
 
-def list_images(config: ConfigDict, split: str) -> tuple[list[str], list[str]]:
+def list_images(settings: ConfigDict, split: str) -> tuple[list[str], list[str]]:
     """Every image of a split, with a mask or without, and the masks that they have."""
-    dataset = find_dataset(config.data.path, config.data.root)
+    dataset = find_dataset(settings.path, settings.root)
     listing = dataset.splits[_split_to_score(dataset, split)]()
-    unpaired = [problem.file for problem in listing.problems if problem.kind == NO_MASK]
-    if others := [problem for problem in listing.problems if problem.kind != NO_MASK]:
+    faults = [problem for problem in listing.problems if problem.kind != NO_MASK]
+    if faults:
         raise Refusal(
-            f"a submission needs every image of the split, and {len(others):,} are at fault. First: {others[0]}"
+            f"a submission needs every image of the split, and {len(faults):,} are at fault. First: {faults[0]}"
         )
-    if not (images := [sample.image for sample in listing.samples] + unpaired):
+    images = [sample.image for sample in listing.samples] + [problem.file for problem in listing.problems]
+    if not images:
         raise Refusal(f"the {split} split ({listing.path}) has no images. Check --dataset_path.")
     return images, [sample.mask for sample in listing.samples]
 
@@ -137,7 +139,8 @@ def read_pair(labels: Labels, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
 
     Raises BadFile if a file has broken or changed since it was checked.
     """
-    image, mask = read_image(sample.image), read_mask(sample.mask)
+    image = read_image(sample.image)
+    mask = read_mask(sample.mask)
     for path, (height, width) in (sample.image, image.shape[:2]), (sample.mask, mask.values.shape):
         if (height, width) != (sample.height, sample.width):
             reason = f"it is now {width} x {height}, but was {sample.width} x {sample.height} when checked."
@@ -155,19 +158,20 @@ def describe(data: SceneData) -> list[str]:
     facts = data.findings.facts
     if not facts["sizes"]:
         return []
-    sizes = [f"{size} ({number:,})" for size, number in facts["sizes"].items()]
-    others = facts["distinct_sizes"] - len(sizes)
+    sizes = ", ".join(f"{size} ({number:,})" for size, number in facts["sizes"].items())
+    others = facts["distinct_sizes"] - len(facts["sizes"])
+    if others:
+        sizes += f" and {others:,} more"
     width = max(len("class"), *map(len, data.labels.names))
-    return [
-        f"Sizes (width x height): {', '.join(sizes)}" + (f" and {others:,} more" if others else ""),
+    lines = [
+        f"Sizes (width x height): {sizes}",
         f"Ignored: {facts['ignored_share']:.1%} of the training pixels. The rest, by class:",
         f"  {'id':>4}  {'class':<{width}}  {'share':>7}  suggested weight",
-        *(
-            f"  {number:>4}  {name:<{width}}  {share:>7.2%}  {facts['suggested_weights'][name]:.2f}"
-            for number, (name, share) in enumerate(facts["class_shares"].items())
-            if share
-        ),
     ]
+    for number, (name, share) in enumerate(facts["class_shares"].items()):
+        if share:
+            lines.append(f"  {number:>4}  {name:<{width}}  {share:>7.2%}  {facts['suggested_weights'][name]:.2f}")
+    return lines
 
 
 def _training_split(dataset: Dataset) -> str | None:
@@ -176,7 +180,8 @@ def _training_split(dataset: Dataset) -> str | None:
 
 def _split_to_score(dataset: Dataset, split: str) -> str:
     choices = {name: name for name in dataset.splits}
-    if "val" not in choices and (training := _training_split(dataset)):
+    training = _training_split(dataset)
+    if training and "val" not in choices:
         choices[HELD_OUT] = training
     name = split_named(split) or split.lower()
     if name in choices:
@@ -216,7 +221,8 @@ def _notes(splits: dict[str, _Surveyed], usable: dict[str, list[Pair]]) -> list[
     notes = []
     for name, pairs in usable.items():
         notes.append(f"{name.capitalize()}: {count(len(pairs), 'pair')} from {splits[name].listing.source}")
-    if turned := sum(pair.turned for pairs in usable.values() for pair in pairs):
+    turned = sum(pair.turned for pairs in usable.values() for pair in pairs)
+    if turned:
         notes.append(f"EXIF tags turn {count(turned, 'image')}. Their masks are taken to match them as viewed.")
     return notes
 
@@ -230,6 +236,11 @@ def _hold_out(pairs: list[Pair], fraction: float) -> tuple[list[Pair], list[Pair
 
 def _samples(pairs: list[Pair]) -> list[Sample]:
     return [pair.sample for pair in pairs]
+
+
+def _with_pixels(pair: Pair, labels: Labels) -> Sample:
+    pixels = checks.class_pixels([pair], labels)
+    return dataclasses.replace(pair.sample, pixels=tuple(pixels.tolist()))
 
 
 def _facts(train: list[Pair], dev: list[Pair], labels: Labels) -> dict[str, Any]:

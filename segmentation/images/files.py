@@ -8,9 +8,10 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from common.io.errors import BadFile, Refusal
+from segmentation.images.settings import no_pillow_limit
 
 MAX_PIXELS = 150_000_000
 MAX_SIDE = 200_000
@@ -19,18 +20,8 @@ SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".gif", "
 # In a mask, a colour is the integer COLOUR | 0xRRGGBB, so that it can't be taken for a class number.
 COLOUR = 1 << 24
 
-Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS takes its place, with a message that names the file.
-
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "PPM")
-_UPRIGHT = {
-    2: lambda pixels: pixels[:, ::-1],
-    3: lambda pixels: pixels[::-1, ::-1],
-    4: lambda pixels: pixels[::-1],
-    5: lambda pixels: pixels.swapaxes(0, 1),
-    6: lambda pixels: np.rot90(pixels, -1),
-    7: lambda pixels: pixels[::-1, ::-1].swapaxes(0, 1),
-    8: lambda pixels: np.rot90(pixels),
-}
+_TURNED = range(2, 9)  # The EXIF orientations that rotate or mirror an image.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +73,7 @@ def read_photo(path: str) -> Photo:
             image.info.pop("transparency", None)  # Alpha is dropped, not blended.
             pixels = np.array(image if image.mode == "RGB" else image.convert("RGB"))
         orientation = _orientation(image)
-    return Photo(_upright(pixels, orientation), turned=orientation in _UPRIGHT, deep=deep)
+    return Photo(_upright(pixels, orientation), turned=orientation in _TURNED, deep=deep)
 
 
 def read_mask(path: str) -> Mask:
@@ -132,7 +123,7 @@ def _opened(path: str) -> Iterator[Image.Image]:
             raise BadFile(path, "not an image", "it is a folder or a device, not a file.")
         if not status.st_size:
             raise BadFile(path, "empty file", "the file is empty. Copy it again.")
-        with Image.open(path, formats=_FORMATS) as image:
+        with no_pillow_limit, Image.open(path, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 reason = (
                     f"{image.width:,} x {image.height:,} is over the limit of {MAX_PIXELS:,} pixels. "
@@ -186,7 +177,12 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    return np.ascontiguousarray(_UPRIGHT[orientation](pixels)) if orientation in _UPRIGHT else pixels
+    """Pillow is given this one tag, since it would write the file's others again, and they may be garbled."""
+    if orientation not in _TURNED:
+        return pixels
+    picture = Image.fromarray(pixels)
+    picture.getexif()[ExifTags.Base.Orientation] = orientation
+    return np.array(ImageOps.exif_transpose(picture))
 
 
 def _indices(image: Image.Image) -> tuple[np.ndarray, np.ndarray]:

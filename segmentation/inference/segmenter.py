@@ -1,6 +1,7 @@
 """A trained segmentation model, ready to predict or to be scored."""
 
 import collections
+import copy
 import functools
 import os
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any, overload
 import jax
 import jax.numpy as jnp
 import numpy as np
+from ml_collections import ConfigDict
 
 from common.data.findings import Finding, Findings
 from common.data.plans import Row
@@ -31,6 +33,7 @@ from segmentation.datasets import Sample
 from segmentation.images.files import from_array, read_image
 from segmentation.images.labels import Labels
 from segmentation.inference.predictor import Inference
+from segmentation.inference.scores import EACH_IMAGE, Scores, image_scores
 from segmentation.inference.submission import Submission
 from segmentation.metrics.cityscapes import scorer_for
 from segmentation.metrics.iou import SceneScorer, answerable, best_class, breakdown
@@ -41,7 +44,9 @@ Picture = str | os.PathLike[str] | np.ndarray
 
 
 def restore(stored: StoredModel) -> tuple[Labels, Padding, Network[SegmentationModel]]:
-    labels, fields = Labels.from_json(stored.assets["labels"]), stored.config.model
+    """What running a stored model takes, besides its weights."""
+    labels = Labels.from_json(stored.assets["labels"])
+    fields = stored.config.model
     with validation.building(stored.name, fields):
         network = Network(lambda rngs: SegmentationModel(**fields, classes=len(labels.names), rngs=rngs))
     return labels, Padding(fields.pixel_mean, labels.ignore_index), network
@@ -51,19 +56,25 @@ class Segmenter:
     def __init__(self, spec: str, hardware: Hardware) -> None:
         """`spec` is what `--model` takes."""
         stored = open_model(spec)
-        self.name, self.config, self._hardware = stored.name, stored.config, hardware
-        self.labels, self._padding, self.network = labels, _, network = restore(stored)
+        labels, padding, network = restore(stored)
+        self.name = stored.name
+        self.config = stored.config
+        self.labels = labels
+        self.network = network
+        self._padding = padding
+        self._hardware = hardware
         self.weights = sharding.replicate(stored.weights(network), sharding.local(hardware.devices)[:1])
 
         @functools.partial(jax.jit, static_argnums=3)
-        def look(weights: Weights, image: jax.Array, inside: jax.Array, decide: bool) -> Any:
+        def forward(weights: Weights, image: jax.Array, inside: jax.Array, decide: bool) -> Any:
             logits = network.bind(weights)(image[None], Mode(dtype=hardware.dtype), inside[None])[0]
             probabilities = jax.nn.softmax(answerable(logits, labels.ignore_index))
             if decide:  # On the device, which spares copying every class's probability.
-                return best_class(logits, labels.ignore_index), jnp.round(255 * probabilities.max(-1)).astype(jnp.uint8)
+                confidence = jnp.round(255 * probabilities.max(-1)).astype(jnp.uint8)
+                return best_class(logits, labels.ignore_index), confidence
             return probabilities
 
-        self._look = look
+        self._forward = forward
 
     @property
     def inference(self) -> Inference:
@@ -87,68 +98,96 @@ class Segmenter:
     @os_errors.as_refusals()
     def predict_with_confidence(self, image: Picture) -> tuple[np.ndarray, np.ndarray]:
         """The same, and the probability of each pixel's class as uint8, where 255 is 1."""
-        image = read_image(str(Path(image).expanduser())) if isinstance(image, str | os.PathLike) else from_array(image)
-        inference, shape = self.inference, image.shape[:2]
-        if inference.is_plain and not inference.blocks.are_needed(*shape):
-            return self._run(image, padded_shape(*shape), decide=True)
-        return inference.classify(self._run, image)
-
-    def _run(self, image: np.ndarray, shape: tuple[int, int], decide: bool = False) -> Any:
-        height, width = image.shape[:2]
-        padded, inside = self._padding.image(shape).copy(), np.zeros(shape, bool)
-        padded[:height, :width], inside[:height, :width] = image, True
-        return jax.tree.map(lambda x: np.asarray(x)[:height, :width], self._look(self.weights, padded, inside, decide))
+        if isinstance(image, str | os.PathLike):
+            pixels = read_image(str(Path(image).expanduser()))
+        else:
+            pixels = from_array(image)
+        height, width, _ = pixels.shape
+        inference = self.inference
+        if inference.is_plain and not inference.blocks.are_needed(height, width):
+            return self._run(pixels, padded_shape(height, width), decide=True)
+        return inference.classify(self._run, pixels)
 
     @os_errors.as_refusals()
     def evaluate(
-        self, dataset_path: str, split: str, data_root: str = "", label_map: str = "auto"
-    ) -> tuple[Evaluation, Findings]:
-        self.config.data.update(path=dataset_path, root=data_root)
-        return self._score(load_split(self.config, split, self.labels, label_map))
+        self, dataset_path: str | os.PathLike[str], split: str = "val", data_root: str = "", label_map: str = "auto"
+    ) -> Scores:
+        """Scores one split, at each image's full size. The result has `metrics`, and `examples` for each image."""
+        settings = self._data_settings(dataset_path, data_root)
+        return self._score(load_split(settings, split, self.labels, label_map))
 
     @os_errors.as_refusals()
     def submit(
         self, folder: str, dataset_path: str, split: str, data_root: str = "", label_map: str = "auto"
-    ) -> tuple[int, tuple[Evaluation, Findings] | None]:
+    ) -> tuple[int, Scores | None]:
         """Writes a Cityscapes submission. Returns its size, and what `evaluate` does if the split has labels."""
-        self.config.data.update(path=dataset_path, root=data_root)
-        images, masks = list_images(self.config, split)
-        submission, scores = Submission(folder, images, self.labels), None
-        if masks and not (data := load_split(self.config, split, self.labels, label_map)).unlabelled:
-            scores = self._score(data, submission)
+        settings = self._data_settings(dataset_path, data_root)
+        images, masks = list_images(settings, split)
+        submission = Submission(folder, images, self.labels)
+        scores = None
+        if masks:
+            data = load_split(settings, split, self.labels, label_map)
+            if not data.unlabelled:
+                scores = self._score(data, submission)
         with Progress("image", len(submission.pending)) as progress:
             for image in list(submission.pending):
                 submission.write(image, self.predict(read_image(image)))
                 progress.advance()
         return len(images), scores
 
-    def _score(self, data: Split, submission: Submission | None = None) -> tuple[Evaluation, Findings]:
-        """The metrics include those of `metrics.breakdown`, and `each_image`'s wrong share of its labelled pixels."""
-        each_image, confusion = [], np.zeros((len(self.labels.names),) * 2, np.int64)
+    def _run(self, image: np.ndarray, shape: tuple[int, int], decide: bool = False) -> Any:
+        """The probabilities of an image that is padded to `shape`, or with `decide` its classes and confidence."""
+        height, width, _ = image.shape
+        padded = self._padding.image(shape).copy()
+        padded[:height, :width] = image
+        inside = np.zeros(shape, bool)
+        inside[:height, :width] = True
+        outputs = self._forward(self.weights, padded, inside, decide)
+        return jax.tree.map(lambda x: np.asarray(x)[:height, :width], outputs)
+
+    def _data_settings(self, dataset_path: str | os.PathLike[str], data_root: str) -> ConfigDict:
+        settings = copy.deepcopy(self.config.data)
+        settings.update(path=os.fspath(dataset_path), root=os.fspath(data_root))
+        return settings
+
+    def _score(self, data: Split, submission: Submission | None = None) -> Scores:
+        data.findings.raise_refusal()
+        inference = self.inference
+        in_blocks = sum(inference.blocks.are_needed(sample.height, sample.width) for sample in data.samples)
+        how = f"Inference: {inference}"
+        if in_blocks:
+            how += f". For its size, {count(in_blocks, 'image')} will go in blocks."
+        log.info("\n".join([f"Model: {self.name}", how, *data.notes]))
+
+        names = self.labels.names
+        confusion = np.zeros((len(names), len(names)), np.int64)
+        examples = {}
+
+        def observe(sample: Sample, own_confusion: np.ndarray) -> None:
+            confusion[:] += own_confusion
+            examples[sample] = image_scores(sample, own_confusion, names)
 
         def keep(sample: Sample, output: Row) -> None:
             if submission:
                 submission.write(sample.image, output["classes"][: sample.height, : sample.width])
 
-        def observe(sample: Sample, own: np.ndarray) -> None:
-            confusion[:] += own
-            each_image.append({"file": sample.file, "error": float((own.sum() - own.trace()) / max(own.sum(), 1))})
-
-        data.findings.raise_refusal()
-        inference, scorer = self.inference, scorer_for(self.labels, data.samples)
-        vast = sum(inference.blocks.are_needed(sample.height, sample.width) for sample in data.samples)
-        how = f"Inference: {inference}" + f". For its size, {count(vast, 'image')} will go in blocks." * bool(vast)
-        log.info("\n".join([f"Model: {self.name}", how, *data.notes]))
+        scorer = scorer_for(self.labels, data.samples)
         scorer.observe = observe
-        if inference.is_plain and not vast:
-            batches = EvaluationBatches(data.samples, data.read, self._padding, len(self._hardware.devices))
-            with Progress("batch", len(batches)) as progress:
-                result = Evaluator(self.network, scorer, self._hardware, keep)(self.weights, batches, progress.advance)
+        if inference.is_plain and not in_blocks:
+            evaluation = self._score_in_batches(data, scorer, keep)
         else:
-            result = self._score_in_turn(data, scorer, keep)
-        result.metrics.update(breakdown(confusion, self.labels.names), each_image=each_image, images_in_blocks=vast)
-        data.findings.problems += [Finding(fault.file, fault.kind, fault.reason) for fault in result.broken]
-        return result, data.findings
+            evaluation = self._score_in_turn(data, scorer, keep)
+        evaluation.metrics.update(breakdown(confusion, names))
+        evaluation.metrics[EACH_IMAGE] = [examples[sample] for sample in data.samples if sample in examples]
+        evaluation.metrics["images_in_blocks"] = in_blocks
+        data.findings.problems += [Finding(fault.file, fault.kind, fault.reason) for fault in evaluation.broken]
+        return Scores(evaluation, data.findings)
+
+    def _score_in_batches(self, data: Split, scorer: SceneScorer, keep: Callable[[Sample, Row], None]) -> Evaluation:
+        batches = EvaluationBatches(data.samples, data.read, self._padding, len(self._hardware.devices))
+        evaluator = Evaluator(self.network, scorer, self._hardware, keep)
+        with Progress("batch", len(batches)) as progress:
+            return evaluator(self.weights, batches, progress.advance)
 
     def _score_in_turn(self, data: Split, scorer: SceneScorer, keep: Callable[[Sample, Row], None]) -> Evaluation:
         """One image at a time, through `predict`. That gives no loss."""
@@ -161,8 +200,10 @@ class Segmenter:
                 except BadFile as fault:
                     broken.append(fault)
                     continue
-                keep(sample, output := {"classes": self.predict(image), "loss": np.array(np.nan)})
-                for name, value in scorer.score(sample, {"mask": mask}, output)[0].items():
+                output = {"classes": self.predict(image), "loss": np.array(np.nan)}
+                keep(sample, output)
+                sums, _ = scorer.score(sample, {"mask": mask}, output)
+                for name, value in sums.items():
                     totals[name] += value
                 progress.advance()
         return Evaluation(scorer.metrics(totals), [], broken)

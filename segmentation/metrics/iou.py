@@ -9,17 +9,20 @@ import numpy as np
 from common.data.plans import Row
 from common.layers.mode import Mode
 from common.task import Rows, Scorer, Sums
+from segmentation.data.batches import Part
 from segmentation.datasets import Sample
 from segmentation.images.labels import Labels
 from segmentation.loss.pixelwise import pixel_losses
 
 _CONFUSIONS = 5
+_PIXELS_AT_ONCE = 2**22  # So that a vast image is not copied whole as int64.
 _COLLAPSED = 0.999  # The share of the labelled pixels that one class is predicted for.
 
 
 def confusion_matrix(truth: np.ndarray, predicted: np.ndarray, classes: int, ignore_index: int = 255) -> np.ndarray:
     """(true class, predicted class) int64 counts of the pixels that are not ignored."""
-    counts, parts = np.zeros(classes**2, np.int64), 1 + truth.size // 2**22
+    counts = np.zeros(classes**2, np.int64)
+    parts = 1 + truth.size // _PIXELS_AT_ONCE
     for true, guessed in zip(np.array_split(truth, parts), np.array_split(predicted, parts), strict=True):
         labelled = true != ignore_index
         counts += np.bincount(true[labelled].astype(np.int64) * classes + guessed[labelled], minlength=classes**2)
@@ -38,22 +41,28 @@ def mean_of(scores: Iterable[float | None]) -> float:
     return sum(present) / max(len(present), 1)
 
 
+def error_rate(confusion: np.ndarray) -> float:
+    """The share of the labelled pixels that are wrong."""
+    return float((confusion.sum() - confusion.trace()) / max(confusion.sum(), 1))
+
+
 def breakdown(confusion: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
     """Each class's `precision` and `recall`, and the commonest `confusions`, with their share of the true class."""
-    hits, true = np.diag(confusion), confusion.sum(1)
+    hits = np.diag(confusion)
+    true_pixels = confusion.sum(1)
+
+    def hits_over(totals: np.ndarray) -> dict[str, float | None]:
+        return {name: int(hits[n]) / int(totals[n]) if totals[n] else None for n, name in enumerate(names)}
+
     wrong = confusion - np.diag(hits)
-    commonest = zip(*np.unravel_index(np.argsort(-wrong, None, kind="stable")[:_CONFUSIONS], wrong.shape), strict=True)
-    return {
-        **{
-            key: {name: int(hit) / int(n) if n else None for name, hit, n in zip(names, hits, totals, strict=True)}
-            for key, totals in (("precision", confusion.sum(0)), ("recall", true))
-        },
-        "confusions": [
-            {"true": names[i], "predicted": names[j], "pixels": int(wrong[i, j]), "share": float(wrong[i, j] / true[i])}
-            for i, j in commonest
-            if wrong[i, j]
-        ],
-    }
+    confusions = []
+    for cell in np.argsort(-wrong, None, kind="stable")[:_CONFUSIONS]:
+        true, predicted = divmod(int(cell), len(names))
+        pixels = int(wrong[true, predicted])
+        if pixels:
+            share = pixels / int(true_pixels[true])
+            confusions.append({"true": names[true], "predicted": names[predicted], "pixels": pixels, "share": share})
+    return {"precision": hits_over(confusion.sum(0)), "recall": hits_over(true_pixels), "confusions": confusions}
 
 
 def answerable(logits: Any, ignore_index: int) -> Any:
@@ -66,10 +75,12 @@ def best_class(logits: Any, ignore_index: int) -> Any:
 
 
 class SceneScorer(Scorer):
-    goal, higher_is_better = "miou", True
+    goal = "miou"
+    higher_is_better = True
 
     def __init__(self, labels: Labels) -> None:
-        self._names, self._ignore_index = labels.names, labels.ignore_index
+        self._names = labels.names
+        self._ignore_index = labels.ignore_index
         self.observe: Callable[[Sample, np.ndarray], None] = lambda *_: None  # It is shown each confusion matrix.
 
     def infer(self, model: Any, rows: Rows, mode: Mode) -> Rows:
@@ -84,11 +95,13 @@ class SceneScorer(Scorer):
             return {}, ""
         confusion = confusion_matrix(row["mask"], output["classes"], len(self._names), self._ignore_index)
         self.observe(item, confusion)
-        return {"confusion": confusion, "loss": float(output["loss"]), "images": int(getattr(item, "first", True))}, ""
+        is_later_block = isinstance(item, Part) and not item.first
+        return {"confusion": confusion, "loss": float(output["loss"]), "images": 0 if is_later_block else 1}, ""
 
     def metrics(self, totals: Sums) -> dict[str, Any]:
         confusion = totals["confusion"] + np.zeros((len(self._names),) * 2, np.int64)
-        iou, pixels = class_iou(confusion), max(int(confusion.sum()), 1)
+        iou = class_iou(confusion)
+        pixels = max(int(confusion.sum()), 1)
         return {
             "miou": mean_of(iou),
             "pixel_accuracy": int(np.trace(confusion)) / pixels,

@@ -1,32 +1,54 @@
-"""Segmentation models: a backbone and a head, each by name.
+"""Segmentation models: a backbone and a head. Feature maps are (rows, height, width, channels).
 
-A backbone has `channels`, and maps an image to a list of features with that many, from fine to coarse. Their
-strides are powers of two.
+A backbone is an `nnx.Module`, made as `Backbone(output_stride, rngs=rngs)`. It has `channels`, and `backbone(x, mode)`
+maps normalised images to a list of feature maps with that many channels, from fine to coarse. One that attends over the
+whole image adds a parameter `inside`.
+
+A head is made as `Head(channels, classes, rngs=rngs)`. It may also name `strides`, those of the features, and the
+fields `width`, `rates`, `dropout` and `align_corners` of `config.model`. `head(features, mode)` gives logits, which
+Keel upsamples. One that pools over the whole image takes `(features, inside, mode)`.
+
+Each stride is a power of two, and sides are rounded up. `inside` is None in training. Otherwise it is
+(rows, height, width) at the image's size, and False for padding.
 """
 
+import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from common.config.classes import build
+from common.config.classes import build, class_of, load_piece
+from common.config.pieces import Piece
 from common.layers import use_group_norm
 from common.layers.mode import Mode
 from common.ops import upsample
+from segmentation.models import checks
+from segmentation.models.backbones import BACKBONES, TRANSFORMERS
 from segmentation.models.blocks import ConvUnit
 from segmentation.models.deeplab import DeepLabV3Plus
-from segmentation.models.dinov2 import Dinov2
 from segmentation.models.heads import MLP, Auxiliary, UNet
-from segmentation.models.resnet import RESNETS
-from segmentation.models.xception import Xception65
 
-BACKBONES: dict[str, Any] = {**RESNETS, "xception65": Xception65, "dinov2": Dinov2}
 HEADS: dict[str, Any] = {"deeplabv3plus": DeepLabV3Plus, "unet": UNet, "mlp": MLP}
+
+_DETAIL_STRIDES = 2, 4
+_MOST_AUXILIARY_WIDTH = 256
+_PROBE_SIDE = 64  # Of the image by which a backbone's strides are measured.
+
+
+class Forward(NamedTuple):
+    """What the model computes in a training step."""
+
+    features: list[jax.Array]  # The backbone's, from fine to coarse.
+    logits: jax.Array  # float32, at the head's stride.
+    auxiliary_logits: jax.Array | None
 
 
 class SegmentationModel(nnx.Module):
+    """Its arguments are `classes` and the fields of `config.model`. Those that it doesn't name go to the head."""
+
     def __init__(
         self,
         *,
@@ -44,22 +66,41 @@ class SegmentationModel(nnx.Module):
         rngs: nnx.Rngs,
         **head: Any,
     ) -> None:
-        self.pixel_mean, self.pixel_std, self.auxiliary_weight = tuple(pixel_mean), tuple(pixel_std), auxiliary
-        options = {**vit, "zoom": zoom} if backbone == "dinov2" else {}
+        self.classes = classes
+        self.pixel_mean = tuple(pixel_mean)
+        self.pixel_std = tuple(pixel_std)
+        self.auxiliary_weight = auxiliary
+        self.own_backbone = _own(backbone, "model.backbone")
+        self.own_head = _own(name, "model.name")
+
+        options = {**vit, "zoom": zoom} if backbone in TRANSFORMERS else {}
         self.backbone = build(BACKBONES, backbone, "model.backbone", output_stride, **options, rngs=rngs)
-        # Two convolutions of the image itself, at strides 2 and 4, for what is too thin for the backbone.
-        shapes = [(3, detail), (detail, 2 * detail)] if detail else []
-        self.detail = nnx.List([ConvUnit(inputs, outputs, 3, 2, rngs=rngs) for inputs, outputs in shapes])
-        channels = [*(outputs for _, outputs in shapes), *self.backbone.channels]
-        if name == "unet":
-            head["strides"] = [2, 4][: len(shapes)] + _strides(self.backbone)
+        if self.own_backbone:
+            checks.require_channels(self.own_backbone, self.backbone)
+
+        # Two convolutions of the image itself, for what is too thin for the backbone.
+        self.detail = nnx.List[ConvUnit]()
+        channels = list(self.backbone.channels)
+        if detail:
+            self.detail.append(ConvUnit(3, detail, 3, 2, rngs=rngs))
+            self.detail.append(ConvUnit(detail, 2 * detail, 3, 2, rngs=rngs))
+            channels = [detail, 2 * detail, *channels]
+
+        if _asks_for_strides(name):
+            head["strides"] = self._strides()
         self.head = build(HEADS, name, "model.name", channels, classes, **head, rngs=rngs)
+        if self.own_head:
+            self.align_corners = (head | self.own_head.arguments)["align_corners"]
+        else:
+            self.align_corners = self.head.align_corners
+
         self.tapped = -2 if len(self.backbone.channels) > 2 else -1  # The features that the auxiliary head gets.
-        self.auxiliary = (
-            Auxiliary(channels[self.tapped], classes, min(head["width"], 256), head["dropout"], rngs=rngs)
-            if auxiliary
-            else None
-        )
+        self.auxiliary: Auxiliary | None
+        if auxiliary:
+            width = min(head["width"], _MOST_AUXILIARY_WIDTH)
+            self.auxiliary = Auxiliary(channels[self.tapped], classes, width, head["dropout"], rngs=rngs)
+        else:
+            self.auxiliary = None
         if norm == "gn":
             use_group_norm(self)
 
@@ -69,28 +110,82 @@ class SegmentationModel(nnx.Module):
         `inside` is (rows, height, width), and False for the padding of a whole image.
         """
         coarse = self.coarse_logits(images, mode, inside)
-        return upsample.upsample_logits(coarse, images.shape[1:3], self.head.align_corners)
+        return upsample.upsample_logits(coarse, images.shape[1:3], self.align_corners)
 
     def coarse_logits(self, images: jax.Array, mode: Mode, inside: jax.Array | None = None) -> jax.Array:
         """The same before they are upsampled, at the head's stride."""
-        return self.head(self._features(images, mode, inside), inside, mode).astype(jnp.float32)
+        features = self._features(images, mode, inside)
+        return self._run_head(features, inside, mode, images.shape)
 
     def both_logits(self, images: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array | None]:
-        """Those, and the auxiliary head's if there is one."""
+        """The coarse logits of the head, and those of the auxiliary head if there is one."""
+        forward = self.forward(images, mode)
+        return forward.logits, forward.auxiliary_logits
+
+    def forward(self, images: jax.Array, mode: Mode) -> Forward:
+        """The pass of a training step, on crops."""
         features = self._features(images, mode, None)
-        extra = None if self.auxiliary is None else mode.run(self.auxiliary, features[self.tapped]).astype(jnp.float32)
-        return self.head(features, None, mode).astype(jnp.float32), extra
+        auxiliary_logits = None
+        if self.auxiliary is not None:
+            auxiliary_logits = mode.run(self.auxiliary, features[self.tapped]).astype(jnp.float32)
+        logits = self._run_head(features, None, mode, images.shape)
+        return Forward(features[len(self.detail) :], logits, auxiliary_logits)
 
     def _features(self, images: jax.Array, mode: Mode, inside: jax.Array | None) -> list[jax.Array]:
-        x = ((images / 255 - jnp.array(self.pixel_mean)) / jnp.array(self.pixel_std)).astype(mode.dtype)
-        fine = [x]
+        """Those of the detail convolutions, and then the backbone's."""
+        normalised = ((images / 255 - jnp.array(self.pixel_mean)) / jnp.array(self.pixel_std)).astype(mode.dtype)
+        fine = []
+        x = normalised
         for unit in self.detail:
-            fine.append(mode.run(unit, fine[-1]))
-        return [*fine[1:], *self.backbone(x, mode, *[inside] * getattr(self.backbone, "global_view", False))]
+            x = mode.run(unit, x)
+            fine.append(x)
+        return [*fine, *_run_backbone(self.backbone, self.own_backbone, normalised, mode, inside)]
+
+    def _run_head(
+        self, features: list[jax.Array], inside: jax.Array | None, mode: Mode, image_shape: tuple[int, ...]
+    ) -> jax.Array:
+        takes_inside = len(inspect.signature(self.head).parameters) != 2
+        inputs = (features, inside, mode) if takes_inside else (features, mode)
+        if self.own_head:
+            checks.require_call(self.own_head, self.head, inputs, "(self, features, mode)")
+        logits = self.head(*inputs)
+        if self.own_head:
+            checks.require_map(self.own_head, "logits", logits, image_shape, self.classes)
+        return logits.astype(jnp.float32)
+
+    def _strides(self) -> list[int]:
+        """Of the features that the head gets."""
+        graph, state = nnx.split(self.backbone)
+
+        def run(state: nnx.State, x: jax.Array) -> Sequence[jax.Array]:
+            return _run_backbone(nnx.merge(graph, state, copy=True), self.own_backbone, x, Mode(), None)
+
+        image = jax.ShapeDtypeStruct((1, _PROBE_SIDE, _PROBE_SIDE, 3), jnp.float32)
+        strides = [_PROBE_SIDE // one.shape[1] for one in jax.eval_shape(run, state, image)]
+        return [*_DETAIL_STRIDES, *strides] if len(self.detail) else strides
 
 
-def _strides(backbone: Any) -> list[int]:
-    graph, state = nnx.split(backbone)
-    image = jax.ShapeDtypeStruct((1, 64, 64, 3), jnp.float32)
-    features = jax.eval_shape(lambda state, x: nnx.merge(graph, state, copy=True)(x, Mode()), state, image)
-    return [64 // one.shape[1] for one in features]
+def _own(name: str, field: str) -> Piece | None:
+    """The user's piece, with its class, if `name` is one."""
+    return load_piece(name, field, nnx.Module) if isinstance(name, Piece) else None
+
+
+def _asks_for_strides(name: str) -> bool:
+    """A head that is named as `FILE.py:Class` gets the fields of `config.model` and nothing else."""
+    if not (name in HEADS or isinstance(name, Piece)):
+        return False
+    bases = class_of(HEADS, name, "model.name").__mro__
+    constructors = [vars(base)["__init__"] for base in bases if "__init__" in vars(base)]
+    return any("strides" in inspect.signature(constructor).parameters for constructor in constructors)
+
+
+def _run_backbone(
+    backbone: Any, own: Piece | None, x: jax.Array, mode: Mode, inside: jax.Array | None
+) -> Sequence[jax.Array]:
+    options = {"inside": inside} if "inside" in inspect.signature(backbone).parameters else {}
+    if own:
+        checks.require_call(own, backbone, (x, mode), "(self, x, mode)", **options)
+    features = backbone(x, mode, **options)
+    if own:
+        checks.require_features(own, features, x.shape, backbone.channels)
+    return features

@@ -45,7 +45,7 @@ class Embedding(nnx.Module):
 
 
 class Dinov2(nnx.Module):
-    global_view = True  # Every position sees every other, so it has to be told of padding.
+    """Every patch attends to every other, so it asks for `inside`, to leave the padding out."""
 
     def __init__(
         self,

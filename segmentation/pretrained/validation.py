@@ -4,15 +4,15 @@ import inspect
 import re
 from typing import Any
 
+from common.config.declarations import declared, defaults
+from common.config.sources import definition, is_keels
 from common.io import json_checks
 from common.io.json_checks import require, require_arguments, require_like, require_like_where_given
 from common.runs import stored, validation
 from common.runs.stored import StoredModel
-from segmentation.inference.predictor import Inference
 from segmentation.models import HEADS, SegmentationModel
-from segmentation.models.dinov2 import Dinov2
+from segmentation.models.backbones import TRANSFORMERS
 
-_OWN_HEADS = "deeplabv3plus", "unet", "mlp"
 _COLOUR = re.compile("#[0-9a-fA-F]{6}")
 _VALUE = re.compile(r"-?[0-9]{1,10}")
 
@@ -34,17 +34,30 @@ def _check_config(config: dict[str, Any]) -> None:
     require_like(config, {"inference": {}, "data": {"label_map": "", "max_unusable": 0.0, "dev_fraction": 0.0}})
     for name in "path", "root":
         json_checks.require_text_or_null(config["data"], name, "data")
-    require_arguments(config["inference"], Inference, "inference", supplied=["model"])
-    model = config["model"]
-    require_arguments(model, SegmentationModel.__init__, "model", supplied=["self", "classes", "rngs"])
-    if model["backbone"] == "dinov2":
-        require_arguments(model["vit"], Dinov2.__init__, "model.vit", ["self", "output_stride", "zoom", "rngs"])
-    if model["name"] in _OWN_HEADS:  # A user's own head has fields of its own.
-        taken = inspect.signature(SegmentationModel.__init__).parameters
-        head = {name: value for name, value in model.items() if name not in taken}
-        supplied = ["self", "channels", "classes", "strides", "rngs"]
-        require_arguments(head, HEADS[model["name"]].__init__, "model", supplied)
+    _check_inference(config["inference"])
+    _check_model(config["model"])
     validation.require_limits(config, ("model.", "inference.", "data.max_unusable", "data.dev_fraction"))
+
+
+def _check_inference(inference: dict[str, Any]) -> None:
+    like = defaults(declared("segmentation")).inference.to_dict()
+    unknown = inference.keys() - like.keys()
+    if unknown:
+        raise json_checks.Invalid(f"it has inference.{min(unknown)}, which this Keel doesn't know")
+    require_like_where_given(inference, like, "inference")
+
+
+def _check_model(model: dict[str, Any]) -> None:
+    """The fields must fit the constructors of Keel's classes. Only a user's own class can check its fields."""
+    require_arguments(model, SegmentationModel.__init__, "model", supplied=["self", "classes", "rngs"])
+    transformer = TRANSFORMERS.get(model["backbone"])
+    if transformer:
+        require_arguments(model["vit"], transformer.__init__, "model.vit", ["self", "output_stride", "zoom", "rngs"])
+    head = HEADS.get(model["name"])
+    if head and is_keels(definition(head)[0]):
+        taken = inspect.signature(SegmentationModel.__init__).parameters
+        head_fields = {name: value for name, value in model.items() if name not in taken}
+        require_arguments(head_fields, head.__init__, "model", ["self", "channels", "classes", "strides", "rngs"])
 
 
 def _check_labels(assets: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ def test_the_demo_reads_as_cityscapes_with_void_and_ten_classes(tmp_path, monkey
     monkeypatch.setattr(demo, "SPLITS", {"train": 16, "val": 8})
     config = deeplab.get_config()
     config.data.path = str(folder := demo.make_demo())
-    data = load_data(config)
+    data = load_data(config.data)
 
     assert (len(data.train), len(data.dev), len(data.labels.names)) == (16, 8, 19)
     assert [finding.kind for finding in data.findings.warnings] == ["absent classes"]
