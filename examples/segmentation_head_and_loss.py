@@ -39,7 +39,7 @@ def focal(outputs, rows, gamma):  # outputs.logits is (rows, height, width, clas
 def get_config():
     config = deeplab.get_config()
     config.model.name = use(FPNHead)
-    config.loss.terms = {"focal": use(focal, gamma=2, weight=0.5)}  # Logged as loss_focal.
+    config.loss.terms.focal = use(focal, gamma=2, weight=0.5)  # Logged as loss_focal.
     return config
 
 

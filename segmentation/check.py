@@ -8,10 +8,10 @@ import sys
 from common.cli import command, launch
 from common.cli.config_flags import DATA_ROOT, ConfigFlags
 from common.io.errors import Refusal
-from segmentation.cli import flags as settings
+from segmentation.cli.flags import DATASET_FLAGS, RECIPE
 
 FLAGS = command.new_flags()
-CONFIG = ConfigFlags(FLAGS, "segmentation", settings.RECIPE, settings.DATASET_FLAGS | DATA_ROOT)
+CONFIG = ConfigFlags(FLAGS, "segmentation", RECIPE, DATASET_FLAGS | DATA_ROOT)
 
 
 def main(_: list[str]) -> command.Outcome:

@@ -8,18 +8,17 @@ import sys
 
 from absl import flags
 
-from common.cli import command
-from common.cli import config_flags as settings
+from common.cli import command, config_flags
 from common.io.console import count
 from segmentation.cli.evaluation import scored, unscored
 from segmentation.cli.flags import define_inference_flags, set_inference
 
 FLAGS = command.new_flags()
-settings.define_model_flags(FLAGS)
+config_flags.define_model_flags(FLAGS)
 flags.DEFINE_string("dataset_path", None, "The data set's folder.", required=True, flag_values=FLAGS)
 flags.DEFINE_string("split", "val", "The split to score.", flag_values=FLAGS)
 flags.DEFINE_string("label_map", "auto", "How these masks store the model's classes.", flag_values=FLAGS)
-flags.DEFINE_string("data_root", "", settings.DATA_ROOT["data_root"].help, flag_values=FLAGS)
+flags.DEFINE_string("data_root", "", config_flags.DATA_ROOT["data_root"].help, flag_values=FLAGS)
 flags.DEFINE_string("submission_dir", "", "Write here the PNGs that the Cityscapes server takes.", flag_values=FLAGS)
 flags.DEFINE_integer("worst", 5, "List this many of the worst images.", lower_bound=0, flag_values=FLAGS)
 define_inference_flags(FLAGS)
@@ -28,7 +27,7 @@ define_inference_flags(FLAGS)
 def main(_: list[str]) -> command.Outcome:
     from segmentation.inference.segmenter import Segmenter
 
-    segmenter = Segmenter(FLAGS.model, settings.start_hardware(FLAGS))
+    segmenter = Segmenter(FLAGS.model, config_flags.start_hardware(FLAGS))
     set_inference(segmenter.config, FLAGS)
     source = FLAGS.dataset_path, FLAGS.split, FLAGS.data_root, FLAGS.label_map
     data = {"model": segmenter.name, "inference": str(segmenter.inference)}

@@ -5,11 +5,10 @@ python -m segmentation.export --model=runs/deeplab --output_dir=exported [--form
 
 import sys
 
-from common.cli import command
-from common.cli import config_flags as settings
+from common.cli import command, config_flags
 
 FLAGS = command.new_flags()
-settings.define_export_flags(FLAGS)
+config_flags.define_export_flags(FLAGS)
 
 
 def main(_: list[str]) -> command.Outcome:

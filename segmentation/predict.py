@@ -8,15 +8,14 @@ from pathlib import Path
 
 from absl import flags
 
-from common.cli import command, launch
-from common.cli import config_flags as settings
+from common.cli import command, config_flags, launch
 from common.io.console import Progress
 from common.io.errors import BadFile, Refusal
 from common.io.files import expand_folders, walk
 from segmentation.cli.flags import define_inference_flags, set_inference
 
 FLAGS = command.new_flags()
-settings.define_model_flags(FLAGS)
+config_flags.define_model_flags(FLAGS)
 flags.DEFINE_string("output_dir", None, "The folder for the predictions.", required=True, flag_values=FLAGS)
 flags.DEFINE_bool(
     "confidence", False, "Also write O/confidence/<stem>.png, in which 255 is certain.", flag_values=FLAGS
@@ -37,10 +36,12 @@ def main(arguments: list[str]) -> command.Outcome:
         return [file for file in walk(source) if file.lower().endswith(SUFFIXES) and not is_result(folder, Path(file))]
 
     files = expand_folders(arguments, images_in, "images")
-    segmenter = Segmenter(FLAGS.model, settings.start_hardware(FLAGS))
+    segmenter = Segmenter(FLAGS.model, config_flags.start_hardware(FLAGS))
     set_inference(segmenter.config, FLAGS)
     prepare_folder(folder, files, confidence=FLAGS.confidence)
-    results, lines, faults = [], [], []
+    results = []
+    lines = []
+    faults = []
     with Progress("image", len(files)) as progress:
         for file in files:
             try:
@@ -50,9 +51,10 @@ def main(arguments: list[str]) -> command.Outcome:
                 faults.append(fault)
             else:
                 classes, confidence = segmenter.predict_with_confidence(image)
-                sure = confidence if FLAGS.confidence else None
-                results.append(write_prediction(folder, file, image, classes, segmenter.labels, sure))
-                lines.append(f"{file}\t{results[-1]['mask']}")
+                wanted_confidence = confidence if FLAGS.confidence else None
+                written = write_prediction(folder, file, image, classes, segmenter.labels, wanted_confidence)
+                results.append(written)
+                lines.append(f"{file}\t{written['mask']}")
             progress.advance()
     return launch.each_file({"results": results, "classes": segmenter.labels.names}, lines, faults)
 

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from common.cli import command, launch
 from common.cli.config_flags import Short, define_training_flags
-from segmentation.cli import flags as settings
+from segmentation.cli.flags import DATASET_FLAGS, PADDLE_FLAGS, RECIPE
 
 if TYPE_CHECKING:
     from common.data.examples import ExampleIndex
@@ -21,12 +21,12 @@ FLAGS = command.new_flags()
 CONFIG = define_training_flags(
     FLAGS,
     "segmentation",
-    settings.RECIPE,
+    RECIPE,
     {
-        **settings.DATASET_FLAGS,
-        "train_crop_size": Short("augment.crop_size", "The side of a square training crop."),
+        **DATASET_FLAGS,
+        "train_crop_size": Short("augment.crop_size"),
         "backbone_rate": Short("slow.rate", "The backbone's learning rate, as a share of the head's."),
-        **settings.PADDLE_FLAGS,
+        **PADDLE_FLAGS,
     },
 )
 

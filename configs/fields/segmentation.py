@@ -41,7 +41,7 @@ FIELDS: Declarations = {
     "data.dev_fraction": Field(0.1, "The share held out of training when there is no val split.", BELOW_ONE),
     "augment": Section("Augmentation.", Change.STEPS),
     "augment.crop_size": Field(
-        0, "The side of a training crop. 0 means 256, or less if the images are smaller.", NOT_NEGATIVE
+        0, "The side of a square training crop. 0 means 256, or less if the images are smaller.", NOT_NEGATIVE
     ),
     "augment.crop_width": Field(0, "If set, crop_size is only the height.", NOT_NEGATIVE, before=0),
     "augment.dominant": Field(

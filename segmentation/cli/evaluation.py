@@ -33,7 +33,8 @@ def scored(facts: Mapping[str, Any], scores: "Scores", worst: int, notes: Sequen
 
 def unscored(facts: Mapping[str, Any], submitted: int, note: str) -> Outcome:
     """For the submission of a split with no labels."""
-    data = {**facts, "submitted": submitted, "miou": None, "iou": {}, "pixel_accuracy": None, "images": submitted}
+    no_scores: dict[str, Any] = {"miou": None, "iou": {}, "pixel_accuracy": None}
+    data = {**facts, "submitted": submitted, **no_scores, "images": submitted}
     return Outcome(data, f"{note}. The split has no labels, so it has no scores.")
 
 

@@ -95,7 +95,7 @@ class TrainingBatches:
         self._seed = seed
         self._epochs = sampling.Epochs(self._deal)
 
-        options = dict(augment, ignore_index=padding.ignore_index)
+        options: dict[str, Any] = {**augment, "ignore_index": padding.ignore_index}
         self.crop = _crop_shape(samples, options.pop("crop_size"), options.pop("crop_width", 0))
         self._rare = options.pop("rare", 0)
         self._pixels = np.array([sample.pixels for sample in samples]) if self._rare else np.zeros((0, 0))

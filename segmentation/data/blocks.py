@@ -6,33 +6,37 @@ from typing import Any, NamedTuple
 
 from segmentation.models.backbones import TRANSFORMERS
 
-Area = tuple[slice, slice]
+Area = tuple[slice, slice]  # Rows and columns.
 
-_MOST_PIXELS, _MOST_VALUES = 2**23, 2**28  # Of an image, and of its logits.
+_MOST_PIXELS = 2**23
+_MOST_LOGITS = 2**28
+_SIDE = 1024
 _LEAST_PADDED = 64  # As in `common.data.batches.padded_size`.
 
 
 class Block(NamedTuple):
-    seen: Area  # Of the image.
-    decided: Area  # The part of the image that it answers for.
+    seen: Area  # The part of the image that the model is run on.
+    decided: Area  # The part of the image whose classes come from this block.
     inner: Area  # The same part, within the block.
 
 
 class Blocks(NamedTuple):
     most_pixels: float = _MOST_PIXELS  # Of an image that is run whole.
-    side: int = 1024
+    side: int = _SIDE
     context: int = 96  # What is dropped from a block's inner edges.
 
     @classmethod
     def of(cls, model: Any, classes: int) -> "Blocks":
         """For `config.model`. A transformer's memory grows with the square of the pixels."""
         if model.backbone in TRANSFORMERS:
-            return cls(cls().side ** 2).scaled(model.zoom)
-        return cls(max(min(_MOST_PIXELS, _MOST_VALUES / classes), cls().side ** 2))
+            return cls(most_pixels=_SIDE**2).scaled(model.zoom)
+        affordable = min(_MOST_PIXELS, _MOST_LOGITS / classes)
+        return cls(most_pixels=max(affordable, _SIDE**2))
 
     def scaled(self, scale: float) -> "Blocks":
         """For an image that is enlarged by `scale` before it is run. Its results still have its own size."""
-        side, context = (math.ceil(n / max(scale, 0.5)) for n in (self.side, self.context))
+        side = math.ceil(self.side / max(scale, 0.5))
+        context = math.ceil(self.context / max(scale, 0.5))
         return Blocks(max(self.most_pixels / max(scale, 1) ** 2, side**2), side, context)
 
     def are_needed(self, height: int, width: int) -> bool:
@@ -46,12 +50,14 @@ class Blocks(NamedTuple):
         return [Block(*zip(rows, columns, strict=True)) for rows, columns in spans]
 
     def _along(self, length: int, side: int) -> list[tuple[slice, slice, slice]]:
+        """Along one axis, each block's (seen, decided, inner). Neighbours meet in the middle of their overlap."""
         firsts = starts(length, side, max(side - 2 * self.context, 1))
-        cuts = [0, *((one + side + other) // 2 for one, other in itertools.pairwise(firsts)), length]
-        return [
-            (slice(first, min(first + side, length)), slice(low, high), slice(low - first, high - first))
-            for first, (low, high) in zip(firsts, itertools.pairwise(cuts), strict=True)
-        ]
+        middles = [(first + side + following) // 2 for first, following in itertools.pairwise(firsts)]
+        spans = []
+        for first, (low, high) in zip(firsts, itertools.pairwise([0, *middles, length]), strict=True):
+            seen = slice(first, min(first + side, length))
+            spans.append((seen, slice(low, high), slice(low - first, high - first)))
+        return spans
 
 
 def starts(length: int, side: int, step: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Holds the masks against the classes: what can't be trained on, and what is only suspect."""
+"""Checks the masks against the classes: what can't be trained on, and what is only suspect."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,8 @@ from segmentation.images.labels import UNKNOWN, VOID, Labels
 
 _SHOWN = 4  # Values or names in one message.
 _MOST_CLASSES = 100  # In one mask. The busiest scenes of ADE20K have about 30.
-_TRAINING_FLAG, _SCORING_FLAG = "--config.data.label_map", "--label_map"
+_TRAINING_FLAG = "--config.data.label_map"
+_SCORING_FLAG = "--label_map"
 
 
 def check_labels(pairs: list[Pair], labels: Labels, findings: Findings, *, training: bool) -> set[Pair]:
@@ -21,7 +22,9 @@ def check_labels(pairs: list[Pair], labels: Labels, findings: Findings, *, train
     stray = {}
     for pair in pairs:
         classes = labels.lookup(pair.values, pair.palette)
-        if (unknown := classes == UNKNOWN).any():
+        unknown = classes == UNKNOWN
+        present = len(np.unique(classes))
+        if unknown.any():
             stray[pair] = list_values(pair.values[unknown], pair.counts[unknown])
             reason = f"it has {stray[pair]}, outside {expected(labels)}."
             findings.problems.append(Finding(pair.sample.mask, "label out of range", reason, pair.sample.where))
@@ -29,7 +32,7 @@ def check_labels(pairs: list[Pair], labels: Labels, findings: Findings, *, train
             _warn(findings, pair, "all-ignored mask", "every pixel is ignored, so it counts for nothing.")
         elif pair.lossy and not labels.by_colour:
             _warn(findings, pair, "JPEG mask", "JPEG changes labels along edges. Export it again as a PNG.")
-        elif (present := len(np.unique(classes))) > _MOST_CLASSES:
+        elif present > _MOST_CLASSES:
             reason = f"it has {present} labels, as a grey photograph would. In a pair, the image comes first."
             _warn(findings, pair, "mask like a photograph", reason)
     flag = _TRAINING_FLAG if training else _SCORING_FLAG
@@ -53,7 +56,8 @@ def check_images(splits: dict[str, list[Pair]], findings: Findings) -> None:
     seen: dict[str, tuple[str, Pair]] = {}
     for split, pairs in splits.items():
         for pair in pairs:
-            image, where = pair.sample.image, pair.sample.where
+            image = pair.sample.image
+            where = pair.sample.where
             first_split, first = seen.setdefault(pair.digest, (split, pair))
             other = first.sample.where if first.sample.image == image and first.sample.where else first.sample.image
             if first_split != split:
@@ -78,7 +82,8 @@ def class_pixels(pairs: Iterable[Pair], labels: Labels) -> np.ndarray:
 def check_classes(pairs: list[Pair], labels: Labels, findings: Findings, source: str, *, training: bool) -> None:
     """Refuses a split with nothing to learn or score, and warns of classes that training will never see."""
     pixels = class_pixels(pairs, labels)
-    present, labelled = pixels > 0, pixels.sum() / max(sum(pair.counts.sum() for pair in pairs), 1)
+    present = pixels > 0
+    labelled = pixels.sum() / max(sum(pair.counts.sum() for pair in pairs), 1)
     if pairs and not present.any():
         findings.refusals.append(
             f"every pixel of every mask in {source} is ignored; first: {pairs[0].sample.mask}\n"
@@ -117,9 +122,14 @@ def _warn(findings: Findings, pair: Pair, kind: str, reason: str) -> None:
 
 
 def _likely_fix(pairs: list[Pair], stray: list[Pair], labels: Labels, flag: str, training: bool) -> list[str]:
-    pixels, classes = pixels_by_value(pairs), len(labels.names)
-    unknown = {v for p in stray for v in p.values[labels.lookup(p.values, p.palette) == UNKNOWN].tolist()}
-    highest, coloured = max(unknown), any(map(is_colour, unknown))
+    """Lines of advice for the `stray` pairs, whose masks hold values that are no class."""
+    pixels = pixels_by_value(pairs)
+    classes = len(labels.names)
+    unknown: set[int] = set()
+    for pair in stray:
+        unknown.update(pair.values[labels.lookup(pair.values, pair.palette) == UNKNOWN].tolist())
+    highest = max(unknown)
+    coloured = any(map(is_colour, unknown))
     if all(pair.lossy for pair in stray):
         fix = "These masks are JPEG files, and JPEG blurs labels into other values. Export them again as PNG."
         if coloured:
@@ -138,8 +148,10 @@ def _likely_fix(pairs: list[Pair], stray: list[Pair], labels: Labels, flag: str,
     if look_like_label_ids(pixels) or (classes == 19 and len(unknown) > 1 and unknown <= set(range(19, 34))):
         fixes = [f"These look like Cityscapes label ids, not train ids. Add {flag}=cityscapes."]
         if training and classes != 19:
-            return [*fixes, "That map has 19 classes, so leave out --num_classes."]
-        return fixes + [f"If every value is a class of your own, add --num_classes={highest + 1}."] * training
+            fixes.append("That map has 19 classes, so leave out --num_classes.")
+        elif training:
+            fixes.append(f"If every value is a class of your own, add --num_classes={highest + 1}.")
+        return fixes
     if pixels.keys() <= {0, 0xFF, 0xFFFF} and classes == 2:
         return [f"These look like binary masks with {highest} as the foreground. Add {flag}=binary."]
     fixes = []
@@ -178,7 +190,7 @@ def _check_foreground(pairs: list[Pair], labels: Labels, findings: Findings, fla
 
 
 def _check_palettes(pairs: list[Pair], labels: Labels, findings: Findings, flag: str) -> None:
-    """An optimiser gives each file a palette of its own, and then the indices mean nothing."""
+    """A PNG optimiser gives each file a palette of its own, and then the indices mean nothing."""
     seen: dict[int, tuple[int, Pair]] = {}
     for pair in pairs:
         if pair.palette is None or labels.by_colour:

@@ -74,11 +74,13 @@ def _rows(path: Path) -> list[_Row]:
         line = unicodedata.normalize("NFC", line.strip(" "))
         if (line.startswith("#") and not _HEX.match(line)) or not line.strip(_DELIMITERS + '" '):
             continue
-        if header := _header(line):
+        header = _header(line)
+        if header:
             columns = header
             continue
-        name, numbers = _by_column(line, columns) if columns else _by_sight(line)
-        if len(numbers) in ([len(rows[0].numbers)] if rows else [3, 4]):
+        name, numbers = _by_column(line, columns) if columns else _without_header(line)
+        expected_lengths = [len(rows[0].numbers)] if rows else [3, 4]
+        if len(numbers) in expected_lengths:
             rows.append(_Row(where, name, numbers))
         elif rows or columns or len(numbers) > 1:  # Else it is a title.
             raise Refusal(f"{where} can't be read as a class and its colour: {line[:80]!r}. {_FORM}")
@@ -120,17 +122,23 @@ def _by_column(line: str, columns: dict[str, int]) -> tuple[str, list[int]]:
     texts = [fields.get(columns[column], "") for column in ("id", "red", "green", "blue") if column in columns]
     others = [text for position, text in fields.items() if text and position not in columns.values()]
     name = fields.get(columns["name"], "") if "name" in columns else " ".join(others)
-    return name, [int(float(text)) for text in texts] if all(map(_NUMBER.fullmatch, texts)) else []
+    if not all(map(_NUMBER.fullmatch, texts)):
+        return name, []
+    return name, [int(float(text)) for text in texts]
 
 
-def _by_sight(line: str) -> tuple[str, list[int]]:
+def _without_header(line: str) -> tuple[str, list[int]]:
     """A row's name and numbers. Delimiters keep a number inside a name, as in `zone 1,0,0,9`."""
     line = _HEX.sub(lambda found: " ".join(str(int(part, 16)) for part in found.groups()), line)
     fields = [field.strip("'\"()[] ") for field in re.split(f"[:{_DELIMITERS}]", line)]
+    fields = [field for field in fields if field]
     cells = []
-    for field in filter(None, fields):
+    for field in fields:
         parts = [part.strip("'\"()[]") for part in field.split()]
-        cells += parts if sum(map(bool, fields)) == 1 or all(map(_NUMBER.fullmatch, parts)) else [field]
+        if len(fields) == 1 or all(map(_NUMBER.fullmatch, parts)):
+            cells += parts
+        else:
+            cells.append(field)
     words = [cell for cell in cells if not _NUMBER.fullmatch(cell)]
     return " ".join(words), [int(float(cell)) for cell in cells if _NUMBER.fullmatch(cell)]
 

@@ -25,9 +25,23 @@ _IMAGE_FOLDERS = (
     "701_stillsraw_full",
 )
 _MASK_FOLDERS = (
-    *("gtfine", "gtcoarse", "segmentationclass", "segmentationclassaug", "masks", "mask", "annotations"),
-    *("annotation", "annot", "ann_dir", "ann", "labels", "label", "gt", "labeledapproved_full"),
+    "gtfine",
+    "gtcoarse",
+    "segmentationclass",
+    "segmentationclassaug",
+    "masks",
+    "mask",
+    "annotations",
+    "annotation",
+    "annot",
+    "ann_dir",
+    "ann",
+    "labels",
+    "label",
+    "gt",
+    "labeledapproved_full",
 )
+# What sets an image's or a mask's name apart from the name that the two share.
 _IMAGE_MARK = re.compile(r"[_.-](leftImg8bit|image|img|sat)$|(?<![^/])(image|img)[_-]?(?=\d)", re.I)
 _MASK_MARK = re.compile(
     r"[_.-](gt(Fine|Coarse)_label(Train)?Ids|mask|label|seg|segmentation|gt|L)$|(?<![^/])(mask|label)[_-]?(?=\d)",
@@ -60,16 +74,19 @@ def find_folders(root: Path) -> dict[str, Folders]:
     splits = {}
     for name, child in children.items():
         head = re.split("[_-]", name)[0]
+        tail = name[len(head) + 1 :]
         split = split_named(head)
-        if not split or name[len(head) + 1 :] not in ("", *_IMAGE_FOLDERS):
+        if not split or tail not in ("", *_IMAGE_FOLDERS):
             continue
         # train/images, or else CamVid's train with trainannot, or else masks beside their images.
         siblings = _first(children, [head + gap + kind for kind in _MASK_FOLDERS for gap in ("", "_", "-")])
-        if found := _side_by_side(child) or (Folders(child, siblings) if siblings else _mixed(child)):
+        found = _side_by_side(child) or (Folders(child, siblings) if siblings else _mixed(child))
+        if found:
             splits[split] = found
-    if top := _side_by_side(root):
-        inner = _inner_splits(top)
-        return (inner or {"train" if splits else UNSPLIT: top}) | splits
+    top = _side_by_side(root)
+    if top:
+        inner = _inner_splits(top) or {"train" if splits else UNSPLIT: top}
+        return inner | splits
     mixed = _mixed(root)
     return splits or ({UNSPLIT: mixed} if mixed else {})
 
@@ -88,10 +105,12 @@ def pair_names(path: Path, folders: Folders, root: Path) -> Listing:
     images, masks = _index(folders)
     listing = Listing(path, f"{_source(folders, root)}, named in {path.name}")
     for number, line in read_lines(path):
-        name, where = re.split("[,;\t]", line)[0].strip().strip('"'), f"{path}:{number}"
+        name = re.split("[,;\t]", line)[0].strip().strip('"')
+        where = f"{path}:{number}"
         stems = _stem(line.strip()), _stem(name), _stem(name).rpartition("/")[2]
         keys = [*stems, *(_IMAGE_MARK.sub("", stem) for stem in stems)]
-        if key := next((key for key in keys if key in images or key in masks), None):
+        key = next((key for key in keys if key in images or key in masks), None)
+        if key:
             _add_pair(listing, folders, images.get(key, []), masks.get(key, []), where)
         elif name.startswith("#") or _NAME_HEADER.fullmatch(name):
             continue
@@ -111,9 +130,11 @@ def _first(children: dict[str, Path], names: Sequence[str]) -> Path | None:
 def _side_by_side(folder: Path) -> Folders | None:
     children = subfolders(folder)
     for name in "leftimg8bit", "gtfine":  # Unzipped each into a folder named after its archive.
-        if wrapper := children.get(f"{name}_trainvaltest"):
+        wrapper = children.get(f"{name}_trainvaltest")
+        if wrapper:
             children = subfolders(wrapper) | children
-    images, masks = _first(children, _IMAGE_FOLDERS), _first(children, _MASK_FOLDERS)
+    images = _first(children, _IMAGE_FOLDERS)
+    masks = _first(children, _MASK_FOLDERS)
     if images and images.name.lower() == "leftimg8bit":  # A submission needs no masks.
         masks = masks or folder / "gtFine"
     return Folders(images, masks) if images and masks else None
@@ -121,8 +142,13 @@ def _side_by_side(folder: Path) -> Folders | None:
 
 def _inner_splits(top: Folders) -> dict[str, Folders]:
     """Splits laid out as images/train with masks/train."""
-    found = [subfolders(folder) if folder.exists() else {} for folder in (top.images, top.masks)]
-    images, masks = ({split_named(name) or name: path for name, path in one.items()} for one in found)
+
+    def by_split(folder: Path) -> dict[str, Path]:
+        children = subfolders(folder) if folder.exists() else {}
+        return {split_named(name) or name: path for name, path in children.items()}
+
+    images = by_split(top.images)
+    masks = by_split(top.masks)
     if not any(map(split_named, images)):
         return {}
     return {split: Folders(path, masks.get(split, top.masks / path.name)) for split, path in images.items()}
@@ -143,9 +169,15 @@ def _separate(names: list[str]) -> tuple[list[str], list[str]]:
 def _index(folders: Folders) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
     """The images and the masks, each by the part of its path that a pair shares."""
     images = _pictures(folders.images)
-    images, masks = _separate(images) if folders.masks == folders.images else (images, _pictures(folders.masks))
+    if folders.masks == folders.images:
+        images, masks = _separate(images)
+    else:
+        masks = _pictures(folders.masks)
     # Cityscapes keeps several renderings of each mask. Train ids are there only if the user made them.
-    masks = max(([m for m in masks if f"_{kind}." in m] for kind in ("labelTrainIds", "labelIds")), key=len) or masks
+    train_ids = [name for name in masks if "_labelTrainIds." in name]
+    label_ids = [name for name in masks if "_labelIds." in name]
+    masks = max(train_ids, label_ids, key=len) or masks
+    # Of the ways to match names, the one that makes the most pairs wins.
     readings = [
         (_by_key(images), _by_key(masks)),
         (_by_key(images), _by_key(masks, _MASK_MARK)),
@@ -201,12 +233,12 @@ def _add_pair(listing: Listing, folders: Folders, images: list[str], masks: list
         listing.samples.append(Sample(files[0], files[1], where=where))
         return
     if not masks:
-        kind, reason = NO_MASK, f"no mask in {folders.masks} has its name."
+        kind = NO_MASK
+        reason = f"no mask in {folders.masks} has its name."
     elif not images:
-        kind, reason = "mask without an image", f"no image in {folders.images} has its name."
+        kind = "mask without an image"
+        reason = f"no image in {folders.images} has its name."
     else:
-        kind, reason = (
-            "ambiguous pair",
-            f"it shares its name with {', '.join(files[1:])}. Keep one image and one mask.",
-        )
+        kind = "ambiguous pair"
+        reason = f"it shares its name with {', '.join(files[1:])}. Keep one image and one mask."
     listing.problems.append(Finding(files[0], kind, reason, where))

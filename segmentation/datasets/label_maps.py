@@ -1,4 +1,4 @@
-"""Settles the classes, from the settings and from what the masks hold."""
+"""Works out the classes and the label map, from the settings and from what the masks hold."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -27,7 +27,8 @@ def choose_labels(data: ConfigDict, folder: Path, pairs: list[Pair]) -> tuple[La
     """The labels for training on `pairs` under the settings `config.data`, and notes on how they came."""
     names = _class_names(data)
     given = data.num_classes or len(names)
-    name, notes = data.label_map, []
+    name = data.label_map
+    notes = []
     if name == "auto":
         name = _usual_table(folder, pairs) or _published_name(pairs, given)
     if name in PUBLISHED and given not in (0, len(PUBLISHED[name].names)):
@@ -77,11 +78,13 @@ def adapt_labels(
 def _class_names(data: ConfigDict) -> tuple[str, ...]:
     """The names that the user gave, once they and the numbers beside them are found sound."""
     names = tuple(map(str, data.class_names))
-    if (count := data.num_classes or len(names)) and not 2 <= count <= MAX_CLASSES:
+    count = data.num_classes or len(names)
+    if count and not 2 <= count <= MAX_CLASSES:
         raise Refusal(f"--num_classes can't be {count}. Count the background too: 2 to {MAX_CLASSES:,}.")
     if names and len(names) != count:
         raise Refusal(f"config.data.class_names has {len(names)} names, but --num_classes is {count}.")
-    if repeated := [name for number, name in enumerate(names) if name in names[:number]]:
+    repeated = [name for number, name in enumerate(names) if name in names[:number]]
+    if repeated:
         raise Refusal(f"config.data.class_names has {repeated[0]!r} twice. Give each class its own name.")
     if abs(data.ignore_index) >= COLOUR:
         raise Refusal(f"--ignore_index can't be {data.ignore_index}: keep it within ±{COLOUR - 1:,}.")
@@ -89,6 +92,7 @@ def _class_names(data: ConfigDict) -> tuple[str, ...]:
 
 
 def _label_map(name: str, given: int, ignore_index: int, folder: Path, pairs: list[Pair]) -> Labels:
+    """`given` is the number of classes asked for, or 0."""
     if name in PUBLISHED:
         return PUBLISHED[name]
     if name in ("none", "zero_is_void"):
@@ -98,13 +102,18 @@ def _label_map(name: str, given: int, ignore_index: int, folder: Path, pairs: li
         return Labels(tuple(map(str, range(count))), ignore_index, table)
     if name in _TWO_CLASSES:
         labels = Labels(("background", "foreground"), table=_TWO_CLASSES[name])
-    elif path := next((path for path in (folder / name, Path(name).expanduser()) if path.is_file()), None):
-        labels = read_colour_table(path, given, ignore_index)
     else:
-        raise Refusal(f"the label map {name!r} is not a file, nor a name that Keel knows. {suggest(name, NAMES)}")
+        labels = read_colour_table(_table_file(name, folder), given, ignore_index)
     if given not in (0, len(labels.names)):
         raise Refusal(f"the label map {name} has {len(labels.names)} classes, but {given} are asked for.")
     return labels
+
+
+def _table_file(name: str, folder: Path) -> Path:
+    for path in folder / name, Path(name).expanduser():
+        if path.is_file():
+            return path
+    raise Refusal(f"the label map {name!r} is not a file, nor a name that Keel knows. {suggest(name, NAMES)}")
 
 
 def _with_ignore_index(labels: Labels, ignore_index: int) -> Labels:
@@ -114,7 +123,8 @@ def _with_ignore_index(labels: Labels, ignore_index: int) -> Labels:
     """
     if labels.table is None:
         return labels
-    table, count = dict(labels.table), len(labels.names)
+    table = dict(labels.table)
+    count = len(labels.names)
     if table.get(ignore_index) == ignore_index:
         table[ignore_index] = VOID
         return dataclasses.replace(labels, ignore_index=ignore_index, table=table)
@@ -158,8 +168,9 @@ def _published_name(pairs: list[Pair], given: int) -> str:
         )
     # ADE20K has no 255. Masks that do were renumbered from 0 by another toolkit, and keep their names.
     candidates = [name for name in PUBLISHED if not (name == "ade20k" and 255 in pixels)]
-    if name := next((name for name in candidates if named[name] == len(pairs)), ""):
-        return name
+    for name in candidates:
+        if named[name] == len(pairs):
+            return name
     highest = max(pixels.keys() - {255}, default=0)
     for name, pattern in published.OWN_FOLDERS.items():
         last = max(value for value in PUBLISHED[name].table or () if value < 255)
@@ -180,7 +191,8 @@ def _other_map(labels: Labels, pairs: list[Pair]) -> str:
     """The label map that these masks need, or "" if it is the one that the model was trained with."""
     if not pairs or _in_colour(pairs):
         return ""
-    count, pixels = len(labels.names), pixels_by_value(pairs)
+    count = len(labels.names)
+    pixels = pixels_by_value(pairs)
     name = _published_name(pairs, count)
     if name in PUBLISHED and len(PUBLISHED[name].names) == count:
         return "cityscapes_train_ids" if name == "cityscapes" and _hold_train_ids(pairs) else name
@@ -205,4 +217,5 @@ def _hold_zero_and_one(pairs: list[Pair]) -> bool:
 
 
 def _fit(labels: Labels, pairs: list[Pair]) -> bool:
+    """Whether every value in the masks is a class or is ignored."""
     return all(labels.lookup(pair.values, pair.palette).min() >= VOID for pair in pairs)

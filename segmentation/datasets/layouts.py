@@ -49,7 +49,8 @@ def find_dataset(path: str, data_root: str = "") -> Dataset:
 
 
 def _search(folder: Path, data_root: str, depth: int) -> list[Dataset]:
-    if dataset := _recognise(folder, data_root):
+    dataset = _recognise(folder, data_root)
+    if dataset:
         return [dataset]
     children = subfolders(folder).values() if depth else ()
     return [found for child in children for found in _search(child, data_root, depth - 1)]
@@ -64,7 +65,8 @@ def _recognise(root: Path, data_root: str) -> Dataset | None:
     for place in _LIST_FOLDERS if folders else _LIST_FOLDERS[:1]:
         listed: dict[str, Callable[[], Listing]] = {}
         for file in _lists_in(root / place):
-            if split := split_named(re.sub("[_-](list|pairs)$", "", file.stem)):
+            split = split_named(re.sub("[_-](list|pairs)$", "", file.stem))
+            if split:
                 listed.setdefault(split, functools.partial(_read_split, file, split, root, folders, data_root))
         if listed:
             splits.pop(UNSPLIT, None)
@@ -89,7 +91,8 @@ def _whole_list(path: Path, data_root: str) -> Dataset:
 
 
 def _read_split(path: Path, split: str, root: Path, folders: dict[str, Folders], data_root: str) -> Listing:
-    if (among := folders.get(split) or folders.get(UNSPLIT)) and not holds_pairs(path):
+    among = folders.get(split) or folders.get(UNSPLIT)
+    if among and not holds_pairs(path):
         return pair_names(path, among, root)
     listings = read_pair_list(path, data_root, root)
     if len(listings) > 1:

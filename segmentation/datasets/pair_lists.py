@@ -39,13 +39,15 @@ def read_pair_list(path: Path, data_root: str = "", home: Path | None = None) ->
     """The list's pairs by split, or all under UNSPLIT. `home` is the data set's folder, if another."""
     resolve = _resolver(path.parent, home or path.parent, data_root)
     splits: dict[str, Listing] = {}
-    header, warnings = None, []
+    header = None
+    warnings = []
     for number, line in read_lines(path):
         where = f"{path}:{number}"
         cells = _cells(line, where, header)
         pictures = _pictures(cells)
         if not pictures and len(_FILE_NAME.findall(line)) < 2:
-            if found := _header(line):
+            found = _header(line)
+            if found:
                 header = found
             elif splits and line.strip(_DELIMITERS + ' "') and not _is_comment(line):
                 warnings.append(Finding(str(path), "skipped line", f"{line[:60]!r} names no image.", where))
@@ -71,7 +73,8 @@ def read_pair_list(path: Path, data_root: str = "", home: Path | None = None) ->
 
 
 def _resolver(folder: Path, home: Path, data_root: str) -> Callable[[str], str]:
-    usual, from_home = Resolver(folder, data_root), Resolver(home)
+    usual = Resolver(folder, data_root)
+    from_home = Resolver(home)
     # The lists of the Caffe DeepLab start with a slash, yet are relative: /JPEGImages/1.jpg.
     return lambda name: usual.find(name) or from_home.find(name.lstrip("/")) or usual(name)
 
@@ -81,6 +84,7 @@ def _is_comment(line: str) -> bool:
 
 
 def _pictures(cells: list[str]) -> list[int]:
+    """The columns that name image files."""
     return [column for column, cell in enumerate(cells) if cell.lower().endswith(SUFFIXES)]
 
 
@@ -109,7 +113,8 @@ def _header(line: str) -> _Header | None:
     if delimiter in line:
         names = _delimited(line, delimiter)
     else:
-        delimiter, names = "", line.replace('"', "").split()
+        delimiter = ""
+        names = line.replace('"', "").split()
     masks = [name for name in names if _MASK_WORDS.search(name)]
     images = [name for name in names if name not in masks and _IMAGE_WORDS.search(name)]
     splits = [name for name in names if name in _SPLIT_COLUMNS]
@@ -139,8 +144,10 @@ def _roles(pictures: list[int], header: _Header | None, where: str) -> tuple[int
 def _split(cells: list[str], header: _Header | None, where: str) -> str:
     names = header.names if header else []
     column = next((names.index(name) for name in _SPLIT_COLUMNS if name in names), None)
+    if not header:  # Any cell may name the split.
+        return next(filter(None, map(split_named, cells)), UNSPLIT)
     if column is None:
-        return UNSPLIT if header else next(filter(None, map(split_named, cells)), UNSPLIT)
+        return UNSPLIT
     if column >= len(cells) or not cells[column] or column in _pictures(cells):
         raise Refusal(
             f"{where} has no value in its `{names[column]}` column. "

@@ -32,8 +32,17 @@ _LICENCE_PLATE = (-1, 0xFF, 0xFFFF)  # Its id is -1, which an unsigned file wrap
 
 _CAMVID = "sky, building, pole, road, pavement, tree, sign, fence, car, pedestrian, bicyclist"
 _CAMVID_PALETTE = (
-    *(0x808080, 0x800000, 0xC0C080, 0x804080, 0x3C28DE, 0x808000),
-    *(0xC08080, 0x404080, 0x400080, 0x404000, 0x0080C0),
+    0x808080,
+    0x800000,
+    0xC0C080,
+    0x804080,
+    0x3C28DE,
+    0x808000,
+    0xC08080,
+    0x404080,
+    0x400080,
+    0x404000,
+    0x0080C0,
 )
 _VOC = """background, aeroplane, bicycle, bird, boat, bottle, bus, car, cat, chair, cow, diningtable, dog,
 horse, motorbike, person, pottedplant, sheep, sofa, train, tvmonitor"""

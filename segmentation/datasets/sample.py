@@ -25,7 +25,7 @@ class Sample:
     height: int = 0  # In pixels, after EXIF rotation. 0 until the files have been checked.
     width: int = 0
     where: str = ""  # The list and line that named it, as "train.txt:12".
-    pixels: Sequence[int] = ()  # Of each class, where training needs them. Here they are frozen with the run.
+    pixels: Sequence[int] = ()  # Of each class, if training needs them. They are stored with the run's examples.
 
     @property
     def file(self) -> str:

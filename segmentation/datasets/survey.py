@@ -37,11 +37,13 @@ def survey(samples: list[Sample], label: str) -> tuple[list[Pair], list[Finding]
     """The samples that can be read, and a finding for each of the others."""
     sources = [(sample.image, sample.mask) for sample in samples]
     results = scan(sources, _probe, files=list, cache_name="pairs-2", label=label)
-    pairs, problems = [], []
+    pairs = []
+    problems = []
     for sample, result in zip(samples, results, strict=True):
         if isinstance(result, BadFile):
-            moved = " If the list is from another machine, add --data_root." if sample.where else ""
-            reason = result.reason + (moved if result.kind == "missing file" else "")
+            reason = result.reason
+            if sample.where and result.kind == "missing file":
+                reason += " If the list is from another machine, add --data_root."
             problems.append(Finding(result.file, result.kind, reason, sample.where))
         else:
             pairs.append(_pair(sample, **result))
@@ -57,10 +59,12 @@ def pixels_by_value(pairs: Iterable[Pair]) -> collections.Counter[int]:
 
 def _probe(source: tuple[str, str]) -> dict[str, Any]:
     image_path, mask_path = source
-    photo, mask = read_photo(image_path), read_mask(mask_path)
+    photo = read_photo(image_path)
+    mask = read_mask(mask_path)
     if Path(image_path).samefile(mask_path):
         raise BadFile(mask_path, "not a pair", "it is given as both the image and the mask.")
-    (height, width), (mask_height, mask_width) = photo.pixels.shape[:2], mask.values.shape
+    height, width = photo.pixels.shape[:2]
+    mask_height, mask_width = mask.values.shape
     if (height, width) != (mask_height, mask_width):
         reason = f"it is {mask_width} x {mask_height}, but its image {image_path} is {width} x {height}"
         if photo.turned and (height, width) == (mask_width, mask_height):

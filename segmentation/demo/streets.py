@@ -1,5 +1,7 @@
 """Draws a synthetic street scene and its mask."""
 
+from collections.abc import Callable
+
 import cv2
 import numpy as np
 from PIL import Image, ImageDraw
@@ -28,6 +30,12 @@ _CLOTHES = (205, 60, 130), (235, 125, 35), (55, 160, 190), (125, 65, 175), (225,
 _SKINS = (235, 190, 160), (190, 140, 100), (120, 80, 55)
 _SIGNS = (225, 30, 35), (25, 85, 215), (245, 205, 25)
 
+_SHAPES: dict[str, Callable[..., None]] = {
+    "rectangle": ImageDraw.ImageDraw.rectangle,
+    "ellipse": ImageDraw.ImageDraw.ellipse,
+    "polygon": ImageDraw.ImageDraw.polygon,
+}
+
 _Rgb = tuple[int, int, int]
 
 
@@ -37,11 +45,14 @@ def draw_scene(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     street.sky()
     street.skyline()
     street.ground()
-    things = [street.car] * rng.integers(1, 4) + [street.person] * rng.integers(1, 4)
-    things += [street.tree] * rng.integers(1, 4) + [street.sign] * rng.integers(0, 3)
-    things += [street.clutter] * rng.integers(0, 3)
+    kinds = (street.car, 1, 3), (street.person, 1, 3), (street.tree, 1, 3), (street.sign, 0, 2), (street.clutter, 0, 2)
+    things = []
+    for draw, fewest, most in kinds:
+        things += [draw] * int(rng.integers(fewest, most + 1))
+    order = rng.permutation(len(things))
     # From far to near, so that near things hide far ones.
-    for which, nearness in zip(rng.permutation(len(things)), np.sort(rng.uniform(0.15, 0.8, len(things))), strict=True):
+    nearnesses = np.sort(rng.uniform(0.15, 0.8, len(things)))
+    for which, nearness in zip(order, nearnesses, strict=True):
         things[which](nearness)
     street.bonnet()
     return street.photograph(), np.array(street.mask)
@@ -51,9 +62,12 @@ class _Street:
     """Paints an image and its mask together. `nearness` runs from 0 at the horizon to 1 at the bottom."""
 
     def __init__(self, rng: np.random.Generator) -> None:
-        self.rng, self.between = rng, rng.uniform
-        self.image, self.mask = Image.new("RGB", (WIDTH, HEIGHT)), Image.new("L", (WIDTH, HEIGHT), _SKY)
-        self.brush, self.labeller = ImageDraw.Draw(self.image), ImageDraw.Draw(self.mask)
+        self.rng = rng
+        self.between = rng.uniform
+        self.image = Image.new("RGB", (WIDTH, HEIGHT))
+        self.mask = Image.new("L", (WIDTH, HEIGHT), _SKY)
+        self.brush = ImageDraw.Draw(self.image)
+        self.labeller = ImageDraw.Draw(self.mask)
         self.horizon = HEIGHT * self.between(0.4, 0.56)
         self.vanishing_x = WIDTH * self.between(0.3, 0.7)
         self.centre_x = WIDTH * self.between(0.35, 0.65)
@@ -66,9 +80,9 @@ class _Street:
 
     def paint(self, shape: str, points: list[float], colour: _Rgb, label: int | None = None) -> None:
         """Draws a "rectangle", "ellipse" or "polygon". With no label it is a detail of what lies beneath."""
-        getattr(self.brush, shape)(points, fill=colour)
+        _SHAPES[shape](self.brush, points, fill=colour)
         if label is not None:
-            getattr(self.labeller, shape)(points, fill=label)
+            _SHAPES[shape](self.labeller, points, fill=label)
 
     def place(self, across: float, nearness: float) -> tuple[float, float]:
         """The pixel (x, y) of a point on the ground. `across` is -1 and 1 at the kerbs."""
@@ -86,16 +100,20 @@ class _Street:
     def sky(self) -> None:
         self.paint("rectangle", [0, 0, WIDTH, HEIGHT], self.tint(*_SKIES))
         for _ in range(self.rng.integers(0, 5)):
-            x, y, size = self.between(0, WIDTH), self.between(0, 25), self.between(8, 24)
+            x = self.between(0, WIDTH)
+            y = self.between(0, 25)
+            size = self.between(8, 24)
             self.paint("ellipse", [x - size, y, x + size, y + size / 2], self.tint((232, 234, 240)))
 
     def skyline(self) -> None:
         left = self.between(-20, 0)
         while left < WIDTH:
-            right, top = left + self.between(22, 50), self.horizon - self.between(14, 46)
+            right = left + self.between(22, 50)
+            top = self.horizon - self.between(14, 46)
             if self.rng.random() < 0.75:
                 self.paint("rectangle", [left, top, right, self.horizon], self.tint(*_WALLS), _BUILDING)
-                glass, step = self.tint((55, 70, 95), (65, 65, 70), (225, 210, 150)), self.between(6, 10)
+                glass = self.tint((55, 70, 95), (65, 65, 70), (225, 210, 150))
+                step = self.between(6, 10)
                 for x in np.arange(left + 3, right - 4, step).tolist():
                     for y in np.arange(top + 3, self.horizon - 5, step).tolist():
                         self.paint("rectangle", [x, y, x + step / 3, y + step / 3], glass)
@@ -122,16 +140,20 @@ class _Street:
             self.paint("rectangle", [x, top, x, foot], gap)
 
     def tree(self, nearness: float) -> None:
-        (x, y), size = self.roadside(1.9, 3.2, nearness * 0.6), 9 + 12 * nearness
+        x, y = self.roadside(1.9, 3.2, nearness * 0.6)
+        size = 9 + 12 * nearness
         self.paint("rectangle", [x - 2, y - size * 1.5, x + 2, y], self.tint((75, 55, 40)), _VEGETATION)
         for dx, dy in self.between(-0.45, 0.45, (5, 2)) * size:
-            centre_x, centre_y, radius = x + dx, y - size * 1.6 + dy, size * self.between(0.5, 0.75)
+            centre_x = x + dx
+            centre_y = y - size * 1.6 + dy
+            radius = size * self.between(0.5, 0.75)
             box = [centre_x - radius, centre_y - radius, centre_x + radius, centre_y + radius]
             self.paint("ellipse", box, self.tint((45, 105, 45), (60, 115, 40)), _VEGETATION)
 
     def car(self, nearness: float) -> None:
         x, y = self.place(self.between(-0.75, 0.75), nearness)
-        unit, paint = (2 + 3.2 * nearness) * self.between(0.9, 1.15), self.tint(*_PAINTS)
+        unit = (2 + 3.2 * nearness) * self.between(0.9, 1.15)
+        paint = self.tint(*_PAINTS)
 
         def at(*points: float) -> list[float]:
             return [(y - p * unit) if i % 2 else (x + p * unit) for i, p in enumerate(points)]
@@ -144,7 +166,8 @@ class _Street:
             self.paint("rectangle", at(side * 3 - 0.6, 2.6, side * 3 + 0.6, 2), self.tint((250, 80, 50)))
 
     def person(self, nearness: float) -> None:
-        (x, y), tall = self.roadside(0.9, 1.7, nearness), (18 + 26 * nearness) * self.between(0.9, 1.1)
+        x, y = self.roadside(0.9, 1.7, nearness)
+        tall = (18 + 26 * nearness) * self.between(0.9, 1.1)
         half = tall * 0.17
         legs = [x - half * 0.8, y - tall * 0.45, x + half * 0.8, y]
         self.paint("rectangle", legs, self.tint((40, 50, 100), (60, 45, 60)), _PERSON)
@@ -154,15 +177,18 @@ class _Street:
         self.paint("ellipse", head, self.tint(*_SKINS), _PERSON)
 
     def sign(self, nearness: float) -> None:
-        (x, foot), radius = self.roadside(1.1, 1.5, nearness), 5.5 + 6 * nearness
-        y, shape = foot - 22 - 32 * nearness, str(self.rng.choice(["ellipse", "rectangle"]))
+        x, foot = self.roadside(1.1, 1.5, nearness)
+        radius = 5.5 + 6 * nearness
+        y = foot - 22 - 32 * nearness
+        shape = str(self.rng.choice(["ellipse", "rectangle"]))
         # The post is too thin to learn at this size, so it is left unlabelled.
         self.paint("rectangle", [x, y, x + 1, foot], self.tint((120, 122, 128)), _STATIC)
         self.paint(shape, [x - radius, y - radius, x + radius, y + radius], self.tint(*_SIGNS), _SIGN)
         self.paint("rectangle", [x - radius / 2, y - 1, x + radius / 2, y + 1], (245, 245, 245))
 
     def clutter(self, nearness: float) -> None:
-        (x, y), size = self.roadside(1.2, 2.4, nearness), 3 + 7 * nearness
+        x, y = self.roadside(1.2, 2.4, nearness)
+        size = 3 + 7 * nearness
         colour = self.tint((70, 90, 85), (130, 110, 95), spread=30)
         self.paint("rectangle", [x - size / 2, y - size * 1.3, x + size / 2, y], colour, _STATIC)
 
@@ -172,7 +198,8 @@ class _Street:
 
     def photograph(self) -> np.ndarray:
         """The painting as a camera sees it: with texture, patches of shade, a colour cast, blur and noise."""
-        pixels, mask = np.asarray(self.image, np.float32), np.asarray(self.mask)
+        pixels = np.asarray(self.image, np.float32)
+        mask = np.asarray(self.mask)
         roughness = np.select([mask == _VEGETATION, mask == _TERRAIN, mask == _SKY], [0.25, 0.12, 0], 0.04)
         light = (1 + roughness * self.noise(2)) * (1 + 0.08 * self.noise(32)) * self.between(0.7, 1.15)
         pixels = pixels * light[..., None] * self.between(0.93, 1.07, 3)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from common.io.errors import BadFile, Refusal
 from segmentation.images.settings import no_pillow_limit
@@ -45,14 +45,16 @@ def read_image(path: str) -> np.ndarray:
 
 def from_array(image: np.ndarray) -> np.ndarray:
     """(H, W, 3) uint8 RGB from a caller's grey, RGB or RGBA array in 0..255. It refuses what it would have to guess."""
-    pixels = np.atleast_3d(array := np.asarray(image))
+    array = np.asarray(image)
+    pixels = np.atleast_3d(array)
     if array.ndim not in (2, 3) or pixels.shape[2] not in (1, 3, 4) or not array.size or array.dtype.kind not in "uif":
         raise Refusal(f"the image is {array.dtype} of shape {array.shape}. Give (height, width, 3) uint8 RGB.")
     height, width = array.shape[:2]
     if max(height, width) > MAX_SIDE:
         raise Refusal(f"an image of {_too_long(width, height)}")
     if array.dtype != np.uint8:
-        least, most = array.min(), array.max()
+        least = array.min()
+        most = array.max()
         if not 0 <= least <= most <= 255 or (array.dtype.kind == "f" and 0 < most <= 1):
             raise Refusal(f"the image's values run from {least:g} to {most:g}. Scale them to 0..255.")
         pixels = pixels.round().astype(np.uint8)
@@ -115,7 +117,7 @@ def is_colour(value: int) -> bool:
 
 
 @contextlib.contextmanager
-def _opened(path: str) -> Iterator[Image.Image]:
+def _opened(path: str) -> Iterator[ImageFile.ImageFile]:
     """The image with its header read. Whatever goes wrong with it, then or later, becomes a BadFile."""
     try:
         status = Path(path).stat()
@@ -132,7 +134,7 @@ def _opened(path: str) -> Iterator[Image.Image]:
                 raise BadFile(path, "too large", reason)
             if max(image.size) > MAX_SIDE:
                 raise BadFile(path, "too large", _too_long(image.width, image.height))
-            if image.format == "TIFF" and _pages(image) > 1:
+            if isinstance(image, TiffImagePlugin.TiffImageFile) and _is_stack(image):
                 raise BadFile(path, "image stack", "it holds several pages. Save each as a file of its own.")
             yield image
     except (BadFile, MemoryError):
@@ -153,19 +155,20 @@ def _too_long(width: int, height: int) -> str:
     return f"{width:,} x {height:,} is over the limit of {MAX_SIDE:,} pixels a side. Cut it into tiles."
 
 
-def _pages(image: Image.Image) -> int:
-    """A TIFF's pages of full size. Smaller ones are overviews of the first."""
-    sizes = []
-    for page in range(min(getattr(image, "n_frames", 1), 2)):
-        image.seek(page)
-        sizes.append(image.size)
+def _is_stack(image: TiffImagePlugin.TiffImageFile) -> bool:
+    """Whether it has a second page of full size. A smaller one is an overview of the first."""
+    if image.n_frames < 2:
+        return False
+    size = image.size
+    image.seek(1)
+    second_size = image.size
     image.seek(0)
-    return sizes.count(sizes[0])
+    return second_size == size
 
 
-def _is_deep(image: Image.Image) -> bool:
+def _is_deep(image: ImageFile.ImageFile) -> bool:
     """Whether the file has 16 bits a channel. Pillow's mode hides that for colour, so ask before loading."""
-    return image.mode.startswith("I") or any(";16" in str(tile.args) for tile in getattr(image, "tile", ()))
+    return image.mode.startswith("I") or any(";16" in str(tile.args) for tile in image.tile)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -188,9 +191,11 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 def _indices(image: Image.Image) -> tuple[np.ndarray, np.ndarray]:
     """The (H, W) indices and (256,) palette. A 1-bit image has the indices 0 and 1."""
     if image.mode == "1":
-        values, channels = np.asarray(image.convert("L")) & 1, [0, 0, 0, 255, 255, 255]
+        values = np.asarray(image.convert("L")) & 1
+        channels = [0, 0, 0, 255, 255, 255]
     else:
-        values, channels = np.atleast_3d(np.asarray(image))[..., 0], image.getpalette() or []
+        values = np.atleast_3d(np.asarray(image))[..., 0]
+        channels = image.getpalette() or []
     return values, pack(np.pad(channels, (0, 768 - len(channels))).reshape(256, 3))
 
 
@@ -206,13 +211,15 @@ def _deep_channels(path: str) -> np.ndarray:
     channels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
     if channels is None:
         raise ValueError("its 16-bit channels can't be decoded")
-    return channels[..., [2, 1, 0, 3][: channels.shape[2]]]
+    rgba = [2, 1, 0, 3]  # OpenCV has blue first.
+    return channels[..., rgba[: channels.shape[2]]]
 
 
 def _merge_channels(path: str, channels: np.ndarray) -> np.ndarray:
     """(H, W, C) grey or RGB, with or without alpha, as (H, W) grey levels or else colours."""
     if channels.shape[2] in (2, 4):
-        channels, alpha = channels[..., :-1], channels[..., -1]
+        alpha = channels[..., -1]
+        channels = channels[..., :-1]
         if alpha.min() != alpha.max() and (channels == channels[0, 0]).all():
             reason = "only its transparency varies. Save the alpha channel as a grey PNG."
             raise BadFile(path, "labels in alpha", reason)

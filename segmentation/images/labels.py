@@ -40,7 +40,9 @@ class Labels:
     def may_equal(self, other: Self) -> bool:
         """Whether they are the same classes. Where either has only numbers for names, as many will do."""
         numbers = tuple(map(str, range(len(self.names))))
-        return len(self.names) == len(other.names) and len({self.names, other.names} - {numbers}) < 2
+        if len(self.names) != len(other.names):
+            return False
+        return self.names == other.names or numbers in (self.names, other.names)
 
     def lookup(self, values: np.ndarray, palette: np.ndarray | None = None) -> np.ndarray:
         """The int32 class, VOID or UNKNOWN for each of a mask's `values`, given its `palette` if any."""
@@ -57,10 +59,9 @@ class Labels:
 
     @functools.cached_property
     def _sorted_table(self) -> tuple[np.ndarray, np.ndarray]:
-        table = self.table or {
-            **{number: number for number in range(len(self.names))},
-            self.ignore_index: VOID,
-        }
+        table = self.table
+        if not table:
+            table = {number: number for number in range(len(self.names))} | {self.ignore_index: VOID}
         keys = sorted(table)
         return np.array(keys, np.int32), np.array([table[key] for key in keys], np.int32)
 
@@ -68,19 +69,22 @@ class Labels:
         """As `{"names": ["road"], "ignore_index": 255, "table": {"7": 0, "#000000": null}}`."""
         stored: dict[str, Any] = {"names": list(self.names), "ignore_index": self.ignore_index}
         if self.table:
-            stored["table"] = {
-                f"#{value - COLOUR:06x}" if is_colour(value) else str(value): None if to == VOID else to
-                for value, to in sorted(self.table.items())
-            }
+            entries = sorted(self.table.items())
+            stored["table"] = {_to_key(value): None if to == VOID else to for value, to in entries}
         if self.palette:
             stored["palette"] = [f"#{colour:06x}" for colour in self.palette]
         return stored
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        table = {
-            COLOUR | int(value[1:], 16) if value.startswith("#") else int(value): VOID if to is None else to
-            for value, to in stored.get("table", {}).items()
-        }
+        table = {_from_key(key): VOID if to is None else to for key, to in stored.get("table", {}).items()}
         palette = tuple(int(colour[1:], 16) for colour in stored.get("palette", ()))
         return cls(tuple(stored["names"]), stored["ignore_index"], table or None, palette)
+
+
+def _to_key(value: int) -> str:
+    return f"#{value - COLOUR:06x}" if is_colour(value) else str(value)
+
+
+def _from_key(key: str) -> int:
+    return COLOUR | int(key[1:], 16) if key.startswith("#") else int(key)

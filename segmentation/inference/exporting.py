@@ -25,26 +25,27 @@ _SIDES = sorted({padded_size(side) for side in range(_UNIT, 2**16 + 1, _UNIT)})
 
 def as_folder(spec: str, folder: Path) -> list[Path]:
     model = open_model(spec)
-    weights = model.weights(restore(model)[2])
+    _, _, network = restore(model)
+    weights = model.weights(network)
     return exports.write_export(folder, model.config, model.assets, weights.named())
 
 
 def as_onnx(spec: str, folder: Path) -> list[Path]:
     model = open_model(spec)
     labels, padding, network = restore(model)
-    if not (inference := Inference(**model.config.inference)).is_plain:
+    inference = Inference(**model.config.inference)
+    if not inference.is_plain:
         log.info(f"Note: the file sees an image whole and once, where this model's own way is {inference}.")
 
-    def look(weights: Weights, units: Mapping[str, Any], images: jax.Array) -> jax.Array:
+    def forward(weights: Weights, units: Mapping[str, Any], images: jax.Array) -> jax.Array:
         """It pads as Keel does, since a network's answer depends on what lies beyond the edge."""
         rows, height, width, _ = images.shape
         margins = [(0, 0), (0, _UNIT * units["down"] - height), (0, _UNIT * units["across"] - width)]
         inside = jnp.pad(jnp.ones((rows, height, width)), margins) > 0
         padded = jnp.where(inside[..., None], jnp.pad(images.astype(float), [*margins, (0, 0)]), padding.image((1, 1)))
         logits = network.bind(weights)(padded, Mode(), inside)
-        return answerable(
-            jax.lax.slice(logits, (0,) * 4, (rows, height, width, len(labels.names))), labels.ignore_index
-        )
+        unpadded = jax.lax.slice(logits, (0, 0, 0, 0), (rows, height, width, len(labels.names)))
+        return answerable(unpadded, labels.ignore_index)
 
     signature = Signature(
         inputs={"images": ("batch, height, width, 3", np.uint8)},
@@ -52,4 +53,4 @@ def as_onnx(spec: str, folder: Path) -> list[Path]:
         constraints=[f"{_UNIT}*down >= height", f"{_UNIT}*across >= width", "down >= 4", "across >= 4"],
         rounded={"down": ("height", _SIDES, _UNIT), "across": ("width", _SIDES, _UNIT)},
     )
-    return [write_onnx(folder, look, model.weights(network), signature, {"classes": labels.names})]
+    return [write_onnx(folder, forward, model.weights(network), signature, {"classes": labels.names})]

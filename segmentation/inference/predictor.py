@@ -9,11 +9,14 @@ import cv2
 import numpy as np
 
 from common.io.heartbeat import Heartbeat
+from segmentation.augment.crops import scaled_side
 from segmentation.data.batches import padded_shape
 from segmentation.data.blocks import Blocks, starts
 
 # (image, the shape to pad it to) -> (height, width, classes) probabilities of the image's own pixels.
 Run = Callable[[np.ndarray, tuple[int, int]], np.ndarray]
+
+_CHANNELS_AT_ONCE = 64  # OpenCV resizes only so many.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,11 +31,12 @@ class Inference:
 
     @property
     def is_plain(self) -> bool:
+        """Whether an image is run whole, and once."""
         return not (self.window or self.flip or tuple(self.scales) != (1,))
 
     @property
     def blocks(self) -> Blocks:
-        """Under windows they only bound the probabilities, and each has room for several."""
+        """With sliding windows, blocks only bound the memory of the probabilities, and each holds several windows."""
         blocks = self.model.scaled(max(self.scales))
         side = max(blocks.side, 2 * max(self.window, default=0))
         return Blocks(max(blocks.most_pixels, side**2), side, blocks.context)
@@ -40,12 +44,14 @@ class Inference:
     def __str__(self) -> str:
         way = f"windows of {self.window[-1]} x {self.window[0]}" if self.window else "whole images"
         scales = "one scale" if tuple(self.scales) == (1,) else f"scales {', '.join(f'{s:g}' for s in self.scales)}"
-        return f"{way}, {scales}" + ", mirrored too" * self.flip
+        mirrored = ", mirrored too" if self.flip else ""
+        return f"{way}, {scales}{mirrored}"
 
     def classify(self, run: Run, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(height, width) int32 classes, and uint8 confidence in 0..255."""
         shape = image.shape[:2]
-        best, confidence = np.zeros(shape, np.int32), np.zeros(shape, np.uint8)
+        best = np.zeros(shape, np.int32)
+        confidence = np.zeros(shape, np.uint8)
         blocks = self.blocks.cut(*shape)
         passes = sum(self._passes(*image[block.seen].shape[:2]) for block in blocks)
         heartbeat = Heartbeat(f"Image of {shape[1]:,} x {shape[0]:,}", passes, "passes")
@@ -55,40 +61,47 @@ class Inference:
             heartbeat.advance()
             return result
 
-        for seen, kept, inner in blocks:
-            probabilities = self.probabilities(counted_run, image[seen])[inner]
-            best[kept] = chosen = probabilities.argmax(-1)
-            confidence[kept] = np.round(255 * np.take_along_axis(probabilities, chosen[..., None], -1)[..., 0])
+        for block in blocks:
+            probabilities = self.probabilities(counted_run, image[block.seen])[block.inner]
+            chosen = probabilities.argmax(-1)
+            highest = np.take_along_axis(probabilities, chosen[..., None], -1)[..., 0]
+            best[block.decided] = chosen
+            confidence[block.decided] = np.round(255 * highest)
         return best, confidence
 
     def probabilities(self, run: Run, image: np.ndarray) -> np.ndarray:
-        """The mean over the scales and mirrorings."""
+        """(height, width, classes): the mean over the scales and mirrorings."""
         height, width = image.shape[:2]
-        ways = (1, -1) if self.flip else (1,)
+        directions = (1, -1) if self.flip else (1,)
         total: Any = 0
-        for scale, way in itertools.product(self.scales, ways):
-            view = _resized(image[:, ::way], *_scaled(height, width, scale))
-            seen = self._slide(run, view) if self.window else run(view, padded_shape(*view.shape[:2]))
-            total += _resized(seen, height, width)[:, ::way]
-        return total / np.float32(len(self.scales) * len(ways))
+        for scale, direction in itertools.product(self.scales, directions):
+            view = _resized(image[:, ::direction], *_scaled(height, width, scale))
+            of_view = self._slide(run, view) if self.window else run(view, padded_shape(*view.shape[:2]))
+            total += _resized(of_view, height, width)[:, ::direction]
+        return total / np.float32(len(self.scales) * len(directions))
 
     def _slide(self, run: Run, image: np.ndarray) -> np.ndarray:
         """Every window has one shape, even over an image that is smaller, so one compilation serves all."""
-        total: Any = None
-        window, visits = (self.window[0], self.window[-1]), np.zeros((*image.shape[:2], 1), np.float32)
-        for place in itertools.product(*self._spans(*image.shape[:2])):
-            seen = run(image[place], window)
-            total = np.zeros((*image.shape[:2], seen.shape[-1]), np.float32) if total is None else total
-            total[place] += seen
+        height, width = image.shape[:2]
+        window = self.window[0], self.window[-1]
+        visits = np.zeros((height, width, 1), np.float32)
+        total: Any = None  # Until the first window shows how many classes there are.
+        for place in itertools.product(*self._spans(height, width)):
+            of_window = run(image[place], window)
+            if total is None:
+                total = np.zeros((height, width, of_window.shape[-1]), np.float32)
+            total[place] += of_window
             visits[place] += 1
         return np.divide(total, visits, out=total)
 
-    def _spans(self, height: int, width: int) -> list[list[slice]]:
+    def _spans(self, height: int, width: int) -> tuple[list[slice], list[slice]]:
         """The windows' rows, and their columns."""
-        return [
-            [slice(start, start + side) for start in starts(length, side, max(round(side * (1 - self.overlap)), 1))]
-            for length, side in [(height, self.window[0]), (width, self.window[-1])]
-        ]
+
+        def along(length: int, side: int) -> list[slice]:
+            step = max(round(side * (1 - self.overlap)), 1)
+            return [slice(start, start + side) for start in starts(length, side, step)]
+
+        return along(height, self.window[0]), along(width, self.window[-1])
 
     def _passes(self, height: int, width: int) -> int:
         """How many times `probabilities` runs the model."""
@@ -100,12 +113,15 @@ class Inference:
 
 
 def _scaled(height: int, width: int, scale: float) -> tuple[int, int]:
-    return max(round(height * scale), 1), max(round(width * scale), 1)
+    return scaled_side(height, scale), scaled_side(width, scale)
 
 
 def _resized(x: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Bilinear, with half-pixel centres. OpenCV takes only so many channels at a time."""
+    """Bilinear, with half-pixel centres."""
     if x.shape[:2] == (height, width):
         return x
-    parts = [np.ascontiguousarray(x[..., n : n + 64]) for n in range(0, x.shape[-1], 64)]
-    return np.dstack([cv2.resize(part, (width, height), interpolation=cv2.INTER_LINEAR) for part in parts])
+    parts = []
+    for first in range(0, x.shape[-1], _CHANNELS_AT_ONCE):
+        channels = np.ascontiguousarray(x[..., first : first + _CHANNELS_AT_ONCE])
+        parts.append(cv2.resize(channels, (width, height), interpolation=cv2.INTER_LINEAR))
+    return np.dstack(parts)

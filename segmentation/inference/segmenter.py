@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from common.data.findings import Finding, Findings
+from common.data.findings import Finding
 from common.data.plans import Row
 from common.hardware import sharding
 from common.hardware.devices import Hardware

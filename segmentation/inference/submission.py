@@ -1,6 +1,5 @@
 """The folder that the Cityscapes server takes: a PNG of label ids for each image, and nothing else."""
 
-import collections
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from segmentation.metrics import cityscapes
 
 _FLAG = "--submission_dir"
 _FRAME = re.compile(r"[^_]+_\d+_\d+")  # City, sequence and frame.
+_COLOUR_TYPE_OFFSET = 25  # In a PNG file. The type of grey is 0.
 
 
 class Submission:
@@ -26,14 +26,16 @@ class Submission:
                 f"{_FLAG} needs a model of Cityscapes' 19 classes, and this one has {len(labels.names)}: "
                 f"{', '.join(labels.names[:5])}, ... For class ids, use segmentation.predict."
             )
-        frames = collections.defaultdict(set)
+        frames: dict[str, str] = {}
         for image in images:
-            if not (frame := _FRAME.match(Path(image).stem)):
+            frame = _FRAME.match(Path(image).stem)
+            if not frame:
                 raise Refusal(f"{image} is not named <city>_<sequence>_<frame>, as {_FLAG} needs. Use the download.")
-            frames[frame[0]].add(image)
-            if len(frames[frame[0]]) > 1:
-                raise Refusal(f"{' and '.join(sorted(frames[frame[0]]))} are the same frame. Keep one.")
-        self.folder, self.pending = Path(folder).expanduser(), dict.fromkeys(images)
+            first = frames.setdefault(frame[0], image)
+            if first != image:
+                raise Refusal(f"{' and '.join(sorted([first, image]))} are the same frame. Keep one.")
+        self.folder = Path(folder).expanduser()
+        self.pending = dict.fromkeys(images)  # Those that have yet to be written, in order.
         claim_outputs([self.folder], images, ".png", _FLAG)
         with writing_in(self.folder, _FLAG):
             others = set(self.folder.iterdir()) - set(map(self._output, images))
@@ -55,4 +57,5 @@ class Submission:
 
 def _is_photograph(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(26)[25:] not in (b"", b"\0")  # A PNG's colour type. 0 is grey.
+        file.seek(_COLOUR_TYPE_OFFSET)
+        return file.read(1) not in (b"", b"\0")

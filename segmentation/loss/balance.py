@@ -10,7 +10,7 @@ def enet(shares: np.ndarray) -> np.ndarray:
 
 
 def median(shares: np.ndarray) -> np.ndarray:
-    """The median class's share, over each one's own."""
+    """Median-frequency balancing: the median class's share, over each one's own."""
     return np.divide(np.median(shares[shares > 0]), shares, out=np.zeros_like(shares), where=shares > 0)
 
 

@@ -41,13 +41,16 @@ def full_size(logits: jax.Array, labels: jax.Array, ignore_index: int, aligned: 
     The labels are rearranged to match `upsample.phases`, which is cheaper than interleaving the logits.
     """
     height, width, classes = logits.shape
-    down, across = scale = upsample.factors((height, width), labels.shape)
+    scale = upsample.factors((height, width), labels.shape)
+    down, across = scale
     margins = [(0, height * down - labels.shape[0]), (0, width * across - labels.shape[1])]
     labels = jnp.pad(labels, margins, constant_values=ignore_index).reshape(height, down, width, across)
     labels = labels.transpose(1, 3, 0, 2).reshape(down * across, 1, -1)
     fine = upsample.phases(jnp.moveaxis(logits.astype(jnp.float32), -1, 0), scale, aligned)
     fine = fine.reshape(down * across, classes, -1)
-    return jax.nn.log_softmax(fine, axis=1), (labels == jnp.arange(classes)[:, None]) & (labels != ignore_index)
+    log_probs = jax.nn.log_softmax(fine, axis=1)
+    truth = (labels == jnp.arange(classes)[:, None]) & (labels != ignore_index)
+    return log_probs, truth
 
 
 def _image_total(logits: jax.Array, labels: jax.Array, ignore_index: int, aligned: bool) -> jax.Array:
@@ -68,4 +71,8 @@ def _total_and_gradient(
     return totals.sum(), gradient
 
 
-_total.defvjp(_total_and_gradient, lambda _, __, gradient, scale: (gradient * scale.astype(gradient.dtype), None))
+def _backward(ignore_index: int, aligned: bool, gradient: jax.Array, scale: jax.Array) -> tuple[jax.Array, None]:
+    return gradient * scale.astype(gradient.dtype), None
+
+
+_total.defvjp(_total_and_gradient, _backward)

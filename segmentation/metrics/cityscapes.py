@@ -32,6 +32,7 @@ _USUAL_SIZES = {
     "motorcycle": 6298.7200839748,
     "bicycle": 4672.3249222261,
 }
+# From the label id of each to its class.
 _COUNTED = {LABEL_IDS[NAMES.index(name)]: NAMES.index(name) for name in _USUAL_SIZES}
 _MEANS = {"category_iou": "category_miou", "iiou": "miiou", "category_iiou": "category_miiou"}
 _MASK_NAME = re.compile(r"(?<=_gt)(Fine|Coarse)_label(Train)?Ids(?=\.\w+$)")
@@ -66,7 +67,9 @@ class CityscapesScorer(SceneScorer):
         return sums, line
 
     def metrics(self, totals: Sums) -> dict[str, Any]:
-        confusion, instances = (totals[name] + np.zeros((len(NAMES),) * 2) for name in ("confusion", "instances"))
+        empty = np.zeros((len(NAMES), len(NAMES)))  # A total is 0 if nothing was added to it.
+        confusion = totals["confusion"] + empty
+        instances = totals["instances"] + empty
         scores = {"category_iou": dict(zip(_CATEGORIES, class_iou(_by_category(confusion)), strict=True))}
         if not self._faults:
             by_class = _instance_iou(confusion, instances)
@@ -93,17 +96,19 @@ def _read_instances(sample: Sample) -> np.ndarray:
 
 def _instance_confusion(instances: np.ndarray, predicted: np.ndarray) -> np.ndarray:
     """(true class, predicted class) of the instances' pixels, as if each instance had its class's usual size."""
-    confusion, inside = np.zeros((len(NAMES),) * 2), instances > 1000
+    confusion = np.zeros((len(NAMES), len(NAMES)))
+    inside = instances > 1000
     ids, places = np.unique(instances[inside], return_inverse=True)
     pixels = np.bincount(places * len(NAMES) + predicted[inside], minlength=len(ids) * len(NAMES))
     for number, counts in zip(ids.tolist(), pixels.reshape(-1, len(NAMES)), strict=True):
-        if (true := _COUNTED.get(number // 1000)) is not None:
+        true = _COUNTED.get(number // 1000)
+        if true is not None:
             confusion[true] += counts * (_USUAL_SIZES[NAMES[true]] / counts.sum())
     return confusion
 
 
 def _instance_iou(confusion: np.ndarray, instances: np.ndarray) -> list[float | None]:
-    """Hits and misses are weighted. False alarms belong to no instance, so they are not."""
+    """True positives and false negatives are weighted. False positives belong to no instance, so they are not."""
     unions = instances.sum(1) + confusion.sum(0) - np.diag(confusion)
     return [float(hit / union) if union else None for hit, union in zip(np.diag(instances), unions, strict=True)]
 

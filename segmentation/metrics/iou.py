@@ -37,6 +37,7 @@ def class_iou(confusion: np.ndarray) -> list[float | None]:
 
 
 def mean_of(scores: Iterable[float | None]) -> float:
+    """Of those that are not None."""
     present = [score for score in scores if score is not None]
     return sum(present) / max(len(present), 1)
 
@@ -66,7 +67,7 @@ def breakdown(confusion: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
 
 
 def answerable(logits: Any, ignore_index: int) -> Any:
-    """An ignored class is no answer: it was never a target."""
+    """The logits with an ignored class ruled out, since it was never a target."""
     return jnp.where(jnp.arange(logits.shape[-1]) == ignore_index, -jnp.inf, logits)
 
 
@@ -99,7 +100,7 @@ class SceneScorer(Scorer):
         return {"confusion": confusion, "loss": float(output["loss"]), "images": 0 if is_later_block else 1}, ""
 
     def metrics(self, totals: Sums) -> dict[str, Any]:
-        confusion = totals["confusion"] + np.zeros((len(self._names),) * 2, np.int64)
+        confusion = totals["confusion"] + np.zeros((len(self._names), len(self._names)), np.int64)
         iou = class_iou(confusion)
         pixels = max(int(confusion.sum()), 1)
         return {

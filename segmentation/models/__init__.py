@@ -144,8 +144,7 @@ class SegmentationModel(nnx.Module):
     def _run_head(
         self, features: list[jax.Array], inside: jax.Array | None, mode: Mode, image_shape: tuple[int, ...]
     ) -> jax.Array:
-        takes_inside = len(inspect.signature(self.head).parameters) != 2
-        inputs = (features, inside, mode) if takes_inside else (features, mode)
+        inputs = (features, mode) if _takes_only_two(self.head) else (features, inside, mode)
         if self.own_head:
             checks.require_call(self.own_head, self.head, inputs, "(self, features, mode)")
         logits = self.head(*inputs)
@@ -174,17 +173,28 @@ def _asks_for_strides(name: str) -> bool:
     """A head that is named as `FILE.py:Class` gets the fields of `config.model` and nothing else."""
     if not (name in HEADS or isinstance(name, Piece)):
         return False
-    bases = class_of(HEADS, name, "model.name").__mro__
-    constructors = [vars(base)["__init__"] for base in bases if "__init__" in vars(base)]
-    return any("strides" in inspect.signature(constructor).parameters for constructor in constructors)
+    return _has_parameter(class_of(HEADS, name, "model.name"), "__init__", "strides")
+
+
+def _has_parameter(kind: type, method: str, parameter: str) -> bool:
+    """A base class's method counts too, since a subclass may pass `**options` on to it."""
+    methods = [vars(base)[method] for base in kind.__mro__ if method in vars(base)]
+    return any(parameter in inspect.signature(one).parameters for one in methods)
+
+
+def _takes_only_two(head: Any) -> bool:
+    kinds = [parameter.kind for parameter in inspect.signature(head).parameters.values()]
+    return len(kinds) == 2 and inspect.Parameter.VAR_POSITIONAL not in kinds
 
 
 def _run_backbone(
     backbone: Any, own: Piece | None, x: jax.Array, mode: Mode, inside: jax.Array | None
 ) -> Sequence[jax.Array]:
-    options = {"inside": inside} if "inside" in inspect.signature(backbone).parameters else {}
+    options = {"inside": inside} if _has_parameter(type(backbone), "__call__", "inside") else {}
     if own:
-        checks.require_call(own, backbone, (x, mode), "(self, x, mode)", **options)
+        checks.require_call(
+            own, backbone, (x, mode), "(self, x, mode, inside)" if options else "(self, x, mode)", **options
+        )
     features = backbone(x, mode, **options)
     if own:
         checks.require_features(own, features, x.shape, backbone.channels)

@@ -1,4 +1,4 @@
-"""Pieces that backbones and heads share. Feature maps are (rows, height, width, channels)."""
+"""Layers that backbones and heads share. Feature maps are (rows, height, width, channels)."""
 
 import itertools
 
@@ -15,7 +15,8 @@ class ConvUnit(nnx.Module):
     """A convolution, 1x1 by default, then BatchNorm and ReLU."""
 
     def __init__(self, inputs: int, outputs: int, size: int = 1, stride: int = 1, *, rngs: nnx.Rngs) -> None:
-        self.conv, self.norm = Conv(inputs, outputs, size, stride, rngs=rngs), BatchNorm(outputs)
+        self.conv = Conv(inputs, outputs, size, stride, rngs=rngs)
+        self.norm = BatchNorm(outputs)
 
     def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         return jax.nn.relu(self.norm(self.conv(x), mode))
@@ -25,7 +26,8 @@ class Separable(nnx.Module):
     """A depthwise 3x3 convolution, BatchNorm and ReLU, then a 1x1 `ConvUnit`."""
 
     def __init__(self, inputs: int, outputs: int, dilation: int = 1, *, rngs: nnx.Rngs) -> None:
-        self.depthwise, self.norm = DepthwiseConv(inputs, dilation=dilation, rngs=rngs), BatchNorm(inputs)
+        self.depthwise = DepthwiseConv(inputs, dilation=dilation, rngs=rngs)
+        self.norm = BatchNorm(inputs)
         self.pointwise = ConvUnit(inputs, outputs, rngs=rngs)
 
     def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
@@ -33,8 +35,11 @@ class Separable(nnx.Module):
 
 
 class Shortcut(nnx.Module):
+    """The projection shortcut of a residual block."""
+
     def __init__(self, inputs: int, outputs: int, stride: int, *, rngs: nnx.Rngs) -> None:
-        self.conv, self.bn = Conv(inputs, outputs, 1, stride, rngs=rngs), BatchNorm(outputs)
+        self.conv = Conv(inputs, outputs, 1, stride, rngs=rngs)
+        self.bn = BatchNorm(outputs)
 
     def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         return self.bn(self.conv(x), mode)
@@ -47,10 +52,11 @@ def stage_strides(output_stride: int) -> list[tuple[int, int, int]]:
     strided keeps the old dilation, so pretrained features stay exactly as they were.
     """
     dilations = [max(full // output_stride, 1) for full in (4, 8, 16, 32)]
-    return [
-        (1, 1, 1),
-        *((1 if after > before else 2, before, after) for before, after in itertools.pairwise(dilations)),
-    ]
+    stages = [(1, 1, 1)]
+    for before, after in itertools.pairwise(dilations):
+        stride = 1 if after > before else 2
+        stages.append((stride, before, after))
+    return stages
 
 
 def max_pool(x: jax.Array) -> jax.Array:

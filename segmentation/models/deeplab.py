@@ -30,6 +30,8 @@ class ASPP(nnx.Module):
 
 
 class DeepLabV3Plus(nnx.Module):
+    """ASPP on the coarsest features, and a decoder that joins its output to the finest."""
+
     def __init__(
         self,
         channels: Sequence[int],
@@ -41,8 +43,9 @@ class DeepLabV3Plus(nnx.Module):
         align_corners: bool,
         rngs: nnx.Rngs,
     ) -> None:
-        self.aspp, self.dropout = ASPP(channels[-1], width, rates, rngs=rngs), dropout
+        self.dropout = dropout
         self.align_corners = align_corners
+        self.aspp = ASPP(channels[-1], width, rates, rngs=rngs)
         self.detail = ConvUnit(channels[0], _DETAIL_CHANNELS, rngs=rngs)
         self.decoder = nnx.List([Separable(inputs, width, rngs=rngs) for inputs in (width + _DETAIL_CHANNELS, width)])
         self.classifier = Dense(width, classes, rngs=rngs)

@@ -33,28 +33,40 @@ class UNet(nnx.Module):
         rngs: nnx.Rngs,
         **_: Any,
     ) -> None:
-        self.dropout, self.align_corners = dropout, align_corners
-        self.groups = tuple(tuple(n for n, own in enumerate(strides) if own == s) for s in sorted(set(strides))[::-1])
-        self.levels, below = nnx.List[nnx.List[ConvUnit]](), 0
+        self.dropout = dropout
+        self.align_corners = align_corners
+        # For each level, from coarse to fine, the indices of its features.
+        self.groups = tuple(
+            tuple(index for index, own in enumerate(strides) if own == stride)
+            for stride in sorted(set(strides), reverse=True)
+        )
+        self.levels = nnx.List[nnx.List[ConvUnit]]()
+        below = 0
         for level, group in enumerate(self.groups):
-            inputs, outputs = below + sum(channels[n] for n in group), max(width >> level, min(width, _NARROWEST))
-            units = ConvUnit(inputs, outputs, 3 if level else 1, rngs=rngs), ConvUnit(outputs, outputs, 3, rngs=rngs)
-            self.levels.append(nnx.List(units))
+            inputs = below + sum(channels[index] for index in group)
+            outputs = max(width >> level, min(width, _NARROWEST))
+            first = ConvUnit(inputs, outputs, 3 if level else 1, rngs=rngs)
+            second = ConvUnit(outputs, outputs, 3, rngs=rngs)
+            self.levels.append(nnx.List([first, second]))
             below = outputs
         self.classifier = Dense(below, classes, rngs=rngs)
 
     def __call__(self, features: Sequence[jax.Array], inside: jax.Array | None, mode: Mode) -> jax.Array:
         x = features[-1]
         for level, (group, units) in enumerate(zip(self.groups, self.levels, strict=True)):
-            skips = [features[n] for n in group]
-            below = [upsample(x, skips[0].shape[1:3], self.align_corners)] if level else []
-            x = mode.run(units[1], mode.run(units[0], jnp.concatenate([*below, *skips], -1)))
-            x = x if level else dropout(x, self.dropout, mode, "unet")
+            inputs = [features[index] for index in group]
+            if level > 0:
+                inputs.insert(0, upsample(x, inputs[0].shape[1:3], self.align_corners))
+            x = jnp.concatenate(inputs, -1)
+            for unit in units:
+                x = mode.run(unit, x)
+            if level == 0:
+                x = dropout(x, self.dropout, mode, "unet")
         return self.classifier(x)
 
 
 class MLP(nnx.Module):
-    """SegFormer's (Xie et al., 2021). Its two linear layers in a row are one here: project, upsample and add."""
+    """SegFormer's head (Xie et al., 2021). Its two linear layers in a row are one: project, upsample and add."""
 
     def __init__(
         self,
@@ -67,9 +79,11 @@ class MLP(nnx.Module):
         rngs: nnx.Rngs,
         **_: Any,
     ) -> None:
-        self.dropout, self.align_corners = dropout, align_corners
+        self.dropout = dropout
+        self.align_corners = align_corners
         self.projections = nnx.List([Dense(inputs, width, bias=False, rngs=rngs) for inputs in channels])
-        self.norm, self.classifier = BatchNorm(width), Dense(width, classes, rngs=rngs)
+        self.norm = BatchNorm(width)
+        self.classifier = Dense(width, classes, rngs=rngs)
 
     def __call__(self, features: Sequence[jax.Array], inside: jax.Array | None, mode: Mode) -> jax.Array:
         by_size: dict[tuple[int, ...], Any] = {}
@@ -77,14 +91,16 @@ class MLP(nnx.Module):
             by_size[x.shape[1:3]] = by_size.get(x.shape[1:3], 0) + project(x)
         x, *coarser = by_size.values()
         x += sum(upsample(other, x.shape[1:3], self.align_corners) for other in coarser)
-        return self.classifier(dropout(jax.nn.relu(self.norm(x, mode)), self.dropout, mode, "mlp"))
+        x = jax.nn.relu(self.norm(x, mode))
+        return self.classifier(dropout(x, self.dropout, mode, "mlp"))
 
 
 class Auxiliary(nnx.Module):
     """One convolution and a classifier, which only training uses."""
 
     def __init__(self, inputs: int, classes: int, width: int, dropout: float, *, rngs: nnx.Rngs) -> None:
-        self.unit, self.classifier = ConvUnit(inputs, width, 3, rngs=rngs), Dense(width, classes, rngs=rngs)
+        self.unit = ConvUnit(inputs, width, 3, rngs=rngs)
+        self.classifier = Dense(width, classes, rngs=rngs)
         self.dropout = dropout
 
     def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:

@@ -10,7 +10,8 @@ from segmentation.models.blocks import Shortcut, max_pool, stage_strides
 
 class Stem(nnx.Module):
     def __init__(self, *, rngs: nnx.Rngs) -> None:
-        self.conv1, self.bn1 = Conv(3, 64, 7, 2, rngs=rngs), BatchNorm(64)
+        self.conv1 = Conv(3, 64, 7, 2, rngs=rngs)
+        self.bn1 = BatchNorm(64)
 
     def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         return max_pool(jax.nn.relu(self.bn1(self.conv1(x), mode)))
@@ -18,9 +19,11 @@ class Stem(nnx.Module):
 
 class BasicBlock(nnx.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, dilations: tuple[int, int], *, rngs: nnx.Rngs) -> None:
-        self.conv1, self.bn1 = Conv(inputs, outputs, 3, stride, dilations[0], rngs=rngs), BatchNorm(outputs)
+        self.conv1 = Conv(inputs, outputs, 3, stride, dilations[0], rngs=rngs)
+        self.bn1 = BatchNorm(outputs)
+        self.conv2 = Conv(outputs, outputs, 3, 1, dilations[1], rngs=rngs)
         # A scale of zero starts each block as the identity, which trains faster from scratch.
-        self.conv2, self.bn2 = Conv(outputs, outputs, 3, 1, dilations[1], rngs=rngs), BatchNorm(outputs, scale=0.0)
+        self.bn2 = BatchNorm(outputs, scale=0.0)
         self.downsample = Shortcut(inputs, outputs, stride, rngs=rngs) if inputs != outputs else None
 
     def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
@@ -34,9 +37,12 @@ class Bottleneck(nnx.Module):
 
     def __init__(self, inputs: int, outputs: int, stride: int, dilations: tuple[int, int], *, rngs: nnx.Rngs) -> None:
         inner = outputs // 4
-        self.conv1, self.bn1 = Conv(inputs, inner, rngs=rngs), BatchNorm(inner)
-        self.conv2, self.bn2 = Conv(inner, inner, 3, stride, dilations[0], rngs=rngs), BatchNorm(inner)
-        self.conv3, self.bn3 = Conv(inner, outputs, rngs=rngs), BatchNorm(outputs, scale=0.0)
+        self.conv1 = Conv(inputs, inner, rngs=rngs)
+        self.bn1 = BatchNorm(inner)
+        self.conv2 = Conv(inner, inner, 3, stride, dilations[0], rngs=rngs)
+        self.bn2 = BatchNorm(inner)
+        self.conv3 = Conv(inner, outputs, rngs=rngs)
+        self.bn3 = BatchNorm(outputs, scale=0.0)
         self.downsample = Shortcut(inputs, outputs, stride, rngs=rngs) if inputs != outputs else None
 
     def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
@@ -48,12 +54,14 @@ class Bottleneck(nnx.Module):
 
 class ResNet18(nnx.Module):
     block: type[BasicBlock | Bottleneck] = BasicBlock
-    depths, channels = (2, 2, 2, 2), (64, 128, 256, 512)
+    depths = (2, 2, 2, 2)
+    channels = (64, 128, 256, 512)
 
     def __init__(self, output_stride: int, *, rngs: nnx.Rngs) -> None:
         self.stem = Stem(rngs=rngs)
         self.stages = nnx.List[nnx.List[nnx.Module]]()
-        inputs, stages = 64, zip(self.depths, self.channels, stage_strides(output_stride), strict=True)
+        inputs = 64
+        stages = zip(self.depths, self.channels, stage_strides(output_stride), strict=True)
         for depth, outputs, (stride, before, dilation) in stages:
             first = self.block(inputs, outputs, stride, (before, dilation), rngs=rngs)
             rest = [self.block(outputs, outputs, 1, (dilation, dilation), rngs=rngs) for _ in range(depth - 1)]
@@ -72,15 +80,16 @@ class ResNet18(nnx.Module):
 
 
 class ResNet34(ResNet18):
-    depths = 3, 4, 6, 3
+    depths = (3, 4, 6, 3)
 
 
 class ResNet50(ResNet34):
-    block, channels = Bottleneck, (256, 512, 1024, 2048)
+    block = Bottleneck
+    channels = (256, 512, 1024, 2048)
 
 
 class ResNet101(ResNet50):
-    depths = 3, 4, 23, 3
+    depths = (3, 4, 23, 3)
 
 
 RESNETS = {"resnet18": ResNet18, "resnet34": ResNet34, "resnet50": ResNet50, "resnet101": ResNet101}

@@ -17,8 +17,10 @@ class Unit(nnx.Module):
     """ReLU, then a depthwise and a 1x1 convolution, each with BatchNorm."""
 
     def __init__(self, inputs: int, outputs: int, stride: int, dilation: int, *, rngs: nnx.Rngs) -> None:
-        self.depthwise, self.depthwise_norm = DepthwiseConv(inputs, stride, dilation, rngs=rngs), BatchNorm(inputs)
-        self.pointwise, self.pointwise_norm = Conv(inputs, outputs, rngs=rngs), BatchNorm(outputs)
+        self.depthwise = DepthwiseConv(inputs, stride, dilation, rngs=rngs)
+        self.depthwise_norm = BatchNorm(inputs)
+        self.pointwise = Conv(inputs, outputs, rngs=rngs)
+        self.pointwise_norm = BatchNorm(outputs)
 
     def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         x = self.depthwise_norm(self.depthwise(jax.nn.relu(x)), mode)
@@ -38,22 +40,27 @@ class Block(nnx.Module):
 
     def with_inner(self, x: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
         """The output, and the features from before the stride."""
-        inner = mode.run(self.units[1], mode.run(self.units[0], x))
-        return mode.run(self.units[2], inner) + (x if self.shortcut is None else self.shortcut(x, mode)), inner
+        inner = mode.run(self.units[0], x)
+        inner = mode.run(self.units[1], inner)
+        y = mode.run(self.units[2], inner)
+        skip = x if self.shortcut is None else self.shortcut(x, mode)
+        return y + skip, inner
 
 
 class Xception65(nnx.Module):
     channels = (256, 2048)
 
     def __init__(self, output_stride: int, *, rngs: nnx.Rngs) -> None:
-        *_, (third, _, middle), (fourth, _, last) = stage_strides(output_stride)
+        stages = stage_strides(output_stride)
+        entry_stride, _, middle_dilation = stages[2]
+        exit_stride, _, top_dilation = stages[3]
         self.stem = nnx.List([ConvUnit(3, 32, 3, 2, rngs=rngs), ConvUnit(32, 64, 3, rngs=rngs)])
-        entry = (64, 128, 2), (128, 256, 2), (256, 728, third)
+        entry = (64, 128, 2), (128, 256, 2), (256, 728, entry_stride)
         self.entry = nnx.List([Block(inputs, [width] * 3, stride, 1, rngs=rngs) for inputs, width, stride in entry])
-        self.middle = Repeated(lambda: Block(728, [728] * 3, 1, middle, rngs=rngs), _MIDDLE_BLOCKS)
-        self.exit = Block(728, (728, 1024, 1024), fourth, middle, rngs=rngs)
+        self.middle = Repeated(lambda: Block(728, [728] * 3, 1, middle_dilation, rngs=rngs), _MIDDLE_BLOCKS)
+        self.exit = Block(728, (728, 1024, 1024), exit_stride, middle_dilation, rngs=rngs)
         widths = (1024, 1536), (1536, 1536), (1536, 2048)
-        self.top = nnx.List([Separable(inputs, outputs, last, rngs=rngs) for inputs, outputs in widths])
+        self.top = nnx.List([Separable(inputs, outputs, top_dilation, rngs=rngs) for inputs, outputs in widths])
         for _, layer in nnx.iter_modules(self):
             if isinstance(layer, BatchNorm):
                 layer.epsilon = _EPSILON
@@ -62,8 +69,11 @@ class Xception65(nnx.Module):
         """Features at stride 4, and at the output stride."""
         for layer in self.stem:
             x = mode.run(layer, x)
-        x, detail = self.entry[1].with_inner(self.entry[0](x, mode), mode)
-        x = self.exit(self.middle(self.entry[2](x, mode), mode), mode)
+        x = self.entry[0](x, mode)
+        x, detail = self.entry[1].with_inner(x, mode)
+        x = self.entry[2](x, mode)
+        x = self.middle(x, mode)
+        x = self.exit(x, mode)
         for unit in self.top:
             x = mode.run(unit, x)
         return [detail, x]

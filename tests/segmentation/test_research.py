@@ -11,6 +11,7 @@ import cv2
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnxruntime
 import optax
 import pytest
 from flax import nnx
@@ -79,7 +80,7 @@ def get_config():
     config.augment.crop_size = 16
     config.model.update(name=use(Head), backbone=use(Backbone, size=5))
     config.augment.transforms = [use(marked, value=7.0)]
-    config.loss.terms = {"mark": use(mean_mark, weight=0.1)}
+    config.loss.terms.update({"mark": use(mean_mark, weight=0.1)})
     return config
 
 
@@ -167,11 +168,13 @@ def config(scenes, tmp_path):
 
 def with_every_piece(config):
     config.augment.transforms = [use(add_arrays)]
-    config.loss.terms = {
-        "plain": plain_cross_entropy,
-        "features": use(weighted_features, weight=0.5),
-        "again": run_again,
-    }
+    config.loss.terms.update(
+        {
+            "plain": plain_cross_entropy,
+            "features": use(weighted_features, weight=0.5),
+            "again": run_again,
+        }
+    )
     return config
 
 
@@ -227,9 +230,16 @@ def test_devices_and_micro_batches_change_only_rounding(run, config):
     config.total_step = 5
     assert segmentation.fit(config, allow_config_change=True).step == 5
     assert [line["step"] for line in toy.metrics_lines(Path(alone.workdir), "train")] == [1, 2, 3, 4, 5]
-    config.loss.terms = {}
+    del config.loss.terms["features"]
     with pytest.raises(Refusal, match=r"config\.loss\.terms\.features"):
         segmentation.fit(config)
+
+
+def test_a_users_head_and_backbone_export_to_onnx(keel, run, scenes, tmp_path):
+    keel(export, f"--model={run.workdir}", f"--output_dir={tmp_path}", "--format=onnx")
+    image = np.asarray(Image.open(scenes / "val1.png"))
+    [logits] = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": image[None]})
+    np.testing.assert_array_equal(logits[0].argmax(-1), run.model.predict(image))
 
 
 def test_each_images_scores_equal_scikit_learns(run, scenes):
@@ -314,9 +324,9 @@ def misspelt_key(outputs, rows):
     return Term(rows["masks"].sum(), 1)
 
 
-def gathered(outputs, rows):
-    picked = jnp.take_along_axis(outputs.logits, rows["mask"][..., None], -1)[..., 0]
-    return Term((picked * outputs.mask).sum(), outputs.mask.sum())
+def squared(outputs, rows):  # Its value is finite, but not its gradient.
+    each = optax.softmax_cross_entropy_with_integer_labels(outputs.logits, rows["mask"])
+    return Term(jnp.square(each).sum(where=outputs.mask), outputs.mask.sum())
 
 
 def by_image(outputs, rows):
@@ -328,19 +338,19 @@ def by_image(outputs, rows):
     [
         (misspelt_output, 1, "Did you mean logits?"),
         (misspelt_key, 1, "KeyError: 'masks'"),
-        (gathered, 0, "Index by outputs.labels"),
+        (squared, 0, "Index by outputs.labels"),
         (by_image, 0, "a row with no labelled pixel"),
     ],
 )
 def test_a_terms_mistake_names_its_line(config, term, offset, cause):
-    config.loss.terms = {"mine": term}
+    config.loss.terms.update({"mine": term})
     message = refusal_of(config)
     assert message.startswith(line_of(term, offset)) and cause in message
 
 
 def test_full_size_logits_are_made_only_for_a_term_that_reads_them(config):
     def makes_them(terms):
-        config.loss.terms = terms
+        config.loss.terms.update(terms)
         training = make_task(config)
         network = Network(training.build_model)
         rows = {"image": jnp.zeros((2, 24, 24, 3), jnp.uint8), "mask": jnp.zeros((2, 24, 24), int)}
@@ -400,7 +410,8 @@ def test_keels_heads_take_a_users_backbone_and_a_users_head_may_ask_for_strides(
             super().__init__(channels, classes, rngs=rngs)
             self.given = tuple(channels), tuple(strides), width
 
-    config.model.update(name="unet", detail=2, width=8)
+    with config.model.ignore_type():
+        config.model.update(name="unet", detail=2, width=8)
     images = jnp.zeros((2, 21, 30, 3))
     build = make_task(config).build_model
     assert jax.eval_shape(lambda: build(nnx.Rngs(0))(images, Mode())).shape == (2, 21, 30, 3)

@@ -62,6 +62,21 @@ def test_exif_rotation_matches_pillow(tmp_path, orientation, suffix):
 
 
 @pytest.mark.parametrize(
+    "stored", [CLASSES, with_palette(CLASSES), CLASSES.astype(np.uint16), np.dstack([CLASSES] * 3)]
+)
+def test_a_mask_is_turned_as_its_exif_says(tmp_path, stored):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    np.testing.assert_array_equal(read_mask(save(tmp_path / "a.png", stored, exif=exif)).values, np.rot90(CLASSES, -1))
+
+
+def test_pillows_own_limit_neither_applies_nor_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 4)
+    np.testing.assert_array_equal(read_image(save(tmp_path / "a.tif", RGB)), RGB)
+    assert Image.MAX_IMAGE_PIXELS == 4
+
+
+@pytest.mark.parametrize(
     ("name", "stored", "expected"),
     [
         ("grey.png", CLASSES, CLASSES),
