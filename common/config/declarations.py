@@ -113,13 +113,16 @@ def change_of(name: str, declarations: Declarations) -> Change:
 
 def defaults(declarations: Declarations) -> ConfigDict:
     config = ConfigDict()
+    open_fields = [name for name, one in declarations.items() if isinstance(one, Field) and one.default == {}]
+    # A type-safe section would refuse a plain dict in place of its `OpenSection`. Its fields still have their limits.
+    lenient = {name.split(".")[-2] for name in open_fields}
     for name, declaration in declarations.items():
         if isinstance(declaration, Field):
             *sections, leaf = name.split(".")
             section = config
             for part in sections:
                 if part not in section:
-                    section[part] = ConfigDict()
+                    section[part] = ConfigDict(type_safe=part not in lenient)
                 section = section[part]
             section[leaf] = OpenSection() if declaration.default == {} else declaration.default
     return config
