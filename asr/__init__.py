@@ -1,12 +1,53 @@
-"""CTC speech recognition."""
+"""CTC speech recognition.
 
+The names below are its public interface. Each is imported when first used, so that `--help` needs no JAX.
+"""
+
+import functools
+import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
 from common import compat
+from common.io.console import leaving_logging_alone
 
 if TYPE_CHECKING:
+    from ml_collections import ConfigDict
+
     from asr.inference.recognizer import Recognizer
+    from asr.loss.outputs import Outputs
+    from asr.models.encoder import Encoder, within
+    from asr.text.tokenizers import Tokenizer
+    from common.training.fit import Run
+
+_HOMES = {
+    "Encoder": "asr.models.encoder",
+    "Outputs": "asr.loss.outputs",
+    "Recognizer": "asr.inference.recognizer",
+    "Tokenizer": "asr.text.tokenizers",
+    "within": "asr.models.encoder",
+}
+__all__ = ["Encoder", "Outputs", "Recognizer", "Tokenizer", "fit", "load", "within"]
+
+
+def fit(config: "ConfigDict", *, allow_config_change: bool = False) -> "Run":
+    """Trains a recogniser, or resumes the run in `config.workdir`. With no manifest named, it trains on the demo.
+
+    It changes neither `config` nor anything global. The result's `model` is what `load` gives.
+    """
+    with leaving_logging_alone():
+        from asr.configure import Setup, with_paths_as_text
+        from common.training import fit as engine
+
+    setup = Setup()
+    return engine.fit(
+        with_paths_as_text(config),
+        setup.make_task,
+        allow_config_change=allow_config_change,
+        task="asr",
+        configure=setup.configure,
+        load=functools.partial(load, trust_code=True),  # The config is the one that this program wrote.
+    )
 
 
 def load(
@@ -15,7 +56,6 @@ def load(
     """Whatever `--model` takes, on JAX's first device. The other arguments are as the flags of `asr.transcribe`."""
     from common.config import trust
     from common.io import os_errors
-    from common.io.console import leaving_logging_alone
 
     with leaving_logging_alone(), os_errors.as_refusals(), trust.trusting(trust_code):
         from asr.inference.recognizer import Recognizer
@@ -25,4 +65,7 @@ def load(
 
 
 def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        with leaving_logging_alone():
+            return getattr(importlib.import_module(_HOMES[name]), name)
     return compat.old_submodule(__name__, name)

@@ -1,4 +1,4 @@
-"""Finds when each word of a known transcript was said. It prints file, start, end, confidence and word.
+"""Forced alignment of a known transcript. For each word it prints file, start, end, confidence and word.
 
 python -m asr.align --model=runs/ds2 --text="call four one" one.wav
 python -m asr.align --model=runs/ds2 --text_file=talk.txt --format=srt talk.mp3
@@ -14,12 +14,12 @@ from asr.cli import outputs
 from asr.cli.flags import define_manifest_flags, one_manifest
 from asr.inference.transcripts import Transcript
 from common.cli import command
-from common.cli import config_flags as settings
+from common.cli.config_flags import define_model_flags, start_hardware
 from common.data.lists import read_lines
 from common.io.errors import BadFile, Refusal
 
 FLAGS = command.new_flags()
-settings.define_model_flags(FLAGS)
+define_model_flags(FLAGS)
 flags.DEFINE_string("text", None, "What is said in the audio file.", flag_values=FLAGS)
 flags.DEFINE_string("text_file", None, "A file that holds that.", flag_values=FLAGS)
 define_manifest_flags(FLAGS, "Or a corpus, file or folder, to align all of.", required=False)
@@ -28,7 +28,8 @@ outputs.define_flags(FLAGS)
 
 def main(files: list[str]) -> command.Outcome:
     sources = [source for source in (FLAGS.text, FLAGS.text_file, FLAGS.manifest) if source is not None]
-    if len(sources) != 1 or len(files) != (FLAGS.manifest is None):
+    files_wanted = 1 if FLAGS.manifest is None else 0
+    if len(sources) != 1 or len(files) != files_wanted:
         raise Refusal("name one audio file with --text or --text_file, or else only a --manifest.")
     from asr.corpus import Utterance, read_corpus
     from asr.inference.recognizer import Recognizer
@@ -38,7 +39,8 @@ def main(files: list[str]) -> command.Outcome:
     elif FLAGS.text is not None:
         utterances = [Utterance(files[0], FLAGS.text)]
     else:
-        utterances = [Utterance(files[0], " ".join(line for _, line in read_lines(Path(FLAGS.text_file).expanduser())))]
+        text = " ".join(line for _, line in read_lines(Path(FLAGS.text_file).expanduser()))
+        utterances = [Utterance(files[0], text)]
     names = [utterance.file for utterance in utterances]
     if FLAGS.output_dir and len(set(names)) < len(names):
         raise Refusal(
@@ -48,18 +50,21 @@ def main(files: list[str]) -> command.Outcome:
         target = Path(FLAGS.output_dir, f"{Path(files[0]).stem}.txt").expanduser()
         if target.resolve() == Path(FLAGS.text_file).expanduser().resolve():
             raise Refusal(f"the result would overwrite the input {target}. Choose another --output_dir.")
-    recognizer = Recognizer(FLAGS.model, settings.start_hardware(FLAGS), "greedy")
+    recognizer = Recognizer(FLAGS.model, start_hardware(FLAGS), "greedy")
 
-    def hear(number: int) -> Transcript:
-        if fault := (utterance := utterances[number]).fault:
-            raise BadFile(fault.file, fault.kind, fault.reason)
+    def align(number: int) -> Transcript:
+        utterance = utterances[number]
+        if utterance.fault:
+            raise BadFile(utterance.fault.file, utterance.fault.kind, utterance.fault.reason)
         return recognizer.align(utterance.clip, utterance.text)
 
-    return outputs.Outputs(FLAGS, names).each(hear, _show, as_text=_table)
+    return outputs.Outputs(FLAGS, names).each(align, _show, as_text=_table)
 
 
 def _table(transcript: Transcript) -> str:
-    return "".join(f"{start:.2f}\t{end:.2f}\t{sure:.2f}\t{word}\n" for word, start, end, sure in transcript.words)
+    return "".join(
+        f"{start:.2f}\t{end:.2f}\t{confidence:.2f}\t{word}\n" for word, start, end, confidence in transcript.words
+    )
 
 
 def _show(file: str, transcript: Transcript) -> str:

@@ -7,21 +7,23 @@ import sys
 
 from absl import flags
 
-from asr.cli import flags as settings
+from asr.cli.flags import CORPUS_FLAGS
+from asr.pretrained.recipes import RECIPE
 from common.cli import command, launch
 from common.cli.config_flags import DATA_ROOT, ConfigFlags, Short
+from common.config.pieces import shown
 from common.io.errors import Refusal
 
 FLAGS = command.new_flags()
 CONFIG = ConfigFlags(
     FLAGS,
     "asr",
-    settings.RECIPE,
+    RECIPE,
     {
         "manifest": Short(
             "data.train_manifest", "The corpus, file or folder. It may repeat.", flags.DEFINE_multi_string
         ),
-        **settings.CORPUS_FLAGS,
+        **CORPUS_FLAGS,
         **DATA_ROOT,
     },
 )
@@ -32,22 +34,30 @@ def main(_: list[str]) -> command.Outcome:
     if not config.data.train_manifest:
         raise Refusal("--manifest is needed: the corpus to inspect, file or folder.")
     from asr.audio.features import build_frontend
-    from asr.data.datasets import describe
+    from asr.data.datasets import describe, flatten
+    from asr.data.extras import survey_fields
     from asr.pretrained.sources import inherit
-    from asr.task import check_data, model_subsampling, refuse_conflicts
+    from asr.task import outline_model, read_corpora, refuse_conflicts
     from common.hardware import devices
 
     devices.start("cpu")  # Only shapes are needed, and a login node has no accelerator.
     inherit(config, CONFIG.given())
     refuse_conflicts(config)
-    data, subsampling = check_data(config, hold_out=False), model_subsampling(config)
-    data.findings.facts |= {"subsampling": subsampling, "tokens": config.tokens.kind}
-    frontend, speed = build_frontend(**config.features), data.findings.facts["fastest_speed"]
+    frontend = build_frontend(**config.features)
+    outline = outline_model(config.model, frontend)
+    data = read_corpora(config, frontend, outline, hold_out=False)
+    lines = [*data.notes, *describe(data)]
+    if data.findings.usable:
+        lines += survey_fields(config.data.extra_fields, flatten(data.train), data.vocabulary.split).describe()
+
+    tokens = shown(config.tokens.kind)
+    data.findings.facts |= {"subsampling": outline.subsampling, "tokens": tokens}
+    frame_ms = 1000 * outline.subsampling * frontend.hop / frontend.sample_rate
     assumed = (
-        f"Assumed, from {FLAGS.config}: {config.tokens.kind.removesuffix('s')} tokens, subsampling by {subsampling} "
-        f"(a frame every {1000 * subsampling * frontend.hop / frontend.sample_rate:g} ms), and speeds up to {speed:g}."
+        f"Assumed, from {FLAGS.config}: {tokens.removesuffix('s')} tokens, subsampling by {outline.subsampling} "
+        f"(a frame every {frame_ms:g} ms), and speeds up to {data.findings.facts['fastest_speed']:g}."
     )
-    return launch.checked(data.findings, [assumed, *data.notes, *describe(data)])
+    return launch.checked(data.findings, [assumed, *lines])
 
 
 if __name__ == "__main__":

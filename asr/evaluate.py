@@ -10,8 +10,8 @@ from typing import Any
 
 from absl import flags
 
-from asr.cli import flags as settings
-from asr.decoding import options
+from asr.cli import search_flags
+from asr.cli.flags import define_manifest_flags, one_manifest
 from common.cli import command
 from common.cli.config_flags import define_model_flags, start_hardware
 from common.io.console import count, log
@@ -19,41 +19,44 @@ from common.io.files import claim_output, writing_in
 
 FLAGS = command.new_flags()
 define_model_flags(FLAGS)
-settings.define_manifest_flags(FLAGS, "The corpus to score, file or folder.")
+define_manifest_flags(FLAGS, "The corpus to score, file or folder.")
 flags.DEFINE_string("hypotheses", "", "Write here a JSON line for each utterance, with its errors.", flag_values=FLAGS)
 flags.DEFINE_integer("worst", 5, "Show this many of the worst utterances.", lower_bound=0, flag_values=FLAGS)
-options.define_flags(FLAGS)
+search_flags.define_flags(FLAGS)
 
 
 def main(_: list[str]) -> command.Outcome:
-    manifest = settings.one_manifest(FLAGS)
-    if output := FLAGS.hypotheses and Path(FLAGS.hypotheses).expanduser():
+    manifest = one_manifest(FLAGS)
+    output = Path(FLAGS.hypotheses).expanduser() if FLAGS.hypotheses else None
+    if output:
         claim_output(output, [manifest, FLAGS.lm or "", FLAGS.lexicon or ""], "--hypotheses")
     from asr.inference.recognizer import Recognizer
     from asr.metrics.comparison import show_pairs, worst
 
-    recognizer = Recognizer(FLAGS.model, start_hardware(FLAGS), FLAGS.decoder, **options.given(FLAGS))
-    recognizer.config.data.update(root=FLAGS.data_root, allow_commands=FLAGS.allow_commands)
+    recognizer = Recognizer(FLAGS.model, start_hardware(FLAGS), FLAGS.decoder, **search_flags.given(FLAGS))
     decoder = str(recognizer.joint or recognizer.decoder)
     log.info(f"Model: {recognizer.name}\nDecoder: {decoder}")
-    evaluation, findings = recognizer.evaluate(manifest)
-    for problem in findings.problems:
+    scores = recognizer.evaluate(manifest, data_root=FLAGS.data_root, allow_commands=FLAGS.allow_commands)
+    for problem in scores.findings.problems:
         log.warning(f"{problem} Its words count as errors.")
-    data: dict[str, Any] = evaluation.metrics | {"model": recognizer.name, "decoder": decoder}
-    hypotheses = data.pop("hypotheses")
     if output:
+        contents = "".join(json.dumps(example, ensure_ascii=False) + "\n" for example in scores.examples)
         with writing_in(output.parent, "--hypotheses"):
-            output.write_text(
-                "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in hypotheses), "utf-8", "backslashreplace"
-            )
-    data |= {"worst": worst(hypotheses, FLAGS.worst), "problems": findings.to_json()["problems"]}
+            output.write_text(contents, "utf-8", "backslashreplace")
+    data = scores.metrics | {
+        "model": recognizer.name,
+        "decoder": decoder,
+        "worst": worst(scores.examples, FLAGS.worst),
+        "problems": scores.findings.to_json()["problems"],
+    }
     lines = [line for row in data["worst"] for line in (row["file"], *show_pairs(row["alignment"]))]
     return command.Outcome(data, "\n".join([*lines, *_summary(data)]))
 
 
 def _summary(data: dict[str, Any]) -> list[str]:
     kinds = ", ".join(count(data[f"{kind}s"], kind) for kind in ("substitution", "insertion", "deletion"))
-    wer, cer = ("{:.2%} to {:.2%}".format(*data[f"{rate}_interval"]) for rate in ("wer", "cer"))
+    wer = "{:.2%} to {:.2%}".format(*data["wer_interval"])
+    cer = "{:.2%} to {:.2%}".format(*data["cer_interval"])
     return [
         f"{kinds} in {count(data['words'], 'word')}. 95% intervals: WER {wer}, CER {cer}.",
         f"WER {data['wer']:.2%}, CER {data['cer']:.2%} on {count(data['utterances'], 'utterance')}",

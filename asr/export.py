@@ -6,17 +6,17 @@ python -m asr.export --model=runs/ds2 --output_dir=exported [--format=onnx]
 import sys
 
 from common.cli import command
-from common.cli import config_flags as settings
+from common.cli.config_flags import define_export_flags
 
 FLAGS = command.new_flags()
-settings.define_export_flags(FLAGS)
+define_export_flags(FLAGS)
 
 
 def main(_: list[str]) -> command.Outcome:
     from asr.inference import exporting
-    from common.exporting import folders as exports
+    from common.exporting import folders
 
-    return exports.export(FLAGS.model, FLAGS.output_dir, FLAGS.format, exporting.as_folder, exporting.as_onnx)
+    return folders.export(FLAGS.model, FLAGS.output_dir, FLAGS.format, exporting.as_folder, exporting.as_onnx)
 
 
 if __name__ == "__main__":

@@ -7,11 +7,12 @@ The text has one sentence a line. In an unspaced script, such as Chinese, each c
 
 import itertools
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from absl import flags
 
-from asr.cli import flags as settings
+from asr.cli.flags import define_manifest_flags
 from asr.text.normalizer import Normalizer, split_words
 from common.cli import command
 from common.data.lists import read_lines
@@ -21,7 +22,7 @@ from common.io.files import claim_output
 
 FLAGS = command.new_flags()
 flags.DEFINE_multi_string("text", [], "A text file, gzipped or not. It may repeat.", flag_values=FLAGS)
-settings.define_manifest_flags(FLAGS, "A speech corpus whose transcripts to use. It may repeat.", required=False)
+define_manifest_flags(FLAGS, "A speech corpus whose transcripts to use. It may repeat.", required=False)
 flags.DEFINE_string("output", None, "The file to write. A name in .gz is gzipped.", required=True, flag_values=FLAGS)
 flags.DEFINE_integer("order", 3, "The most words in an n-gram.", 1, 10, flag_values=FLAGS)
 flags.DEFINE_string(
@@ -33,11 +34,11 @@ flags.DEFINE_bool(
 
 
 def main(_: list[str]) -> command.Outcome:
-    output, sources = Path(FLAGS.output).expanduser(), [*FLAGS.text, *(FLAGS.manifest or ())]
+    output = Path(FLAGS.output).expanduser()
+    sources = [*FLAGS.text, *(FLAGS.manifest or ())]
     if not sources:
         raise Refusal("name the text to learn from, with --text or --manifest.")
     claim_output(output, sources, "--output")
-    from asr.corpus import read_corpus
     from asr.decoding.arpa import encode_arpa
     from asr.decoding.kneser_ney import estimate
     from common.io import storage
@@ -47,17 +48,11 @@ def main(_: list[str]) -> command.Outcome:
         from asr.pretrained.sources import open_model
 
         normalize = Normalizer(**open_model(FLAGS.model, weights=False).config.text)
-    lines = itertools.chain(
-        (line for file in FLAGS.text for _, line in read_lines(Path(file).expanduser())),
-        (
-            one.text
-            for manifest in FLAGS.manifest or ()
-            for one in read_corpus(manifest, FLAGS.data_root, FLAGS.allow_commands)
-        ),
-    )
-    unmarked = (line.replace("<s>", " ").replace("</s>", " ") for line in lines)
-    sentences = filter(None, map(str.split if FLAGS.segmented else split_words, map(normalize, unmarked)))
-    if (first := next(sentences, None)) is None:
+    split = str.split if FLAGS.segmented else split_words
+    unmarked = (line.replace("<s>", " ").replace("</s>", " ") for line in _lines())
+    sentences = filter(None, (split(normalize(line)) for line in unmarked))
+    first = next(sentences, None)
+    if first is None:
         raise Refusal(f"there is no word in {', '.join(sources)}. Put one sentence on each line.")
     model = estimate(itertools.chain([first], sentences), FLAGS.order)
     storage.write_file(output, encode_arpa(model, gzipped=output.suffix == ".gz"))
@@ -65,6 +60,17 @@ def main(_: list[str]) -> command.Outcome:
     text = f"Wrote {output}: {', '.join(count(size, f'{n}-gram') for n, size in enumerate(sizes, 1))}."
     advice = f"Tune it for a model: python -m asr.tune --model=MODEL --manifest=DEV --lm={output}"
     return command.Outcome({"output": str(output), "order": len(sizes), "ngrams": sizes}, f"{text}\n{advice}")
+
+
+def _lines() -> Iterator[str]:
+    from asr.corpus import read_corpus
+
+    for file in FLAGS.text:
+        for _, line in read_lines(Path(file).expanduser()):
+            yield line
+    for manifest in FLAGS.manifest or ():
+        for utterance in read_corpus(manifest, FLAGS.data_root, FLAGS.allow_commands):
+            yield utterance.text
 
 
 if __name__ == "__main__":

@@ -1,8 +1,7 @@
-"""Speech recognition as the engine sees it."""
+"""Speech recognition as a `Task`. The config is split into its sections here, and those are passed down."""
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,23 +9,28 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from asr import models
-from asr.audio.features import Statistics, build_frontend
+from asr.audio.features import Frontend, PaddleFrontend, Statistics, build_frontend
+from asr.data import unpaired
 from asr.data.batches import EvaluationBatches, TrainingBatches
-from asr.data.datasets import SpeechData, choose_vocabulary, load_data
+from asr.data.datasets import SpeechData, build_vocabulary, flatten, load_data
+from asr.data.extras import ExtraFields, survey_fields
 from asr.data.statistics import measure_statistics, read_statistics
-from asr.data.unpaired import lacks_teacher, uses_sounds, uses_text
+from asr.data.transforms import Transforms
 from asr.decoding import stored
-from asr.decoding.options import Joint, recipe_search
+from asr.decoding.options import Joint, joint_options
 from asr.loss.objective import speech_loss
 from asr.metrics.gallery import SpeechGallery
 from asr.metrics.scoring import SpeechScorer
+from asr.models.own import check_encoder, require_subsampling
 from asr.pretrained import sources as pretrained
 from asr.text.normalizer import Normalizer
 from asr.text.vocabulary import Vocabulary
 from asr.unpaired.batches import StreamBatches
-from asr.unpaired.objective import UnpairedLoss
+from asr.unpaired.objective import UnpairedLoss, refuse_taken_names
 from asr.unpaired.teacher import pseudo_labels
 from common import cluster
+from common.config.classes import load_piece
+from common.config.pieces import Piece
 from common.data.examples import ExampleIndex
 from common.data.plans import Batches
 from common.io import storage
@@ -39,27 +43,262 @@ from common.runs.workdir import read_model_file
 from common.task import Losses, Rows, Task
 from common.training.optim import run_length
 
-
-def model_subsampling(config: ConfigDict) -> int:
-    return _outline(config).subsampling
-
-
-def _outline(config: ConfigDict) -> models.Encoder:
-    return nnx.eval_shape(lambda: models.build_model(**config.model, bins=1, symbols=1, rngs=nnx.Rngs(0)))
+# The sets of `SpeechData`, by the names under which the index of examples stores them.
+_STORED_SETS = {"train": "train", "dev": "dev", "sounds": "untranscribed", "sentences": "sentences"}
 
 
-def check_data(config: ConfigDict, inherited: Vocabulary | None = None, *, hold_out: bool = True) -> SpeechData:
+class SpeechTask(Task):
+    scorer: SpeechScorer
+    summary: list[str]
+    assets: dict[str, Any]
+    kept: dict[str, Any]
+
+    def __init__(self, config: ConfigDict, index: ExampleIndex, origin: StoredModel | None = None) -> None:
+        """`origin` is what `pretrained.origin` gives, if the caller has found it already."""
+        refuse_conflicts(config)
+        if unpaired.needs_teacher(config.unpaired) and not config.average.ema:
+            raise Refusal(
+                "the teacher of pseudo-labels is a moving average of the weights. "
+                "Add --config.average.ema=0.99, or --config.unpaired.pseudo=0."
+            )
+        self._config = config
+        self._resumes = bool(index.digest)
+        self._frontend = build_frontend(**config.features)
+        self._outline = outline_model(config.model, self._frontend)
+        self._joint = joint_options(config.decoder, config.hybrid)
+        origin = origin or pretrained.origin(config)
+
+        self._data = self._read_data(index, origin)
+        self.vocabulary = self._data.vocabulary
+        self.findings = self._data.findings
+        self.summary = _summary(self._data, config.data.train_weights)
+        self.kept = {}
+        self.assets = self.vocabulary.assets()
+        if isinstance(self._frontend, PaddleFrontend):
+            self._frontend.statistics = self._statistics(origin)
+            self.assets["statistics"] = self._frontend.statistics
+
+        paired = self._paired_batches()
+        self.batches = self.sizing = self._with_unpaired(paired)
+        self._check_own_model(len(paired.largest["features"]))
+        self._loss = self._build_loss(paired.shapes[-1].rows)
+        self.scorer = SpeechScorer(self.vocabulary, Normalizer(**config.text), joint=self._joint)
+        self.gallery = SpeechGallery(self.scorer)
+        if config.decoder.lm or (self._resumes and _has_decoder(config.workdir)):
+            from asr.inference.recipe_decoder import RecipeDecoder  # Numba takes a second to import.
+
+            first_dev_set = next(iter(self._data.dev.values()))
+            self.finish = RecipeDecoder(config, self._data.texts, first_dev_set, self.vocabulary).store
+
+    def build_model(self, rngs: nnx.Rngs) -> models.Encoder:
+        return models.build_model(
+            **self._config.model,
+            hybrid=self._config.hybrid,
+            bins=self._frontend.bins,
+            symbols=len(self.vocabulary),
+            rngs=rngs,
+        )
+
+    def loss(self, model: Any, rows: Rows, mode: Mode) -> Losses:
+        return self._loss(model, rows, mode)
+
+    def teach(self, teacher: Any, rows: Rows, mode: Mode) -> Rows:
+        settings = self._config.unpaired
+        joint = Joint(settings.beam, settings.ctc_weight) if self._joint else None
+        blank = self.vocabulary.blank
+        return pseudo_labels(teacher, rows, mode, blank=blank, confidence=settings.confidence, joint=joint)
+
+    def dev_sets(self, devices: int, share: float = 1.0) -> Mapping[str, Batches]:
+        buckets = self._config.data.buckets
+        return {
+            name: EvaluationBatches(utterances, self._frontend, self.vocabulary, buckets, devices, share)
+            for name, utterances in self._data.dev.items()
+        }
+
+    def warm_start(self, weights: Weights, source: str) -> Weights:
+        model = pretrained.open_model(source, self._config)
+        if model.assets.get("statistics") != self.assets.get("statistics"):
+            log.warning(f"{model.name} was trained with other feature statistics than --mean_std_path has.")
+        return pretrained.transfer(model, weights, self.vocabulary)
+
+    def _read_data(self, index: ExampleIndex, origin: StoredModel | None) -> SpeechData:
+        """The checked corpora. A run that resumes keeps the examples that it started with, and their symbols."""
+        config = self._config
+        inherited = None
+        if origin and origin.config.tokens.size == config.tokens.size:
+            inherited = pretrained.vocabulary_of(origin)
+        data = read_corpora(config, self._frontend, self._outline, inherited)
+        data.findings.raise_refusal()
+
+        parts = {stored_as: vars(data)[field] for stored_as, field in _STORED_SETS.items()}
+        found = {f"{part}/{name}": examples for part, sets in parts.items() for name, examples in sets.items()}
+        settled = index.settle(found, lambda one: one.duration and one.read(self._frontend.sample_rate))
+        if settled is found:
+            return data
+        frozen: dict[str, Any] = {}
+        for part, sets in parts.items():
+            frozen[_STORED_SETS[part]] = {name: settled[f"{part}/{name}"] for name in sets}
+        data = dataclasses.replace(data, **frozen)
+        if not config.data.vocab_path:
+            data.vocabulary = build_vocabulary(data.texts, config.tokens, inherited)
+        return data
+
+    def _statistics(self, origin: StoredModel | None) -> Statistics:
+        path = self._config.data.mean_std_path
+        if path:
+            return read_statistics(path, self._frontend.bins)
+        if origin and origin.config.features == self._config.features:
+            return origin.assets["statistics"]
+        log.info("No --mean_std_path, so the features' statistics are measured on the training set.")
+        return cluster.from_leader(lambda: measure_statistics(flatten(self._data.train), self._frontend))
+
+    def _paired_batches(self) -> TrainingBatches:
+        config = self._config
+        fields = survey_fields(config.data.extra_fields, flatten(self._data.train), self.vocabulary.split)
+        self.summary += fields.describe()
+        if fields.ids:
+            self.kept["extra_fields"] = {name: list(values) for name, values in fields.ids.items()}
+        return TrainingBatches(
+            list(self._data.train.values()),
+            self._frontend,
+            self.vocabulary,
+            weights=config.data.train_weights,
+            batch_size=config.batch_size,
+            batch_seconds=config.data.batch_seconds,
+            buckets=config.data.bucket_frames or config.data.buckets,
+            shuffle=config.data.shuffle,
+            sortagrad=config.data.sortagrad and not config.init_from_pretrained_model,
+            augment=config.augment.to_dict(),
+            effects=self._data.effects,
+            seed=config.seed,
+            two_views=config.loss.consistency > 0,
+            transforms=self._transforms(config.augment, fields),
+            fields=fields,
+        )
+
+    def _transforms(self, augment: ConfigDict, fields: ExtraFields) -> Transforms | None:
+        if not (augment.transforms or fields.names):
+            return None
+        return Transforms(
+            tuple(augment.transforms),
+            self._frontend,
+            self.vocabulary,
+            subsampling=self._outline.subsampling,
+            margin=models.margin_of(self._outline),
+            max_stretch=augment.max_stretch,
+            max_added_seconds=augment.max_added_seconds,
+            layouts=fields.layouts,
+        )
+
+    def _with_unpaired(self, paired: TrainingBatches) -> TrainingBatches | StreamBatches:
+        config = self._config
+        data = self._data
+        untranscribed = []
+        if unpaired.trains_on_audio(config.unpaired, has_text=bool(data.sentences)):
+            untranscribed = flatten(data.untranscribed)
+        sentences = []
+        if config.hybrid.attention and unpaired.trains_on_text(config.unpaired, has_audio=bool(untranscribed)):
+            sentences = [one.text for one in flatten(data.sentences)]
+
+        if config.unpaired.domain and bool(data.untranscribed) != bool(data.sentences):
+            self.summary.append("There is no inter-domain loss, which needs both unpaired speech and unpaired text.")
+        if data.untranscribed and not untranscribed:
+            self.summary.append(
+                "The unpaired speech is not used. --config.unpaired.pseudo=1 would give it pseudo-labels."
+            )
+        if data.sentences and not sentences:
+            self.summary.append(
+                "The unpaired text trains nothing. That takes a hybrid, and a weight in config.unpaired.text."
+            )
+        if not (untranscribed or sentences):
+            return paired
+
+        refuse_taken_names(config.loss.terms)
+        self.findings.facts["unpaired_clips"] = len(untranscribed) if config.unpaired.speech else 0
+        start = self._unpaired_start(len(paired))
+        self.kept["unpaired_start"] = (config.unpaired.start, start)
+        return StreamBatches(
+            paired,
+            untranscribed,
+            sentences,
+            start=start,
+            speeds=config.augment.speeds,
+            for_teacher=config.unpaired.pseudo > 0,
+            maskings=config.unpaired.maskings,
+            seed=config.seed,
+        )
+
+    def _unpaired_start(self, epoch_steps: int) -> int:
+        """A run that is made longer keeps its step, or it might go back to supervised training."""
+        config = self._config
+        if self._resumes:
+            kept = cluster.from_leader(lambda: read_model_file(storage.open_path(config.workdir)).get("kept", {}))
+            share, step = kept.get("unpaired_start", (None, 0))
+            if share == config.unpaired.start:
+                return step
+        return int(config.unpaired.start * run_length(config, epoch_steps))
+
+    def _check_own_model(self, frames: int) -> None:
+        config = self._config
+        if isinstance(config.model.name, Piece):
+            piece = load_piece(config.model.name, "model.name", models.Encoder)
+            needs_halves = bool(config.loss.inter_ctc or config.hybrid.attention)
+            sizes = frames, self._frontend.bins, len(self.vocabulary)
+            check_encoder(piece, self.build_model, *sizes, needs_halves=needs_halves)
+
+    def _build_loss(self, batch: int) -> UnpairedLoss:
+        config = self._config
+        supervised = functools.partial(
+            speech_loss,
+            blank=self.vocabulary.blank,
+            per=config.loss_per,
+            batch=batch,
+            inter_ctc=config.loss.inter_ctc,
+            consistency=config.loss.consistency,
+            attention=config.hybrid.attention,
+            label_smoothing=config.hybrid.label_smoothing,
+            terms=dict(config.loss.terms),
+        )
+        return UnpairedLoss(
+            supervised,
+            blank=self.vocabulary.blank,
+            per=config.loss_per,
+            label_smoothing=config.hybrid.label_smoothing,
+            text=config.unpaired.text,
+            text_masks=config.unpaired.text_masks,
+            domain=config.unpaired.domain,
+            distance=config.unpaired.distance,
+            pseudo=config.unpaired.pseudo,
+        )
+
+
+def outline_model(model: ConfigDict, frontend: Frontend) -> models.Encoder:
+    """The encoder of `config.model` with no weights, for its subsampling. The symbols are not known yet."""
+    outline = nnx.eval_shape(lambda: models.build_model(**model, bins=frontend.bins, symbols=2, rngs=nnx.Rngs(0)))
+    if isinstance(model.name, Piece):
+        require_subsampling(load_piece(model.name, "model.name", models.Encoder), outline)
+    return outline
+
+
+def read_corpora(
+    config: ConfigDict,
+    frontend: Frontend,
+    outline: models.Encoder,
+    inherited: Vocabulary | None = None,
+    *,
+    hold_out: bool = True,
+) -> SpeechData:
     """Reads the corpora, and checks each transcript against the frames that this model will emit."""
-    frontend, model = build_frontend(**config.features), _outline(config)
 
     def output_frames(seconds: float) -> int:
-        return models.emitted(model, frontend.frames(seconds))
+        return models.emitted(outline, frontend.frames(seconds))
 
     return load_data(config, output_frames, inherited, hold_out=hold_out)
 
 
 def refuse_conflicts(config: ConfigDict) -> None:
-    weights, manifests = config.data.train_weights, config.data.train_manifest
+    weights = config.data.train_weights
+    manifests = config.data.train_manifest
     if weights and len(weights) != len(manifests):
         raise Refusal(
             f"--train_weights has {count(len(weights), 'weight')} for {count(len(manifests), 'training set')}. "
@@ -79,162 +318,20 @@ def refuse_conflicts(config: ConfigDict) -> None:
         )
 
 
-class SpeechTask(Task):
-    scorer: SpeechScorer
-    summary: list[str]
-    assets: dict[str, Any]
-
-    def __init__(self, config: ConfigDict, index: ExampleIndex) -> None:
-        refuse_conflicts(config)
-        if lacks_teacher(config):
-            raise Refusal(
-                "the teacher of pseudo-labels is a moving average of the weights. "
-                "Add --config.average.ema=0.99, or --config.unpaired.pseudo=0."
-            )
-        origin, resumes = pretrained.origin(config), bool(index.digest)
-        same_size = origin and origin.config.tokens.size == config.tokens.size
-        inherited = Vocabulary.from_assets(origin.assets) if origin and same_size else None
-        data = check_data(config, inherited)
-        data.findings.raise_refusal()
-        self._config, self._data = config, (data := _frozen(data, index, config, inherited))
-        self.vocabulary, self.findings, self.assets = data.vocabulary, data.findings, data.vocabulary.assets()
-        if config.features.convention == "paddle":
-            self.assets["statistics"] = _statistics(config, data, origin)
-        self._frontend = build_frontend(**config.features, statistics=self.assets.get("statistics"))
-        self.scorer = SpeechScorer(data.vocabulary, Normalizer(**config.text), joint=recipe_search(config))
-        self.gallery = SpeechGallery(self.scorer)
-        paired = TrainingBatches(
-            list(data.train.values()),
-            self._frontend,
-            data.vocabulary,
-            weights=config.data.train_weights,
-            batch_size=config.batch_size,
-            batch_seconds=config.data.batch_seconds,
-            buckets=config.data.bucket_frames or config.data.buckets,
-            shuffle=config.data.shuffle,
-            sortagrad=config.data.sortagrad and not config.init_from_pretrained_model,
-            augment=config.augment.to_dict(),
-            effects=data.effects,
-            seed=config.seed,
-            two_views=config.loss.consistency > 0,
-        )
-        self.summary = _summary(data, config.data.train_weights)
-        self.batches = self.sizing = self._with_unpaired(paired, resumes)
-        self._loss = _objective(config, data.vocabulary.blank, paired.shapes[-1].rows)
-        if config.decoder.lm or (resumes and _has_decoder(config.workdir)):
-            from asr.inference.recipe_decoder import RecipeDecoder  # Numba takes a second to import.
-
-            self.finish = RecipeDecoder(config, data.texts, next(iter(data.dev.values())), data.vocabulary).store
-
-    def build_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        config, bins, symbols = self._config, self._frontend.bins, len(self.vocabulary)
-        return models.build_model(**config.model, hybrid=config.hybrid, bins=bins, symbols=symbols, rngs=rngs)
-
-    def loss(self, model: Any, rows: Rows, mode: Mode) -> Losses:
-        return self._loss(model, rows, mode)
-
-    def teach(self, teacher: Any, rows: Rows, mode: Mode) -> Rows:
-        fields, joint = self._config.unpaired, recipe_search(self._config)
-        joint = joint and Joint(fields.beam, fields.ctc_weight)
-        return pseudo_labels(
-            teacher, rows, mode, blank=self.vocabulary.blank, confidence=fields.confidence, joint=joint
-        )
-
-    def dev_sets(self, devices: int, share: float = 1.0) -> Mapping[str, Batches]:
-        shapes = self._frontend, self.vocabulary, self._config.data.buckets, devices, share
-        return {name: EvaluationBatches(utterances, *shapes) for name, utterances in self._data.dev.items()}
-
-    def warm_start(self, weights: Weights, source: str) -> Weights:
-        model = pretrained.open_model(source, self._config)
-        if model.assets.get("statistics") != self.assets.get("statistics"):
-            log.warning(f"{model.name} was trained with other feature statistics than --mean_std_path has.")
-        return pretrained.transfer(model, weights, self.vocabulary)
-
-    def _with_unpaired(self, paired: TrainingBatches, resumes: bool) -> TrainingBatches | StreamBatches:
-        config, data = self._config, self._data
-        sounds = [*itertools.chain(*data.sounds.values())] * uses_sounds(config, bool(data.sentences))
-        sentences = [one.text for one in itertools.chain(*data.sentences.values())] * uses_text(config, bool(sounds))
-        self.summary += _unused(config, data, bool(sounds), bool(sentences))
-        if not (sounds or sentences):
-            return paired
-        self.findings.facts["unpaired_clips"] = len(sounds) * bool(config.unpaired.speech)
-        start = _unpaired_start(config, len(paired), resumes)
-        self.kept = {"unpaired_start": (config.unpaired.start, start)}
-        options = dict(speeds=config.augment.speeds, for_teacher=config.unpaired.pseudo > 0, seed=config.seed)
-        return StreamBatches(paired, sounds, sentences, start=start, maskings=config.unpaired.maskings, **options)
-
-
 def _has_decoder(workdir: str) -> bool:
     """If so, that is what the model will transcribe with, and so the run must say how it scores."""
     return cluster.from_leader(lambda: (storage.open_path(workdir) / stored.FOLDER / stored.RECORD).exists())
 
 
-def _unpaired_start(config: ConfigDict, epoch_steps: int, resumes: bool) -> int:
-    """A run that is made longer keeps its step, or it might go back to supervised training."""
-    if resumes:
-        kept = cluster.from_leader(lambda: read_model_file(storage.open_path(config.workdir)).get("kept", {}))
-        share, step = kept.get("unpaired_start", (None, 0))
-        if share == config.unpaired.start:
-            return step
-    return int(config.unpaired.start * run_length(config, epoch_steps))
-
-
-def _unused(config: ConfigDict, data: SpeechData, uses_sounds: bool, uses_text: bool) -> list[str]:
-    lines = []
-    if config.unpaired.domain and bool(data.sounds) != bool(data.sentences):
-        lines.append("There is no inter-domain loss, which needs both unpaired speech and unpaired text.")
-    if data.sounds and not uses_sounds:
-        lines.append("The unpaired speech is not used. --config.unpaired.pseudo=1 would give it pseudo-labels.")
-    if data.sentences and not uses_text:
-        lines.append("The unpaired text trains nothing. That takes a hybrid, and a weight in config.unpaired.text.")
-    return lines
-
-
-def _objective(config: ConfigDict, blank: int, batch: int) -> UnpairedLoss:
-    shared = dict(blank=blank, per=config.loss_per, label_smoothing=config.hybrid.label_smoothing)
-    supervised = functools.partial(
-        speech_loss,
-        batch=batch,
-        attention=config.hybrid.attention,
-        **shared,
-        inter_ctc=config.loss.inter_ctc,
-        consistency=config.loss.consistency,
-    )
-    weights = {name: config.unpaired[name] for name in ("text", "text_masks", "domain", "distance", "pseudo")}
-    return UnpairedLoss(supervised, **shared, **weights)
-
-
-def _frozen(data: SpeechData, index: ExampleIndex, config: ConfigDict, inherited: Vocabulary | None) -> SpeechData:
-    """The examples that the run started with, and their symbols."""
-    parts = "train", "dev", "sounds", "sentences"
-    found = {f"{part}/{name}": examples for part in parts for name, examples in getattr(data, part).items()}
-    sets = index.settle(found, lambda one: one.duration and one.read(config.features.sample_rate))
-    if sets is found:
-        return data
-    frozen: dict[str, Any] = {part: {name: sets[f"{part}/{name}"] for name in getattr(data, part)} for part in parts}
-    data = dataclasses.replace(data, **frozen)
-    vocabulary = data.vocabulary if config.data.vocab_path else choose_vocabulary(data.texts, config, inherited)
-    return dataclasses.replace(data, vocabulary=vocabulary)
-
-
-def _statistics(config: ConfigDict, data: SpeechData, origin: StoredModel | None) -> Statistics:
-    frontend = build_frontend(**config.features)
-    if config.data.mean_std_path:
-        return read_statistics(config.data.mean_std_path, frontend.bins)
-    if origin and origin.config.features == config.features:
-        return origin.assets["statistics"]
-    log.info("No --mean_std_path, so the features' statistics are measured on the training set.")
-    return cluster.from_leader(lambda: measure_statistics([*itertools.chain(*data.train.values())], frontend))
-
-
 def _summary(data: SpeechData, weights: tuple[float, ...]) -> list[str]:
-    shares = [f", {weight / sum(weights):.0%} of each epoch" for weight in weights] or [""] * len(data.train)
-    sets = [("Train", *one, share) for one, share in zip(data.train.items(), shares, strict=True)]
-    sets += [("Dev", *one, "") for one in data.dev.items()]
-    sets += [("Unpaired speech", *one, "") for one in data.sounds.items()]
-    lines = [
-        f"{role}: {name}, {count(len(utterances), 'utterance')}, {clock(sum(u.duration for u in utterances))}{share}"
-        for role, name, utterances, share in sets
-    ]
+    def audio_line(role: str, name: str, utterances: list[Any]) -> str:
+        length = clock(sum(utterance.duration for utterance in utterances))
+        return f"{role}: {name}, {count(len(utterances), 'utterance')}, {length}"
+
+    lines = [audio_line("Train", name, utterances) for name, utterances in data.train.items()]
+    for number, weight in enumerate(weights):
+        lines[number] += f", {weight / sum(weights):.0%} of each epoch"
+    lines += [audio_line("Dev", name, utterances) for name, utterances in data.dev.items()]
+    lines += [audio_line("Unpaired speech", name, utterances) for name, utterances in data.untranscribed.items()]
     lines += [f"Unpaired text: {name}, {count(len(one), 'sentence')}" for name, one in data.sentences.items()]
     return [*lines, *data.notes, f"Symbols: {len(data.vocabulary)}, with the blank"]

@@ -11,75 +11,72 @@ from absl import flags
 from ml_collections import ConfigDict
 
 from asr import demo
-from asr.cli import flags as settings
+from asr.cli.flags import CORPUS_FLAGS, PADDLE_FLAGS
+from asr.pretrained.recipes import RECIPE, RECIPES
 from common.cli import command, launch
 from common.cli.config_flags import Short, define_training_flags
-from common.io.console import log
 
 if TYPE_CHECKING:
     from common.data.examples import ExampleIndex
     from common.hardware.devices import Hardware
     from common.task import Task
-
-_TEACHER_DECAY = 0.99
+    from common.training.fit import MakeTask
 
 FLAGS = command.new_flags()
 CONFIG = define_training_flags(
     FLAGS,
     "asr",
-    settings.RECIPE,
+    RECIPE,
     {
         "train_manifest": Short(
             "data.train_manifest",
             "A corpus to train on, file or folder. Repeat it to mix several.",
             flags.DEFINE_multi_string,
         ),
-        "train_weights": Short("data.train_weights", "Each corpus's share, as 3,1; by default its size."),
-        **settings.CORPUS_FLAGS,
-        **settings.PADDLE_FLAGS,
+        "train_weights": Short("data.train_weights"),
+        **CORPUS_FLAGS,
+        **PADDLE_FLAGS,
     },
 )
 
 
-def make_task(config: ConfigDict, index: "ExampleIndex") -> "Task":
-    from asr.task import SpeechTask
-
-    return SpeechTask(config, index)
-
-
-def configure() -> ConfigDict:
+def read_flags() -> tuple[ConfigDict, "MakeTask"]:
+    """The complete config, and how to make its task. With no --config, a pretrained model chooses the recipe."""
     config = CONFIG.read()
-    from asr.augment import effects
-    from asr.data.unpaired import lacks_teacher
+    from asr.configure import Setup
     from asr.pretrained import sources as pretrained
 
+    origin = None
     if config.init_from_pretrained_model and not FLAGS["config"].present:
         # The default workdir follows the recipe, so a run that resumes may be in any recipe's.
-        others = [] if "workdir" in CONFIG.given() else [f"runs/{Path(one).stem}" for one in settings.RECIPES.values()]
-        source = pretrained.origin(config, others)
-        recipe = settings.RECIPES.get(source.config.model.name if source else "", settings.RECIPE)
-        config = config if recipe == settings.RECIPE else CONFIG.read(recipe)
-    if not config.data.train_manifest:
-        log.info("No --train_manifest, so this is the demo: synthetic speech from text-to-speech voices.")
-        config.data.train_manifest = (str(demo.TRAIN),)
-        config.data.dev_manifest = config.data.dev_manifest or (str(demo.DEV),)
-    config.augment.effects = config.augment.effects and effects.inline_effects(config.augment.effects)
-    pretrained.inherit(config, given := CONFIG.given())
-    if lacks_teacher(config) and "average.ema" not in given:
-        log.info(f"Note: the teacher of pseudo-labels is a moving average, so config.average.ema is {_TEACHER_DECAY}.")
-        config.average.ema = _TEACHER_DECAY
-    for field, (idle, why) in settings.IDLE.items():
-        if field in given and idle(config):
-            log.info(f"Note: {given[field].flag} changes nothing. {why}")
-    return config
+        workdirs = [] if "workdir" in CONFIG.given() else [f"runs/{Path(one).stem}" for one in RECIPES.values()]
+        origin = pretrained.origin(config, workdirs)
+        recipe = RECIPES.get(origin.config.model.name, RECIPE) if origin else RECIPE
+        if recipe != RECIPE:
+            config = CONFIG.read(recipe)
+    setup = Setup(origin)
+    setup.configure(config, CONFIG.given())
+    return config, setup.make_task
 
 
 def epilogue(config: ConfigDict, hardware: "Hardware") -> str:
-    return demo.epilogue(config.workdir, hardware) if config.data.train_manifest == (str(demo.TRAIN),) else ""
+    if config.data.train_manifest != (str(demo.TRAIN),):
+        return ""
+    return demo.epilogue(config.workdir, hardware)
 
 
 def main(_: list[str]) -> command.Outcome:
-    return launch.train(FLAGS, configure, make_task, epilogue)
+    make_task: MakeTask
+
+    def configure() -> ConfigDict:  # It is called once the processes of a cluster have met.
+        nonlocal make_task
+        config, make_task = read_flags()
+        return config
+
+    def build_task(config: ConfigDict, index: "ExampleIndex") -> "Task":
+        return make_task(config, index)
+
+    return launch.train(FLAGS, configure, build_task, epilogue)
 
 
 if __name__ == "__main__":

@@ -9,18 +9,18 @@ from pathlib import Path
 
 from absl import flags
 
-from asr.cli import outputs
-from asr.decoding import options
+from asr.cli import outputs, search_flags
+from asr.decoding.options import Search
 from asr.inference.transcripts import Transcript
 from common.cli import command
-from common.cli import config_flags as settings
+from common.cli.config_flags import define_model_flags, start_hardware
 from common.io.errors import Refusal
 from common.io.files import claim_outputs, expand_folders, walk, writing_in
 
 FLAGS = command.new_flags()
-settings.define_model_flags(FLAGS)
+define_model_flags(FLAGS)
 outputs.define_flags(FLAGS)
-options.define_flags(FLAGS)
+search_flags.define_flags(FLAGS)
 flags.DEFINE_integer("nbest", 1, "List up to this many texts, with their scores.", 1, 10_000, flag_values=FLAGS)
 flags.DEFINE_string(
     "emissions_dir", "", "Also write <stem>.npy here: (frames, symbols) log-probabilities.", flag_values=FLAGS
@@ -40,13 +40,14 @@ def main(arguments: list[str]) -> command.Outcome:
     from asr.inference.recognizer import Recognizer
 
     files = expand_folders(arguments, lambda folder: filter(is_audio_name, walk(folder)), "audio files")
-    recognizer = Recognizer(FLAGS.model, settings.start_hardware(FLAGS), FLAGS.decoder, **options.given(FLAGS))
+    recognizer = Recognizer(FLAGS.model, start_hardware(FLAGS), FLAGS.decoder, **search_flags.given(FLAGS))
     if FLAGS.nbest > 1 and not (recognizer.joint or isinstance(recognizer.decoder, BeamDecoder)):
-        recognizer.decoder = BeamDecoder(recognizer.vocabulary, recognizer.normalize, options.Search())
-    if folder := FLAGS.emissions_dir and Path(FLAGS.emissions_dir).expanduser():
+        recognizer.decoder = BeamDecoder(recognizer.vocabulary, recognizer.normalize, Search())
+    folder = Path(FLAGS.emissions_dir).expanduser() if FLAGS.emissions_dir else None
+    if folder:
         claim_outputs([folder], files, ".npy", "--emissions_dir")
 
-    def hear(number: int) -> Transcript:
+    def transcribe(number: int) -> Transcript:
         parts = recognizer.listen(Clip(files[number]), encoded=True)
         if folder:
             parts = [np.concatenate(list(parts))]
@@ -55,11 +56,13 @@ def main(arguments: list[str]) -> command.Outcome:
         return recognizer.read(parts, FLAGS.nbest)
 
     symbols = {"symbols": recognizer.vocabulary.symbols, "blank": recognizer.vocabulary.blank} if folder else {}
-    return outputs.Outputs(FLAGS, files).each(hear, _show, facts=symbols)
+    return outputs.Outputs(FLAGS, files).each(transcribe, _show, facts=symbols)
 
 
 def _show(file: str, transcript: Transcript) -> str:
-    return "\n".join(f"{file}\t{text}\t{score:.2f}" for text, score in transcript.nbest) or f"{file}\t{transcript.text}"
+    if not transcript.nbest:
+        return f"{file}\t{transcript.text}"
+    return "\n".join(f"{file}\t{text}\t{score:.2f}" for text, score in transcript.nbest)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ import sys
 
 from absl import flags
 
-from asr.cli import flags as settings
+from asr.cli import search_flags
+from asr.cli.flags import define_manifest_flags, one_manifest
 from asr.decoding import options
 from common.cli import command
 from common.cli.config_flags import define_model_flags, start_hardware
@@ -20,11 +21,11 @@ from common.io.errors import Refusal
 
 FLAGS = command.new_flags()
 define_model_flags(FLAGS)
-settings.define_manifest_flags(FLAGS, "The dev set, file or folder. Never tune on a test set.")
+define_manifest_flags(FLAGS, "The dev set, file or folder. Never tune on a test set.")
 flags.DEFINE_string(
     "output_dir", "", "Store the decoder here, for --decoder, and not with the model.", flag_values=FLAGS
 )
-options.define_flags(FLAGS)
+search_flags.define_flags(FLAGS)
 for _name, _values in options.GRID.items():
     flags.DEFINE_string(
         f"{_name}_grid", ",".join(map(str, _values)), f"The values of --{_name} to try.", flag_values=FLAGS
@@ -32,21 +33,23 @@ for _name, _values in options.GRID.items():
 
 
 def main(_: list[str]) -> command.Outcome:
-    manifest, changes = settings.one_manifest(FLAGS), options.given(FLAGS)
-    from asr.data.datasets import load_references
+    manifest = one_manifest(FLAGS)
+    changes = search_flags.given(FLAGS)
     from asr.decoding import Greedy, stored
     from asr.decoding.beam import BeamDecoder
-    from asr.inference import lm_tuning as tuning
+    from asr.inference import lm_tuning
     from asr.inference.recognizer import Recognizer
     from asr.pretrained.sources import model_folder
     from common.io import storage
 
-    grid = {name: parse_as(getattr(FLAGS, f"{name}_grid"), (0.0,), f"--{name}_grid") for name in options.WEIGHTS}
+    grid = {name: parse_as(FLAGS[f"{name}_grid"].value, (0.0,), f"--{name}_grid") for name in options.WEIGHTS}
     recognizer = Recognizer(FLAGS.model, start_hardware(FLAGS), FLAGS.decoder, **changes)
-    if not (isinstance(decoder := recognizer.decoder, BeamDecoder) and decoder.options.lm):
+    decoder = recognizer.decoder
+    if not (isinstance(decoder, BeamDecoder) and decoder.options.lm):
         raise Refusal("there is no language model to tune. Name one with --lm, or build one with `python -m asr.lm`.")
-    for name, values in grid.items():  # A weight that is given stays as it is.
-        grid[name] = values if values and name not in changes else (getattr(decoder.options, name),)
+    for name in options.WEIGHTS:
+        if name in changes or not grid[name]:  # A weight that is given stays as it is.
+            grid[name] = (vars(decoder.options)[name],)
         for value in grid[name]:
             decoder.weighted(**{name: value})  # It refuses a bad one.
     home = model_folder(FLAGS.model)
@@ -56,14 +59,14 @@ def main(_: list[str]) -> command.Outcome:
     else:
         log.warning("a model on the hub has no folder to store a decoder in. To keep the result, add --output_dir.")
 
-    recognizer.config.data.update(root=FLAGS.data_root, allow_commands=FLAGS.allow_commands)
-    utterances, findings = load_references(manifest, recognizer.config)
-    findings.raise_refusal()
+    utterances, findings = recognizer.references(
+        manifest, data_root=FLAGS.data_root, allow_commands=FLAGS.allow_commands
+    )
     for problem in findings.problems:
         log.warning(f"{problem} Its words count as errors.")
-    heard = tuning.listen(recognizer, utterances)
-    greedy = tuning.rates(Greedy(recognizer.vocabulary, recognizer.normalize), heard)
-    decoder, trials = tuning.tune(decoder, heard, grid)
+    heard = lm_tuning.listen(recognizer, utterances)
+    greedy = lm_tuning.rates(Greedy(recognizer.vocabulary, recognizer.normalize), heard)
+    decoder, trials = lm_tuning.tune(decoder, heard, grid)
     best = trials[0]
     lines = ["lm_weight  word_bonus  unknown_penalty      WER      CER"]
     lines += ["{:9g} {:11g} {:16g} {:8.2%} {:8.2%}".format(*trial.values()) for trial in trials[:10]]
@@ -74,10 +77,8 @@ def main(_: list[str]) -> command.Outcome:
         log.warning(stored.REPLACES_JOINT)
     if folder:
         stored.write_search(folder, decoder.options, {"tuned_on": manifest, "wer": best["wer"], "cer": best["cer"]})
-        lines.append(
-            f"Stored in {folder}. "
-            + (f"Use it with --decoder={folder}" if FLAGS.output_dir else "It is now the model's decoder.")
-        )
+        advice = f"Use it with --decoder={folder}" if FLAGS.output_dir else "It is now the model's decoder."
+        lines.append(f"Stored in {folder}. {advice}")
     data = {**dataclasses.asdict(decoder.options), **best, "greedy": greedy, "trials": trials}
     return command.Outcome(data | {"stored": folder and str(folder)}, "\n".join(lines))
 

@@ -14,7 +14,7 @@ import segmentation
 from asr import check, train, transcribe
 from asr.audio import files as audio
 from asr.data.batches import EvaluationBatches
-from asr.data.datasets import load_references
+from asr.data.datasets import read_references
 from common.io import heartbeat
 from common.io.errors import Refusal
 from segmentation import evaluate, predict
@@ -52,7 +52,7 @@ def test_a_transcript_that_no_one_could_say_in_the_time(keel, speech, tmp_path):
 
     # Where a set may have one such, it is counted, but no batch makes room for it.
     model = asr.load(speech)
-    utterances, _ = load_references(str(dev), model.config)
+    utterances, _ = read_references(str(dev), model.config.data, model.normalize)
     batches = EvaluationBatches(utterances, model.frontend, model.vocabulary, buckets=1, devices=1)
     assert len(batches.plan(0).blank["labels"]) < 100
 

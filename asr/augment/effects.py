@@ -1,4 +1,4 @@
-"""The chain of changes that training makes to the audio: Paddle's augmentation file, then any recipe's own."""
+"""Keel's own audio augmentation: the effects of Paddle's augmentation file, then reverberation and noise."""
 
 import dataclasses
 import json
@@ -10,16 +10,21 @@ import numpy as np
 import soxr
 from ml_collections import ConfigDict
 
+from asr.audio.scanning import measure
 from asr.augment import waveform
 from asr.corpus import Utterance
-from asr.corpus.untranscribed import read_sounds
-from asr.data import checks
+from asr.corpus.untranscribed import read_untranscribed
 from common.data.findings import Findings
 from common.data.lists import Resolver, read_lines
+from common.data.transforms import Example
 from common.io.console import count
 from common.io.errors import BadFile, Refusal, suggest
 
-_DECIBELS, _SPEED, _MILLISECONDS, _PATH = (-200, 200), (0.25, 4), (-1e6, 1e6), None
+# The limits of a setting.
+_DECIBELS = (-200, 200)
+_SPEED = (0.25, 4)
+_MILLISECONDS = (-1e6, 1e6)
+_PATH = None
 
 # Each type's function, and its settings with their limits. The `Effects` make the change of speed themselves.
 _TYPES: dict[str, tuple[Any, dict[str, tuple[float, float] | None]]] = {
@@ -38,47 +43,63 @@ _OPTIONAL = {"startup_delay"}
 
 
 class Effect(NamedTuple):
+    """It is a `transform(example, rng)`, as a user's is. Keel's own all share the row's random generator."""
+
     change: Callable[..., np.ndarray] | None  # None for a change of speed.
     probability: float
     settings: dict[str, Any]
 
+    def __call__(self, example: Example, rng: np.random.Generator) -> Example:
+        if not self.change or rng.random() >= self.probability:
+            return example
+        samples = self.change(example["samples"], example["sample_rate"], rng, **self.settings)
+        return example | {"samples": samples.astype(np.float32)}
+
 
 @dataclasses.dataclass(frozen=True)
 class Effects:
-    """Speed sets a clip's length, so it is drawn with the batch, and then made at its place in the chain."""
+    """Speed sets a clip's length, so it is drawn with the batch, and then applied at its place in the chain."""
 
     chain: tuple[Effect, ...] = ()
 
     @property
     def speed_range(self) -> tuple[float, float]:
-        ranges = [(min(least, 1), max(most, 1)) if p < 1 else (least, most) for p, least, most in self._speeds()]
-        least, most = np.prod([(1.0, 1.0), *ranges], 0).tolist()
-        return least, most
+        slowest = 1.0
+        fastest = 1.0
+        for probability, least, most in self._speeds():
+            slowest *= least if probability == 1 else min(least, 1)
+            fastest *= most if probability == 1 else max(most, 1)
+        return slowest, fastest
 
     def draw_speeds(self, clips: int, rng: np.random.Generator) -> np.ndarray:
-        drawn = [np.where(rng.random(clips) < p, rng.uniform(a, b, clips), 1) for p, a, b in self._speeds()]
-        return np.prod([np.ones(clips), *drawn], 0).clip(*self.speed_range)
+        speeds = np.ones(clips)
+        for probability, least, most in self._speeds():
+            speeds *= np.where(rng.random(clips) < probability, rng.uniform(least, most, clips), 1)
+        return speeds.clip(*self.speed_range)
 
     def play(self, utterance: Utterance, rate: int, speed: float, rng: np.random.Generator) -> np.ndarray:
-        """Played at `rate`, audio that was resampled to rate / speed runs at that speed."""
-        place = next((n for n, effect in enumerate(self.chain) if not effect.change), 0)
-        before, after = self.chain[:place], self.chain[place:]
-        if not before or speed == 1:
+        """The augmented samples. Played at `rate`, audio that was resampled to rate / speed runs at that speed."""
+        place = next((number for number, effect in enumerate(self.chain) if not effect.change), 0)
+        if place == 0 or speed == 1:
             return _apply(self.chain, utterance.read(round(rate / speed)), rate, rng)
-        samples = _apply(before, utterance.read(rate), rate, rng)
+        samples = _apply(self.chain[:place], utterance.read(rate), rate, rng)
         sped = soxr.resample(samples, rate, round(rate / speed))
-        return _apply(after, sped if len(sped) else samples, rate, rng)
+        return _apply(self.chain[place:], sped if len(sped) else samples, rate, rng)
 
     def _speeds(self) -> list[tuple[float, float, float]]:
-        speeds = [effect for effect in self.chain if not effect.change]
-        return [(p, settings["min_speed_rate"], settings["max_speed_rate"]) for _, p, settings in speeds]
+        """The (probability, least, most) of each change of speed."""
+        return [
+            (effect.probability, effect.settings["min_speed_rate"], effect.settings["max_speed_rate"])
+            for effect in self.chain
+            if not effect.change
+        ]
 
 
 def _apply(chain: tuple[Effect, ...], samples: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarray:
-    for change, probability, settings in chain:
-        if change and rng.random() < probability:
-            samples = change(samples, rate, rng, **settings).astype(np.float32)
-    return samples
+    example: Example = {"samples": samples, "sample_rate": rate}
+    for effect in chain:
+        example = effect(example, rng)
+    return example["samples"]
 
 
 def inline_effects(source: str) -> str:
@@ -94,7 +115,8 @@ def inline_effects(source: str) -> str:
         raise Refusal(f"{name} must be a list of {{type, params, prob}}, in square brackets.")
     resolve = Resolver(Path() if inline else Path(source).expanduser().parent)
     for number, entry in enumerate(entries, start=1):
-        if fault := _fault(entry):
+        fault = _fault(entry)
+        if fault:
             raise Refusal(f"entry {number} of {name} {fault}")
         for key, path in entry["params"].items():
             if isinstance(path, str) and not Path(path).exists():
@@ -102,58 +124,73 @@ def inline_effects(source: str) -> str:
     return json.dumps(entries)
 
 
-def load_effects(config: ConfigDict, findings: Findings, notes: list[str]) -> Effects:
-    """Reads and checks the sounds that `config.augment` names. What is wrong with them goes into `findings`."""
-    augment = config.augment
+def read_effects(
+    augment: ConfigDict, data_root: str, max_unusable: float, findings: Findings, notes: list[str]
+) -> Effects:
+    """Reads and checks the noises and impulses that `config.augment` names. Their faults go into `findings`."""
     entries = json.loads(inline_effects(augment.effects or "[]"))
     listed = [(entry["type"], entry["prob"], entry["params"]) for entry in entries]
     if augment.impulse_manifest:
         listed.append(("impulse", augment.impulse_probability, {"impulse_manifest_path": augment.impulse_manifest}))
     if augment.noise_manifest:
-        settings = dict(zip(_TYPES["noise"][1], (*augment.noise_snr, augment.noise_manifest), strict=True))
+        least, most = augment.noise_snr
+        settings = {"min_snr_dB": least, "max_snr_dB": most, "noise_manifest_path": augment.noise_manifest}
         listed.append(("noise", augment.noise_probability, settings))
-    chain, shown = [], []
+    chain = []
+    shown = []
     for kind, probability, settings in listed:
-        if probability:
-            if source := settings.pop(f"{kind}_manifest_path", ""):
-                settings["sounds"] = _usable_sounds(source, config, findings)
-            chain.append(Effect(_TYPES[kind][0], probability, settings))
-            among = f" from {count(len(settings['sounds']), 'clip')}" if source else ""
-            shown.append(f"{kind}{among} ({probability:.0%})")
-    notes += [f"Effects: {', '.join(shown)}"] if shown else []
+        if not probability:
+            continue
+        source = settings.pop(f"{kind}_manifest_path", "")
+        among = ""
+        if source:
+            settings["sounds"] = _usable_clips(source, data_root, max_unusable, findings)
+            among = f" from {count(len(settings['sounds']), 'clip')}"
+        chain.append(Effect(_TYPES[kind][0], probability, settings))
+        shown.append(f"{kind}{among} ({probability:.0%})")
+    if shown:
+        notes.append(f"Effects: {', '.join(shown)}")
     return Effects(tuple(chain))
 
 
-def _usable_sounds(source: str, config: ConfigDict, findings: Findings) -> list[Utterance]:
-    sounds = read_sounds(source, config.data.root)
-    problems, readable, usable = [s.fault for s in sounds if s.fault], [s for s in sounds if not s.fault], []
-    for sound, result in zip(readable, checks.measure([sound.clip for sound in readable]), strict=True):
-        if isinstance(result, BadFile):
-            problems.append(sound.finding(result.kind, result.reason))
-        elif not result[2]:
-            problems.append(sound.finding("silence", "it is all zeros, so it is of no use as noise or an impulse."))
+def _usable_clips(source: str, data_root: str, max_unusable: float, findings: Findings) -> list[Utterance]:
+    listed = read_untranscribed(source, data_root)
+    problems = [one.fault for one in listed if one.fault]
+    readable = [one for one in listed if not one.fault]
+    usable = []
+    for one, measurement in zip(readable, measure([one.clip for one in readable]), strict=True):
+        if isinstance(measurement, BadFile):
+            problems.append(one.finding(measurement.kind, measurement.reason))
+            continue
+        seconds, _, peak, _ = measurement
+        if peak:
+            usable.append(dataclasses.replace(one, duration=seconds))
         else:
-            usable.append(dataclasses.replace(sound, duration=result[0]))
+            problems.append(one.finding("silence", "it is all zeros, so it is of no use as noise or an impulse."))
     findings.problems += problems
-    findings.limit_unusable(source, problems, len(sounds), config.data.max_unusable)
+    findings.limit_unusable(source, problems, len(listed), max_unusable)
     return usable
 
 
 def _fault(entry: Any) -> str:
+    """What is wrong with an entry of the augmentation file, if anything."""
     if not (isinstance(entry, dict) and entry.keys() >= {"type", "params", "prob"}):
         return "must have a type, params and prob."
-    kind, params = str(entry["type"]), entry["params"]
+    kind = str(entry["type"])
+    params = entry["params"]
     if kind not in _TYPES:
         return f"has the type {kind!r}. {suggest(kind, _TYPES)}"
     limits = _TYPES[kind][1]
     if not (isinstance(params, dict) and limits.keys() - _OPTIONAL <= params.keys() <= limits.keys()):
         return f"({kind}) must have the params {', '.join(limits)}."
     for key, value in [("prob", entry["prob"]), *params.items()]:
-        if (limit := limits.get(key, (0, 1))) is _PATH:
+        limit = limits.get(key, (0, 1))
+        if limit is _PATH:
             if not (isinstance(value, str) and value):
                 return f"({kind}) has {value!r} for {key}. Give a path."
         elif type(value) not in (int, float) or not limit[0] <= value <= limit[1]:
             return f"({kind}) has {value!r} for {key}. Give a number from {limit[0]:g} to {limit[1]:g}."
-    if crossed := [key for key in params if key.startswith("min_") and params[key] > params[f"max_{key[4:]}"]]:
-        return f"({kind}) has a {crossed[0]} above its maximum. Swap them."
+    for key in params:
+        if key.startswith("min_") and params[key] > params[key.replace("min_", "max_", 1)]:
+            return f"({kind}) has a {key} above its maximum. Swap them."
     return ""

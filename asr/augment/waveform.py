@@ -1,4 +1,4 @@
-"""Changes to a clip's samples. Each is `change(samples, rate, rng, **settings)`, and keeps the length."""
+"""Waveform augmentations. Each is `change(samples, rate, rng, **settings)`, and keeps the length."""
 
 from collections.abc import Sequence
 
@@ -49,8 +49,8 @@ def noise(
     samples: Samples, rate: int, rng: Rng, min_snr_dB: float, max_snr_dB: float, sounds: Sequence[Utterance]
 ) -> Samples:
     """Adds a stretch of one of the sounds. A short one is looped."""
-    sound, seconds = sounds[int(rng.integers(len(sounds)))], len(samples) / rate
-    length = min(max(seconds, 0.01), sound.duration)
+    sound = sounds[int(rng.integers(len(sounds)))]
+    length = min(max(len(samples) / rate, 0.01), sound.duration)
     stretch = sound.clip._replace(offset=sound.offset + rng.uniform(0, sound.duration - length), duration=length)
     added = np.resize(read_clip(stretch, rate), len(samples))
     return samples + _at_power(added, _power(samples) / 10 ** (rng.uniform(min_snr_dB, max_snr_dB) / 10))

@@ -1,29 +1,24 @@
-"""The short flags and the limits of the speech config's fields."""
+"""The short flags that the speech commands share. One with no help of its own has that of its field."""
 
-from collections.abc import Callable
 from typing import Any
 
 from absl import flags
 
-from asr.data.shuffling import ORDERS
+from asr.pretrained.recipes import paddle_convolutions
 from common.cli.config_flags import DATA_ROOT, Flags, Old, Short, unused
+from common.config.declarations import own_declarations
 from common.io.errors import Refusal
-
-RECIPE = "configs/ds2.py"
-RECIPES = {"deepspeech2": RECIPE, "conformer": "configs/conformer.py", "wav2vec2": "configs/wav2vec2.py"}
 
 CORPUS_FLAGS = {
     "dev_manifest": Short(
         "data.dev_manifest", "A corpus to score on. Repeat it to score several.", flags.DEFINE_multi_string
     ),
-    "unpaired_speech": Short(
-        "unpaired.speech", "Audio with no transcripts: a folder, list or manifest.", flags.DEFINE_multi_string
-    ),
-    "unpaired_text": Short("unpaired.sentences", "Text with no audio: one sentence a line.", flags.DEFINE_multi_string),
-    "min_duration": Short("data.min_duration", "Leave out training clips under this many seconds."),
-    "max_duration": Short("data.max_duration", "Leave out training clips over this many seconds."),
-    "allow_commands": Short("data.allow_commands", "Run the commands in a Kaldi wav.scp.", flags.DEFINE_bool),
-    "vocab_path": Short("data.vocab_path", "The symbols, one a line; by default those of the training text."),
+    "unpaired_speech": Short("unpaired.speech", define=flags.DEFINE_multi_string),
+    "unpaired_text": Short("unpaired.sentences", define=flags.DEFINE_multi_string),
+    "min_duration": Short("data.min_duration"),
+    "max_duration": Short("data.max_duration"),
+    "allow_commands": Short("data.allow_commands", define=flags.DEFINE_bool),
+    "vocab_path": Short("data.vocab_path"),
 }
 
 
@@ -31,7 +26,7 @@ def define_manifest_flags(values: flags.FlagValues, about: str, *, required: boo
     """Those of a command that reads one corpus with a trained model."""
     flags.DEFINE_multi_string("manifest", None, about, required=required, flag_values=values)
     flags.DEFINE_string("data_root", "", DATA_ROOT["data_root"].help, flag_values=values)
-    flags.DEFINE_bool("allow_commands", False, CORPUS_FLAGS["allow_commands"].help, flag_values=values)
+    flags.DEFINE_bool("allow_commands", False, own_declarations("asr")["data.allow_commands"].help, flag_values=values)
 
 
 def one_manifest(values: flags.FlagValues) -> str:
@@ -40,41 +35,34 @@ def one_manifest(values: flags.FlagValues) -> str:
     return values.manifest[0]
 
 
-def paddle_convolutions(layers: int) -> dict[str, Any]:
-    """The fields of `config.model` for this many of Paddle's."""
-    if not 1 <= layers <= 100:
-        raise Refusal(f"--num_conv_layers must be from 1 to 100, not {layers}.")
-    later = layers - 1
-    return {"conv_kernels": ((11, 41), *[(11, 21)] * later), "conv_strides": ((3, 2), *[(1, 2)] * later)}
+def _num_conv_layers(layers: int) -> dict[str, Any]:
+    return {f"model.{name}": value for name, value in paddle_convolutions(layers).items()}
 
 
-# Those of Paddle's DeepSpeech2 trainer that Keel doesn't have under the same name.
+def _use_gru(gru: bool) -> dict[str, Any]:
+    return {"model.cell": "paddle_gru" if gru else "paddle_rnn"}
+
+
+def _test_off(off: bool) -> dict[str, Any]:
+    return {"eval_every": 0, "eval_epochs": 0} if off else {"eval_epochs": 1}
+
+
+# The flags of Paddle's DeepSpeech2 trainer that Keel doesn't have under the same name.
 PADDLE_FLAGS: Flags = {
-    "num_conv_layers": Old(
-        int, lambda n: {f"model.{name}": value for name, value in paddle_convolutions(n).items()}, "Convolutions."
-    ),
-    "num_rnn_layers": Short("model.rnn_layers", "Recurrent layers."),
-    "rnn_layer_size": Short("model.rnn_width", "The width of each recurrent direction."),
-    "use_gru": Old(bool, lambda gru: {"model.cell": "paddle_gru" if gru else "paddle_rnn"}, "Or simple RNNs."),
-    "share_rnn_weights": Short("model.share_inputs", "One input projection for a simple RNN's two directions."),
+    "num_conv_layers": Old(int, _num_conv_layers, "Convolutional layers."),
+    "num_rnn_layers": Short("model.rnn_layers"),
+    "rnn_layer_size": Short("model.rnn_width"),
+    "use_gru": Old(bool, _use_gru, "True for GRUs, and false for simple RNNs."),
+    "share_rnn_weights": Short("model.share_inputs"),
     "specgram_type": Short("features.kind", "linear or mfcc."),
-    "mean_std_path": Short("data.mean_std_path", "The features' statistics; by default they are measured."),
-    "augment_conf_path": Short("augment.effects", "A JSON file of changes to the audio."),
-    "use_sortagrad": Short("data.sortagrad", "Run the first epoch shortest first."),
-    "shuffle_method": Short("data.shuffle", f"{', '.join(ORDERS)}, or buckets."),
-    "num_samples": Short("schedule.period", "The examples between two falls of the learning rate."),
-    "num_iter_print": Short("log_every", "The steps between two lines of the log."),
-    "save_epoch": Short("checkpoint_epochs", "The epochs between two checkpoints."),
-    "test_off": Old(
-        bool, lambda off: {"eval_every": 0, "eval_epochs": 0} if off else {"eval_epochs": 1}, "Score only at the end."
-    ),
+    "mean_std_path": Short("data.mean_std_path"),
+    "augment_conf_path": Short("augment.effects", "Paddle's JSON file of audio augmentations."),
+    "use_sortagrad": Short("data.sortagrad"),
+    "shuffle_method": Short("data.shuffle", "instance_shuffle, batch_shuffle, batch_shuffle_clipped, or buckets."),
+    "num_samples": Short("schedule.period"),
+    "num_iter_print": Short("log_every"),
+    "save_epoch": Short("checkpoint_epochs"),
+    "test_off": Old(bool, _test_off, "Score only at the end."),
     "output_model_dir": Short("workdir", "As --workdir."),
     "is_local": unused("A cluster is detected."),
-}
-
-# Fields that other settings can leave with nothing to do: when, and why.
-IDLE: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "model.share_inputs": (lambda c: c.model.share_inputs and "rnn" not in c.model.cell, "Only a simple RNN shares."),
-    "data.sortagrad": (lambda c: c.data.sortagrad and c.init_from_pretrained_model, "Pretrained weights turn it off."),
-    "schedule.period": (lambda c: c.schedule.name != "staircase", "The schedule is not a staircase."),
 }

@@ -20,18 +20,19 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 class Outputs:
+    """Making one refuses any output that can't be written, before the model is run."""
+
     def __init__(self, values: flags.FlagValues, files: Sequence[str]) -> None:
-        self._files, self._format = files, values.format
+        self._files = files
+        self._format = values.format
         self._folder = Path(values.output_dir).expanduser() if values.output_dir else None
+        self._prints_subtitles = self._format in ("srt", "vtt") and not self._folder
+        if self._prints_subtitles and len(files) > 1:
+            raise Refusal(f"--format={self._format} makes a file for each input. Name a folder with --output_dir.")
         if self._folder:
             claim_outputs([self._folder], files, FORMATS[self._format][0], "--output_dir")
-            for file in map(Path, files if self._format == "text" else ()):
-                if file.parent.resolve() == self._folder.resolve() and (text := file.with_suffix(".txt")).exists():
-                    raise Refusal(
-                        f"the result would overwrite {text}, which may be its transcript. Choose another --output_dir."
-                    )
-        elif self._format in ("srt", "vtt") and len(files) > 1:
-            raise Refusal(f"--format={self._format} makes a file for each input. Name a folder with --output_dir.")
+            if self._format == "text":
+                _spare_transcripts(self._folder, files)
 
     def each(
         self,
@@ -42,7 +43,11 @@ class Outputs:
     ) -> command.Outcome:
         """`hear(n)` is file n's transcript, and `show(file, transcript)` what is printed of it."""
         suffix, render = FORMATS[self._format]
-        render, results, lines, faults = as_text if self._format == "text" else render, [], [], []
+        if self._format == "text":
+            render = as_text
+        results = []
+        lines = []
+        faults = []
         with Progress("file", len(self._files)) as progress:
             for number, file in enumerate(self._files):
                 try:
@@ -53,14 +58,24 @@ class Outputs:
                     continue
                 finally:
                     progress.advance()
-                results.append({"file": file, **transcript.to_json()})
+                result = {"file": file, **transcript.to_json()}
                 if self._folder:
+                    output = self._folder / f"{Path(file).stem}{suffix}"
                     with writing_in(self._folder, "--output_dir"):
-                        (output := self._folder / f"{Path(file).stem}{suffix}").write_text(render(transcript), "utf-8")
-                    results[-1]["output"] = str(output)
-                subtitles = self._format in ("srt", "vtt") and not self._folder
-                lines.append(render(transcript) if subtitles else show(file, transcript))
+                        output.write_text(render(transcript), "utf-8")
+                    result["output"] = str(output)
+                results.append(result)
+                lines.append(render(transcript) if self._prints_subtitles else show(file, transcript))
         outcome = launch.each_file({"results": results, **facts}, lines, faults)
-        return (
-            outcome._replace(text=json.dumps(outcome.data)) if self._format == "json" and not self._folder else outcome
-        )
+        if self._format == "json" and not self._folder:
+            return outcome._replace(text=json.dumps(outcome.data))
+        return outcome
+
+
+def _spare_transcripts(folder: Path, files: Sequence[str]) -> None:
+    for file in map(Path, files):
+        text = file.with_suffix(".txt")
+        if file.parent.resolve() == folder.resolve() and text.exists():
+            raise Refusal(
+                f"the result would overwrite {text}, which may be its transcript. Choose another --output_dir."
+            )

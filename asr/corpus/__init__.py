@@ -1,7 +1,7 @@
 """Detects a corpus's format, and reads its list of utterances without opening any audio."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from asr.corpus import folders, jsonl, kaldi, sphinx, table
@@ -18,23 +18,30 @@ _MOST_LISTS_SHOWN = 8
 
 
 def read_corpus(
-    manifest: str, data_root: str = "", allow_commands: bool = False, *, transcribed: bool = True
+    manifest: str,
+    data_root: str = "",
+    allow_commands: bool = False,
+    *,
+    transcribed: bool = True,
+    extra_fields: Sequence[str] = (),
 ) -> list[Utterance]:
     """Every entry of the list or folder `manifest`, in order. One that can't be used has a `fault`.
 
-    With `transcribed=False`, a list needs no text.
+    With `transcribed=False`, a list needs no text. JSON lines and tables also give their `extra_fields`.
     """
     if not manifest:
         raise Refusal("a manifest's name is empty. Name a list or a folder.")
     path = Path(manifest).expanduser()
     read = _read_folder if path.is_dir() else _read_file
-    utterances = list(read(path, data_root, allow_commands, transcribed))
+    utterances = list(read(path, data_root, allow_commands, transcribed, extra_fields))
     if not utterances:
         raise Refusal(f"{manifest} lists no utterances.")
     return utterances
 
 
-def _read_file(path: Path, data_root: str, allow_commands: bool, transcribed: bool) -> Iterator[Utterance]:
+def _read_file(
+    path: Path, data_root: str, allow_commands: bool, transcribed: bool, extra_fields: Sequence[str]
+) -> Iterator[Utterance]:
     if is_audio_name(path.name):
         raise Refusal(f"{path} is audio, not a list. Name a manifest, or a folder of audio and transcripts.")
     top = [line.strip() for _, line in itertools.islice(read_lines(path), 5)]
@@ -50,11 +57,13 @@ def _read_file(path: Path, data_root: str, allow_commands: bool, transcribed: bo
         raise Refusal(f"{path} is one JSON document. Put one object on each line, as jq -c '.[]' does.")
     has_json_object = any(line.startswith("{") and '"' in line and ":" in line for line in top)
     if has_json_object or top[0].startswith("{"):
-        return jsonl.read(path, data_root, allow_commands, transcribed)
-    return table.read(path, data_root, transcribed)
+        return jsonl.read(path, data_root, allow_commands, transcribed, extra_fields)
+    return table.read(path, data_root, transcribed, extra_fields)
 
 
-def _read_folder(folder: Path, data_root: str, allow_commands: bool, transcribed: bool) -> Iterator[Utterance]:
+def _read_folder(
+    folder: Path, data_root: str, allow_commands: bool, transcribed: bool, extra_fields: Sequence[str]
+) -> Iterator[Utterance]:
     if (folder / "wav.scp").exists():
         return kaldi.read(folder, data_root, allow_commands, transcribed)
     lists = [str(folder / name) for name in _OWN_LISTS if (folder / name).exists()]
@@ -66,7 +75,7 @@ def _read_folder(folder: Path, data_root: str, allow_commands: bool, transcribed
             return folders.read_sidecars(folder, files)
         lists = [file for file in files if file.lower().endswith(_LIST_SUFFIXES)]
     if len(lists) == 1:
-        return _read_file(Path(lists[0]), data_root, allow_commands, transcribed)
+        return _read_file(Path(lists[0]), data_root, allow_commands, transcribed, extra_fields)
     if lists:
         shown = "".join(f"\n  {name}" for name in lists[:_MOST_LISTS_SHOWN])
         if len(lists) > _MOST_LISTS_SHOWN:

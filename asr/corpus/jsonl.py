@@ -2,10 +2,11 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from asr.corpus import extras
 from asr.corpus.records import Records
 from asr.corpus.utterance import Utterance, seconds
 from common.data.lists import read_lines
@@ -14,31 +15,46 @@ from common.data.lists import read_lines
 _decode = json.JSONDecoder(parse_int=str, parse_float=str, strict=False).decode
 
 
-def read(path: Path, data_root: str, allow_commands: bool, transcribed: bool = True) -> Iterator[Utterance]:
+def read(
+    path: Path, data_root: str, allow_commands: bool, transcribed: bool = True, extra_fields: Sequence[str] = ()
+) -> Iterator[Utterance]:
     stand_in = {} if transcribed else {"text": ""}
-    records, name = Records(path, data_root), str(path)
+    records = Records(path, data_root)
+    name = str(path)
     for number, line in read_lines(path):
         where = f"{name}:{number}"
         try:
             record = _decode(line)
             if not isinstance(record, dict):
                 raise ValueError("it is some other value")
+            typed = json.loads(line, strict=False) if extra_fields else {}  # With numbers as numbers.
         except (ValueError, RecursionError) as error:
             detail = f"{error.msg}, column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
             reason = f"the line is not a JSON object ({detail}). Mend it or remove it."
             yield Utterance(name, where=where).failed("malformed line", reason)
             continue
         if "supervisions" not in record and "tracks" not in record:
-            yield records.utterance(record | stand_in, where)
+            yield records.utterance(record | stand_in, where).with_extra(extras.from_json(extra_fields, typed))
             continue
         try:
             if not transcribed and "tracks" not in record:
                 spans = record["supervisions"] or [{"start": 0, "duration": record["duration"]}]
                 record["supervisions"] = [span | stand_in for span in spans]
-            yield from list(_cut(record, records, where, allow_commands))
+            utterances = list(_cut(record, records, where, allow_commands))
+            if extra_fields:
+                utterances = _with_extras(utterances, typed, extra_fields)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             why = f"it has no {error}." if isinstance(error, KeyError) else error
-            yield Utterance(name, where=where).failed("unusable cut", f"can't use this Lhotse cut: {why}")
+            utterances = [Utterance(name, where=where).failed("unusable cut", f"can't use this Lhotse cut: {why}")]
+        yield from utterances
+
+
+def _with_extras(utterances: list[Utterance], cut: dict[str, Any], names: Sequence[str]) -> list[Utterance]:
+    """Lhotse keeps a user's fields under `custom`, in the cut or in a supervision."""
+    return [
+        utterance.with_extra(extras.from_json(names, cut.get("custom") or {}, span, span.get("custom") or {}))
+        for utterance, span in zip(utterances, cut["supervisions"], strict=True)
+    ]
 
 
 def _cut(cut: dict[str, Any], records: Records, where: str, allow_commands: bool) -> Iterator[Utterance]:
@@ -50,7 +66,9 @@ def _cut(cut: dict[str, Any], records: Records, where: str, allow_commands: bool
     recording = cut["recording"]
     for supervision in cut["supervisions"]:
         source, channel = _source(recording, supervision.get("channel", cut.get("channel")))
-        kind, text, speaker = source["type"], supervision.get("text"), str(supervision.get("speaker") or "")
+        kind = source["type"]
+        text = supervision.get("text")
+        speaker = str(supervision.get("speaker") or "")
         file = records.locate(source["source"]) if kind == "file" else str(source["source"])
         utterance = Utterance(file, text if isinstance(text, str) else "", 0.0, speaker, where)
         start = seconds(round(float(cut["start"]) + float(supervision["start"]), 6), "start")

@@ -44,7 +44,8 @@ class Records:
     """Reads the records of the list at `path`. `decimal_commas` settles that 1,250 is not over a thousand."""
 
     def __init__(self, path: Path, data_root: str, *, decimal_commas: bool = False) -> None:
-        self._path, self._resolve = path, Resolver(path.parent, data_root)
+        self._path = path
+        self._resolve = Resolver(path.parent, data_root)
         # Common Voice and LJSpeech list bare names, and keep the audio in a folder beside the list.
         places = [path.parent, Path(data_root)] if data_root else [path.parent]
         self._folders = [f"{name}/" for name in ("clips", "wavs") if any((p / name).is_dir() for p in places)]
@@ -54,7 +55,9 @@ class Records:
     def utterance(self, record: Mapping[str, Any], where: str) -> Utterance:
         keys = roles(tuple(record))
         fields = {role: record[key] for role, key in keys.items()}
-        audio, text, speaker = fields.get("audio"), fields.get("text"), fields.get("speaker")
+        audio = fields.get("audio")
+        text = fields.get("text")
+        speaker = fields.get("speaker")
         if isinstance(audio, dict):  # Hugging Face's {"path": ..., "bytes": ...}.
             audio = audio.get("path")
         if not isinstance(audio, str) or not audio.strip():
@@ -79,11 +82,13 @@ class Records:
         if member is not None:
             return f"tar:{self._resolve(archive)}#{member}"
         suffixes = ("",) if is_audio_name(name) else ("", *AUDIO_SUFFIXES)
-        for folder in ("",) if "/" in name else (*self._folders, ""):
+        folders = [""] if "/" in name else [*self._folders, ""]
+        for folder in folders:
             for suffix in suffixes:
-                if path := self._resolve.find(folder + name + suffix):
+                path = self._resolve.find(folder + name + suffix)
+                if path:
                     return path
-        return self._resolve(name if "/" in name or not self._folders else self._folders[0] + name)
+        return self._resolve(folders[0] + name)
 
     def _times(self, record: Mapping[str, Any], keys: dict[str, str]) -> list[float | None]:
         """The start, end and duration, each None where the record gives none."""
@@ -101,7 +106,8 @@ class Records:
             return self.locate(name)
         # NeMo lists the second segment of a.wav as a-sub1.wav, and may store only a.wav.
         for member in name, re.sub(r"-sub\d+(?=\.\w+$|$)", "", name):
-            if holders := self._shards.get(archives.member_key(member)):
+            holders = self._shards.get(archives.member_key(member))
+            if holders:
                 own = [archive for archive in holders if archive.endswith(f"_{shard}.tar")]
                 return f"tar:{(own or holders)[0]}#{member}"
         return self.locate(name)
@@ -121,7 +127,8 @@ class Records:
 
 
 def _lacks(role: str, record: Mapping[str, Any]) -> str:
-    if key := roles(tuple(record)).get(role):
+    key = roles(tuple(record)).get(role)
+    if key:
         return f"its {key} is empty, or is not a string."
     keys = ", ".join(list(record)[:12])[:200] or "none"
     return f"the line has no {role} field. Name it {NAMES[role][0]}; the line's fields are: {keys}."

@@ -3,9 +3,10 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from asr.corpus import extras
 from asr.corpus.records import NAMES, Records, plain_name, roles
 from asr.corpus.utterance import AUDIO_SUFFIXES, Utterance, is_audio_name
 from common.data.lists import read_lines
@@ -18,23 +19,30 @@ _MAX_ROW_LINES = 20
 _AUDIO_CELL = re.compile(rf"(?:{'|'.join(map(re.escape, AUDIO_SUFFIXES))})\"? *(?:[{_DELIMITERS}]|$)", re.I)
 
 
-def read(path: Path, data_root: str, transcribed: bool = True) -> Iterator[Utterance]:
+def read(path: Path, data_root: str, transcribed: bool = True, extra_fields: Sequence[str] = ()) -> Iterator[Utterance]:
     lines = read_lines(path)
     top = list(itertools.islice(lines, _MAX_TITLE_LINES))
     delimiter, header, skip = _layout(path, top, {"audio", "text"} if transcribed else {"audio"})
     stand_in = {} if transcribed else {"text": ""}
-    records, needed = Records(path, data_root, decimal_commas=delimiter != ","), roles(tuple(header))
+    decimal_commas = delimiter != ","
+    records = Records(path, data_root, decimal_commas=decimal_commas)
+    needed = roles(tuple(header))
     narrowest = 1 + max(header.index(needed[role]) for role in needed if role != "speaker")
     named = 1 + max(index for index, name in enumerate(header) if name.strip())
     widest = 0
     for number, row in _rows(itertools.chain(top[skip:], lines), delimiter):
-        where, cells = f"{path}:{number}", _cells(row, delimiter)
+        where = f"{path}:{number}"
+        cells = _cells(row, delimiter)
         if cells == header or not any(map(str.strip, cells)):
             continue
         # Some programs end every row but the header with a delimiter. The first row shows it.
-        widest = widest or len(header) + (len(cells) == len(header) + 1 and not cells[-1])
+        if not widest:
+            ends_in_delimiter = len(cells) == len(header) + 1 and not cells[-1]
+            widest = len(cells) if ends_in_delimiter else len(header)
         if narrowest <= len(cells) <= widest and not any(map(str.strip, cells[named:])):
-            yield records.utterance(dict(zip(header, cells, strict=False)) | stand_in, where)
+            record = dict(zip(header, cells, strict=False))
+            extra = extras.from_cells(extra_fields, record, decimal_commas)
+            yield records.utterance(record | stand_in, where).with_extra(extra)
         else:
             file = next((records.locate(cell) for cell in cells if is_audio_name(cell)), str(path))
             size = count(len(cells), "cell")
@@ -46,15 +54,18 @@ def _layout(path: Path, top: list[tuple[int, str]], wanted: set[str]) -> tuple[s
     """The delimiter, the columns' names, and how many of the `top` lines come before the first row."""
     for (index, (number, line)), delimiter in itertools.product(enumerate(top), _DELIMITERS):
         header = _cells(line, delimiter)
-        if wanted <= (found := roles(tuple(header))).keys():
+        found = roles(tuple(header))
+        if wanted <= found.keys():
             names = [plain_name(name) for name in header]
-            if twice := [name for name in found.values() if names.count(plain_name(name)) > 1]:
-                raise Refusal(f"{path}:{number} has two columns named {twice[0].strip()}. Rename one.")
+            for name in found.values():
+                if names.count(plain_name(name)) > 1:
+                    raise Refusal(f"{path}:{number} has two columns named {name.strip()}. Rename one.")
             return delimiter, header, index + 1
     # A title has one cell. A line with more may be a header that puts something else in the second column.
     titles = len(list(itertools.takewhile(lambda numbered: _is_title(numbered[1]), top)))
     for (_, line), delimiter in itertools.product(top[titles : titles + 1], _DELIMITERS):
-        if len(cells := _cells(line, delimiter)) == 2 and is_audio_name(cells[0].strip()):
+        cells = _cells(line, delimiter)
+        if len(cells) == 2 and is_audio_name(cells[0].strip()):
             return delimiter, ["audio", "text"], titles
     number, line = top[0]
     if line.count("|") == 2 and (path.parent / "wavs").is_dir():  # LJSpeech.

@@ -1,4 +1,4 @@
-"""Audio that needs no transcript, such as noise."""
+"""Reads audio that needs no transcript: unpaired speech, noises and room responses."""
 
 import dataclasses
 import itertools
@@ -11,7 +11,7 @@ from common.data.lists import read_lines
 from common.io.errors import Refusal
 
 
-def read_sounds(source: str, data_root: str = "", allow_commands: bool = False) -> list[Utterance]:
+def read_untranscribed(source: str, data_root: str = "", allow_commands: bool = False) -> list[Utterance]:
     """From one audio file, a folder of them, a list of one path a line, or any manifest."""
     path = Path(source).expanduser().absolute()
     if path.is_dir():
@@ -27,7 +27,10 @@ def read_sounds(source: str, data_root: str = "", allow_commands: bool = False) 
     if top and all(map(is_audio_name, top)) and path.name != "wav.scp":
         locate = Records(path, data_root).locate
         return [Utterance(locate(line.strip()), where=f"{path}:{number}") for number, line in read_lines(path)]
-    return [
-        dataclasses.replace(sound, fault=None) if sound.fault and sound.fault.kind == "no transcript" else sound
-        for sound in read_corpus(source, data_root, allow_commands, transcribed=False)
-    ]
+    return list(map(_excuse_missing_text, read_corpus(source, data_root, allow_commands, transcribed=False)))
+
+
+def _excuse_missing_text(utterance: Utterance) -> Utterance:
+    if utterance.fault and utterance.fault.kind == "no transcript":
+        return dataclasses.replace(utterance, fault=None)
+    return utterance

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,8 @@ class Utterance:
     command: bool = False
     digest: str = ""  # Of the samples, once checked.
     fault: Finding | None = None  # Why it can't be used. It stays in its list so that it is counted.
+    # Those of the line's other fields that the recipe names. They are no part of its identity.
+    extra: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
 
     @property
     def clip(self) -> Clip:
@@ -41,6 +44,9 @@ class Utterance:
     def read(self, sample_rate: int) -> np.ndarray:
         """Mono float32 samples [time]. Raises `BadFile`."""
         return read_clip(self.clip, sample_rate)
+
+    def with_extra(self, extra: dict[str, Any]) -> "Utterance":
+        return dataclasses.replace(self, extra=extra) if extra else self
 
     def finding(self, kind: str, reason: str) -> Finding:
         return Finding(self.file, kind, reason, self.where)

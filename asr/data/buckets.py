@@ -16,7 +16,8 @@ def fit_buckets(lengths: np.ndarray, buckets: int) -> np.ndarray:
     # cost[i, j] is the frames in one bucket that takes edges i to j, padded to edge j.
     cost = (below[None, 1:] - below[:-1, None]) * edges[None, :].astype(float)
     cost[np.tril_indices(len(edges), -1)] = np.inf
-    best, starts = cost[0], []
+    best = cost[0]  # best[j] is the least cost of edges 0 to j, in the buckets so far.
+    starts = []
     for _ in range(min(buckets, len(edges)) - 1):
         options = np.concatenate([[0], best[:-1]])[:, None] + cost
         best = options.min(0)

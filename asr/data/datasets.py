@@ -9,13 +9,17 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from asr.augment.effects import Effects, load_effects
+from asr.augment.effects import Effects, read_effects
 from asr.corpus import Utterance
-from asr.data import checks, facts, holdout
-from asr.data import unpaired as sources
-from asr.text.vocabulary import PIECES, SPLITS, Vocabulary
+from asr.data import checks, facts, holdout, unpaired
+from asr.data.holdout import Sets
+from asr.text.normalizer import Normalizer
+from asr.text.tokenizers import FixedTokenizer, build_tokenizer, resolve
+from asr.text.vocabulary import Vocabulary
 from common import cluster
-from common.data.findings import Findings
+from common.config.changes import differences
+from common.config.pieces import Piece
+from common.data.findings import Finding, Findings
 from common.io.console import count
 from common.io.errors import Refusal
 
@@ -24,19 +28,28 @@ from common.io.errors import Refusal
 class SpeechData:
     """Sets by short name, in flag order. Every utterance in them can be read."""
 
-    train: dict[str, list[Utterance]]
-    dev: dict[str, list[Utterance]]
+    train: Sets
+    dev: Sets
     vocabulary: Vocabulary
     findings: Findings  # Its `usable` counts the training manifests before any of them is held out.
     notes: list[str]
     effects: Effects
-    sounds: dict[str, list[Utterance]] = dataclasses.field(default_factory=dict)  # The unpaired sets.
-    sentences: dict[str, list[Utterance]] = dataclasses.field(default_factory=dict)
+    untranscribed: Sets = dataclasses.field(default_factory=dict)  # Audio with no text.
+    sentences: Sets = dataclasses.field(default_factory=dict)  # Text with no audio.
 
     @property
     def texts(self) -> list[str]:
         """All that the run learns to write."""
-        return [one.text for one in itertools.chain(*self.train.values(), *self.sentences.values())]
+        return [one.text for one in flatten(self.train) + flatten(self.sentences)]
+
+    @property
+    def sounds(self) -> Sets:
+        """The released name of `untranscribed`."""
+        return self.untranscribed
+
+
+def flatten(sets: Sets) -> list[Utterance]:
+    return list(itertools.chain(*sets.values()))
 
 
 def load_data(
@@ -48,168 +61,199 @@ def load_data(
 ) -> SpeechData:
     """Reads and checks a run's corpora. What would stop training is in `findings.refusals`, not raised.
 
-    `output_frames(seconds)` is how many frames the model emits for that much audio. The
-    vocabulary is that of `config.data.vocab_path`, or else as `choose_vocabulary` says.
+    `output_frames(seconds)` is how many frames the model emits for that much audio. The vocabulary is that of
+    `config.data.vocab_path`, or else as `build_vocabulary` says. Nothing below this sees the whole config.
     """
     train_names = _names(config.data.train_manifest, "--train_manifest")
     dev_names = _names(config.data.dev_manifest, "--dev_manifest")
-    vocabulary = Vocabulary.from_file(config.data.vocab_path, **config.tokens) if config.data.vocab_path else None
-    findings = Findings(facts={"outside_duration_range": 0})
-    notes: list[str] = []
+    reader = _Reader(config.data, config.tokens, config.augment, Normalizer(**config.text), output_frames)
+    findings = reader.findings
 
-    frames, effects = functools.cache(output_frames), load_effects(config, findings, notes)
-    speed = findings.facts["fastest_speed"] = max(config.augment.speeds, default=1.0) * effects.speed_range[1]
-    train = {
-        name: _training_set(manifest, config, frames, speed, vocabulary, findings, notes)
-        for name, manifest in train_names.items()
-    }
+    train = {name: reader.training_set(manifest) for name, manifest in train_names.items()}
     findings.usable = sum(map(len, train.values()))
-    findings.warnings += checks.duplicates(itertools.chain(*train.values()))
-    dev = {}
-    for name, manifest in dev_names.items():
-        dev[name] = [utterance for utterance in _references(manifest, config, findings) if not utterance.fault]
-        findings.warnings += checks.overlap(itertools.chain(*train.values()), dev[name])
+    findings.warnings += checks.duplicates(flatten(train))
+    dev = {name: reader.dev_set(manifest, train) for name, manifest in dev_names.items()}
     if hold_out and not dev and findings.usable:
         train, dev, note = holdout.split(train, config.data.dev_fraction)
-        notes.append(note)
+        reader.notes.append(note)
 
-    data = SpeechData(train, dev, vocabulary or Vocabulary(()), findings, notes, effects)
-    _add_unpaired(data, config, frames, speed, vocabulary, withhold=hold_out)
+    data = SpeechData(train, dev, Vocabulary(()), findings, reader.notes, reader.effects)
+    if config.unpaired.speech or config.unpaired.sentences:
+        reader.add_unpaired(data, config.unpaired.speech, config.unpaired.sentences)
+    elif hold_out and config.unpaired.paired_share < 1 and findings.usable:
+        _withhold(data, config.unpaired.paired_share)
 
-    train, texts = data.train, data.texts
-    characters = facts.count_characters([utterance.text for utterance in itertools.chain(*train.values())])
+    characters = facts.count_characters([utterance.text for utterance in flatten(data.train)])
     if findings.usable and not characters:
         findings.refusals.append("every training transcript is empty. Check the list's text field.")
-    if not vocabulary:
-        vocabulary = choose_vocabulary(texts, config, inherited)
-        if vocabulary.model:  # Only now is it known how many pieces each transcript takes.
-            train = {name: _alignable(name, one, config, vocabulary, frames, findings) for name, one in train.items()}
-    for utterance in itertools.chain(*dev.values()):
-        if finding := checks.unknown_characters(utterance, vocabulary, "They will count as errors."):
+    data.vocabulary = reader.listed_vocabulary or build_vocabulary(data.texts, config.tokens, inherited)
+    if not reader.listed_vocabulary and not isinstance(data.vocabulary.tokenizer, FixedTokenizer):
+        # Only now is it known how many tokens each transcript takes.
+        data.train = {name: reader.alignable(name, one, data.vocabulary) for name, one in data.train.items()}
+    for utterance in flatten(dev):
+        finding = checks.unknown_characters(utterance, data.vocabulary, "They will count as errors.")
+        if finding:
             findings.warnings.append(finding)
-    sentences = {
-        name: sources.short_enough(one, vocabulary, config.unpaired.max_labels, findings)
-        for name, one in data.sentences.items()
+    data.sentences = {
+        name: unpaired.short_enough(sentences, data.vocabulary, config.unpaired.max_labels, findings)
+        for name, sentences in data.sentences.items()
     }
-    data = dataclasses.replace(data, train=train, vocabulary=vocabulary, sentences=sentences)
-    findings.facts |= facts.measure(train=train, dev=dev, unpaired_speech=data.sounds, unpaired_text=sentences)
+    findings.facts |= facts.measure(
+        train=data.train, dev=dev, unpaired_speech=data.untranscribed, unpaired_text=data.sentences
+    )
     findings.facts["characters"] = characters
     return data
 
 
-def _add_unpaired(
-    data: SpeechData,
-    config: ConfigDict,
-    output_frames: Callable[[float], int],
-    speed: float,
-    vocabulary: Vocabulary | None,
-    *,
-    withhold: bool,
-) -> None:
-    audio, text = (
-        _names(config.unpaired.speech, "--unpaired_speech"),
-        _names(config.unpaired.sentences, "--unpaired_text"),
-    )
-    findings, dev = data.findings, list(itertools.chain(*data.dev.values()))
-    if not (audio or text):
-        if withhold and config.unpaired.paired_share < 1 and findings.usable:
-            data.train, sounds, sentences, note = sources.withhold(data.train, config.unpaired.paired_share)
-            data.sounds, data.sentences = ({"withheld": one} if one else {} for one in (sounds, sentences))
-            data.notes.append(note)
-        return
-    for name, source in audio.items():
-        data.sounds[name] = _training_set(source, config, output_frames, speed, None, findings, data.notes, False)
-    data.sentences = {name: sources.read_sentences(one, config, vocabulary, findings) for name, one in text.items()}
-    sounds = list(itertools.chain(*data.sounds.values()))
-    findings.warnings += [*checks.duplicates(sounds), *checks.overlap(sounds, dev)]
-    findings.warnings += sources.repeated(itertools.chain(*data.sentences.values()), dev)
+def build_vocabulary(texts: list[str], tokens: ConfigDict, inherited: Vocabulary | None) -> Vocabulary:
+    """That of the model that the run starts from, if it has this tokeniser and can spell every text. Else a new one.
+
+    `tokens` is `config.tokens`.
+    """
+    kind = resolve(tokens.kind)
+    if inherited and differences({"tokens": {"kind": inherited.kind}}, {"tokens": {"kind": kind}}):
+        inherited = None
+    if isinstance(build_tokenizer(kind), FixedTokenizer):
+        own = Vocabulary.from_texts(texts, **tokens)
+        return inherited if inherited and set(own.symbols) <= set(inherited.symbols) else own
+    if inherited and not any(map(inherited.unknown, texts)):
+        return inherited
+    # Training a tokeniser may give each machine another result.
+    assets = cluster.from_leader(lambda: Vocabulary.from_texts(texts, **tokens).assets())
+    return Vocabulary.from_assets(assets, kind)
 
 
-def choose_vocabulary(texts: list[str], config: ConfigDict, inherited: Vocabulary | None) -> Vocabulary:
-    """That of the model that the run starts from, in its order, if it can spell every text. Else the texts' own."""
-    if config.tokens.kind == PIECES:
-        if inherited and inherited.model and not any(map(inherited.unknown, texts)):
-            return inherited
-        assets = cluster.from_leader(lambda: Vocabulary.from_texts(texts, **config.tokens).assets())
-        return Vocabulary.from_assets(assets)
-    own = Vocabulary.from_texts(texts, **config.tokens)
-    return inherited if inherited and inherited.kind == own.kind and {*own.symbols} <= {*inherited.symbols} else own
-
-
-def load_references(manifest: str, config: ConfigDict) -> tuple[list[Utterance], Findings]:
+def read_references(manifest: str, data: ConfigDict, normalize: Normalizer) -> tuple[list[Utterance], Findings]:
     """Every reference, in list order. One that can't be read has duration 0 and is among the problems."""
     findings = Findings()
-    utterances = _references(manifest, config, findings)
+    utterances = _references(manifest, data, normalize, findings)
     findings.usable = len(utterances) - len(findings.problems)
     return utterances, findings
 
 
-def _references(manifest: str, config: ConfigDict, findings: Findings) -> list[Utterance]:
-    utterances = checks.read_checked(manifest, config, findings.warnings, training=False)
+def describe(data: SpeechData) -> list[str]:
+    return facts.as_lines(data.findings.facts)
+
+
+class _Reader:
+    """Reads a run's sets, and gathers what is wrong with them. Its arguments are sections of the config."""
+
+    def __init__(
+        self,
+        data: ConfigDict,
+        tokens: ConfigDict,
+        augment: ConfigDict,
+        normalize: Normalizer,
+        output_frames: Callable[[float], int],
+    ) -> None:
+        self._data = data
+        self._normalize = normalize
+        self._output_frames = functools.cache(output_frames)
+        self.listed_vocabulary = Vocabulary.from_file(data.vocab_path, **tokens) if data.vocab_path else None
+        self._split = self.listed_vocabulary.split if self.listed_vocabulary else _fewest_tokens(tokens.kind)
+        self.findings = Findings(facts={"outside_duration_range": 0})
+        self.notes: list[str] = []
+        self.effects = read_effects(augment, data.root, data.max_unusable, self.findings, self.notes)
+        self._fastest = max(augment.speeds, default=1.0) * self.effects.speed_range[1]
+        self.findings.facts["fastest_speed"] = self._fastest
+
+    def training_set(self, manifest: str, transcribed: bool = True) -> list[Utterance]:
+        """The usable utterances of `manifest`."""
+        utterances = checks.read_utterances(
+            manifest, self._data, self._normalize, self.findings.warnings, training=True, transcribed=transcribed
+        )
+        usable = []
+        problems = []
+        outside = []
+        for utterance in utterances:
+            if not utterance.fault and not self._data.min_duration <= utterance.duration <= self._data.max_duration:
+                outside.append(utterance.duration)
+                continue
+            problem = self._problem(utterance)
+            if problem:
+                problems.append(problem)
+            else:
+                usable.append(utterance)
+        self.findings.problems += problems
+        self.findings.limit_unusable(manifest, problems, len(utterances), self._data.max_unusable)
+        if outside:
+            self._note_outside(manifest, outside, has_others=bool(usable))
+        return usable
+
+    def dev_set(self, manifest: str, train: Sets) -> list[Utterance]:
+        references = _references(manifest, self._data, self._normalize, self.findings)
+        usable = [utterance for utterance in references if not utterance.fault]
+        self.findings.warnings += checks.overlap(flatten(train), usable)
+        return usable
+
+    def add_unpaired(self, data: SpeechData, speech: Sequence[str], sentences: Sequence[str]) -> None:
+        speech_names = _names(speech, "--unpaired_speech")
+        text_names = _names(sentences, "--unpaired_text")
+        for name, source in speech_names.items():
+            data.untranscribed[name] = self.training_set(source, transcribed=False)
+        for name, source in text_names.items():
+            data.sentences[name] = unpaired.read_text(
+                source, self._normalize, self.listed_vocabulary, self._data.max_unusable, self.findings
+            )
+        dev = flatten(data.dev)
+        self.findings.warnings += checks.duplicates(flatten(data.untranscribed))
+        self.findings.warnings += checks.overlap(flatten(data.untranscribed), dev)
+        self.findings.warnings += unpaired.repeated(flatten(data.sentences), dev)
+
+    def alignable(self, name: str, utterances: list[Utterance], vocabulary: Vocabulary) -> list[Utterance]:
+        faults = [
+            checks.too_few_frames(one, vocabulary.split, self._output_frames, self._fastest) for one in utterances
+        ]
+        problems = [fault for fault in faults if fault]
+        self.findings.problems += problems
+        self.findings.usable -= len(problems)
+        self.findings.limit_unusable(name, problems, len(utterances), self._data.max_unusable)
+        return [utterance for utterance, fault in zip(utterances, faults, strict=True) if not fault]
+
+    def _problem(self, utterance: Utterance) -> Finding | None:
+        if utterance.fault:
+            return utterance.fault
+        if self.listed_vocabulary:
+            advice = "Mend the transcript, or the vocabulary if it comes from --vocab_path."
+            unknown = checks.unknown_characters(utterance, self.listed_vocabulary, advice)
+            if unknown:
+                return unknown
+        return checks.too_few_frames(utterance, self._split, self._output_frames, self._fastest)
+
+    def _note_outside(self, manifest: str, durations: list[float], has_others: bool) -> None:
+        self.findings.facts["outside_duration_range"] += len(durations)
+        note = (
+            f"{manifest} has {count(len(durations), 'clip')} ({min(durations):.2f} to {max(durations):.2f} s) "
+            f"outside --min_duration={self._data.min_duration:g} and --max_duration={self._data.max_duration:g}"
+        )
+        self.notes.append(f"{note}, which training leaves out.")
+        if not has_others:
+            self.findings.refusals.append(f"{note}, and nothing else to train on. Widen that range.")
+
+
+def _fewest_tokens(kind: str) -> Callable[[str], Sequence[str]]:
+    """A split into no more tokens than the trained tokeniser will give. Of a user's, nothing is known yet."""
+    if isinstance(resolve(kind), Piece):
+        return lambda text: ()
+    return build_tokenizer(kind).split
+
+
+def _withhold(data: SpeechData, paired_share: float) -> None:
+    data.train, untranscribed, sentences, note = unpaired.withhold(data.train, paired_share)
+    if untranscribed:
+        data.untranscribed = {"withheld": untranscribed}
+    if sentences:
+        data.sentences = {"withheld": sentences}
+    data.notes.append(note)
+
+
+def _references(manifest: str, data: ConfigDict, normalize: Normalizer, findings: Findings) -> list[Utterance]:
+    utterances = checks.read_utterances(manifest, data, normalize, findings.warnings, training=False)
     problems = [utterance.fault for utterance in utterances if utterance.fault]
     findings.problems += problems
     findings.warnings += checks.duplicates(utterances)
-    findings.limit_unusable(manifest, problems, len(utterances), config.data.max_unusable)
+    findings.limit_unusable(manifest, problems, len(utterances), data.max_unusable)
     return utterances
-
-
-def _training_set(
-    manifest: str,
-    config: ConfigDict,
-    output_frames: Callable[[float], int],
-    speed: float,
-    vocabulary: Vocabulary | None,
-    findings: Findings,
-    notes: list[str],
-    transcribed: bool = True,
-) -> list[Utterance]:
-    """The usable utterances of `manifest`. The others are added to `findings` and `notes`."""
-    shortest, longest = config.data.min_duration, config.data.max_duration
-    split = vocabulary.split if vocabulary else SPLITS[config.tokens.kind]
-    advice = "Mend the transcript, or the vocabulary if it comes from --vocab_path."
-    utterances = checks.read_checked(manifest, config, findings.warnings, training=True, transcribed=transcribed)
-    usable, problems, outside = [], [], []
-    for utterance in utterances:
-        if not utterance.fault and not shortest <= utterance.duration <= longest:
-            outside.append(utterance.duration)
-        elif problem := (
-            utterance.fault
-            or (checks.unknown_characters(utterance, vocabulary, advice) if vocabulary else None)
-            or checks.too_few_frames(utterance, split, output_frames, speed)
-        ):
-            problems.append(problem)
-        else:
-            usable.append(utterance)
-
-    findings.problems += problems
-    findings.limit_unusable(manifest, problems, len(utterances), config.data.max_unusable)
-    if outside:
-        findings.facts["outside_duration_range"] += len(outside)
-        note = (
-            f"{manifest} has {count(len(outside), 'clip')} ({min(outside):.2f} to {max(outside):.2f} s) "
-            f"outside --min_duration={shortest:g} and --max_duration={longest:g}"
-        )
-        notes.append(f"{note}, which training leaves out.")
-        if not usable:
-            findings.refusals.append(f"{note}, and nothing else to train on. Widen that range.")
-    return usable
-
-
-def _alignable(
-    name: str,
-    utterances: list[Utterance],
-    config: ConfigDict,
-    vocabulary: Vocabulary,
-    output_frames: Callable[[float], int],
-    findings: Findings,
-) -> list[Utterance]:
-    speed = findings.facts["fastest_speed"]
-    faults = [checks.too_few_frames(utterance, vocabulary.split, output_frames, speed) for utterance in utterances]
-    problems = [fault for fault in faults if fault]
-    findings.problems += problems
-    findings.usable -= len(problems)
-    findings.limit_unusable(name, problems, len(utterances), config.data.max_unusable)
-    return [utterance for utterance, fault in zip(utterances, faults, strict=True) if not fault]
 
 
 def _names(manifests: Sequence[str] | str, flag: str) -> dict[str, str]:
@@ -229,7 +273,3 @@ def _names(manifests: Sequence[str] | str, flag: str) -> dict[str, str]:
     taken = collections.Counter(name for path in paths for name in set(choices(path)))
     names = [next(name for name in choices(path) if taken[name] == 1) for path in paths]
     return dict(zip(names, manifests, strict=True))
-
-
-def describe(data: SpeechData) -> list[str]:
-    return facts.as_lines(data.findings.facts)

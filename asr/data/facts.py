@@ -1,4 +1,4 @@
-"""What a researcher wants to know of a corpus: as JSON for the data report, and as lines to print."""
+"""A corpus's statistics: as JSON for the data report, and as lines to print."""
 
 import collections
 import itertools
@@ -51,28 +51,42 @@ def measure(**splits: Sets) -> dict[str, Any]:
 
 
 def as_lines(facts: Mapping[str, Any]) -> list[str]:
-    lines = []
-    for part in facts["sets"]:
-        if part["split"] == "unpaired_text":
-            lines.append(f"{part['name']}: {count(part['utterances'], 'sentence')}")
-            continue
-        size = f"{part['hours']:,.2f} hours" + f" ({part['hours'] * 60:.1f} min)" * (part["hours"] < 1)
-        speakers = f", {count(part['speakers'], 'speaker')}" if part["speakers"] else ""
-        longest = f"the longest lasts {part['longest_seconds']:.1f} s"
-        lines.append(f"{part['name']}: {count(part['utterances'], 'utterance')}, {size}{speakers}; {longest}")
-    if bins := facts["duration_histogram"]:
-        lines.append("Durations:")
-        most = max(row["utterances"] for row in bins)
-        for row in bins:
-            span, bar = (
-                f"{row['from_seconds']} to {row['to_seconds']} s",
-                "#" * math.ceil(40 * row["utterances"] / most),
-            )
-            lines.append(f"  {span:>13} {row['utterances']:>9,} {bar}")
-    if characters := facts["characters"]:
-        shown = "".join(list(characters)[:_SHOWN_CHARACTERS]) + " ..." * (len(characters) > _SHOWN_CHARACTERS)
-        rarest = ", ".join(f"{checks.show_character(c)} x {n:,}" for c, n in list(characters.items())[:-6:-1])
-        pace = sum(characters.values()) / (facts["hours"] * 3600)
-        lines.append(f"Characters: {len(characters):,} kinds, {pace:.1f} a second. Commonest first: {shown!r}")
-        lines.append(f"  Rarest: {rarest}")
+    lines = [_set_line(one) for one in facts["sets"]]
+    if facts["duration_histogram"]:
+        lines += ["Durations:", *_histogram_lines(facts["duration_histogram"])]
+    if facts["characters"]:
+        lines += _character_lines(facts["characters"], facts["hours"])
     return lines
+
+
+def _set_line(part: Mapping[str, Any]) -> str:
+    if part["split"] == "unpaired_text":
+        return f"{part['name']}: {count(part['utterances'], 'sentence')}"
+    size = f"{part['hours']:,.2f} hours"
+    if part["hours"] < 1:
+        size += f" ({part['hours'] * 60:.1f} min)"
+    speakers = f", {count(part['speakers'], 'speaker')}" if part["speakers"] else ""
+    longest = f"the longest lasts {part['longest_seconds']:.1f} s"
+    return f"{part['name']}: {count(part['utterances'], 'utterance')}, {size}{speakers}; {longest}"
+
+
+def _histogram_lines(bins: list[dict[str, int]]) -> list[str]:
+    most = max(row["utterances"] for row in bins)
+    lines = []
+    for row in bins:
+        span = f"{row['from_seconds']} to {row['to_seconds']} s"
+        bar = "#" * math.ceil(40 * row["utterances"] / most)
+        lines.append(f"  {span:>13} {row['utterances']:>9,} {bar}")
+    return lines
+
+
+def _character_lines(characters: dict[str, int], hours: float) -> list[str]:
+    shown = "".join(list(characters)[:_SHOWN_CHARACTERS])
+    if len(characters) > _SHOWN_CHARACTERS:
+        shown += " ..."
+    rarest = [f"{checks.show_character(one)} x {characters[one]:,}" for one in list(reversed(characters))[:5]]
+    pace = sum(characters.values()) / (hours * 3600)
+    return [
+        f"Characters: {len(characters):,} kinds, {pace:.1f} a second. Commonest first: {shown!r}",
+        f"  Rarest: {', '.join(rarest)}",
+    ]

@@ -1,4 +1,4 @@
-"""Paddle's ways to deal an epoch. Each takes the lengths of shuffled clips, and gives batches of their places."""
+"""Paddle's shuffling methods. Each takes the lengths of shuffled clips, and gives batches of their places."""
 
 import numpy as np
 

@@ -20,7 +20,8 @@ def read_statistics(path: str | Path, bins: int) -> Statistics:
     try:
         with Path(path).expanduser().open("rb") as file:
             arrays = np.lib.npyio.NpzFile(file)
-            mean, std = (np.ravel(arrays[name]).astype(float) for name in ("mean", "std"))
+            mean = np.ravel(arrays["mean"]).astype(float)
+            std = np.ravel(arrays["std"]).astype(float)
     except OSError as error:
         raise Refusal(f"can't read {path}: {error.strerror or error}. Check the path.") from error
     except (KeyError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
@@ -37,7 +38,7 @@ def read_statistics(path: str | Path, bins: int) -> Statistics:
 
 def measure_statistics(utterances: Sequence[Utterance], frontend: Frontend) -> Statistics:
     """Over clips from all through the corpus."""
-    sums = np.zeros((3, frontend.bins))
+    sums = np.zeros((3, frontend.bins))  # The count of frames, their sum, and the sum of their squares.
     for utterance in utterances[:: -(-len(utterances) // _MEASURED_CLIPS)]:
         with contextlib.suppress(BadFile):  # Training will report it.
             levels = frontend.levels(utterance.read(frontend.sample_rate))

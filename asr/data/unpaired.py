@@ -24,25 +24,26 @@ from common.io.errors import Refusal
 _TELLING_WORDS = 4  # A shorter sentence may well be in the text and the dev set by chance.
 
 
-def lacks_teacher(config: ConfigDict) -> bool:
-    """Whether there will be pseudo-labels to make, and no moving average to make them."""
-    has_sounds = config.unpaired.speech or config.unpaired.paired_share < 1
-    return bool(has_sounds and config.unpaired.pseudo and not config.average.ema)
+def needs_teacher(unpaired: ConfigDict) -> bool:
+    """Whether there will be pseudo-labels to make. Here and below, `unpaired` is `config.unpaired`."""
+    has_audio = unpaired.speech or unpaired.paired_share < 1
+    return bool(has_audio and unpaired.pseudo)
 
 
-def uses_sounds(config: ConfigDict, has_text: bool) -> bool:
-    return bool(config.unpaired.pseudo or (config.unpaired.domain and has_text))
+def trains_on_audio(unpaired: ConfigDict, has_text: bool) -> bool:
+    return bool(unpaired.pseudo or (unpaired.domain and has_text))
 
 
-def uses_text(config: ConfigDict, has_sounds: bool) -> bool:
-    return bool(config.hybrid.attention and (config.unpaired.text or (config.unpaired.domain and has_sounds)))
+def trains_on_text(unpaired: ConfigDict, has_audio: bool) -> bool:
+    """For a hybrid. No other model can."""
+    return bool(unpaired.text or (unpaired.domain and has_audio))
 
 
-def read_sentences(
-    source: str, config: ConfigDict, vocabulary: Vocabulary | None, findings: Findings
+def read_text(
+    source: str, normalize: Normalizer, vocabulary: Vocabulary | None, max_unusable: float, findings: Findings
 ) -> list[Utterance]:
     """The usable lines of `source`, normalised. The others are added to `findings`."""
-    path, normalize = Path(source).expanduser().absolute(), Normalizer(**config.text)
+    path = Path(source).expanduser().absolute()
     if path.is_dir() or is_audio_name(path.name):
         raise Refusal(f"--unpaired_text takes a text file of one sentence a line, and {source} is not one.")
     top = [line for _, line in itertools.islice(read_lines(path), 5)]
@@ -50,19 +51,21 @@ def read_sentences(
     if is_kaldis or any(line.startswith('{"') or any(map(is_audio_name, re.split(r'[\s,;|"]', line))) for line in top):
         raise Refusal(f"{source} looks like a manifest. --unpaired_text takes one plain sentence a line.")
     advice = "Mend the sentence, or the vocabulary if it comes from --vocab_path."
-    usable, problems = list[Utterance](), list[Finding]()
+    usable = []
+    problems = []
     for number, line in read_lines(path):
         sentence = Utterance(str(path), normalize(line), where=f"{path}:{number}")
+        problem = checks.unknown_characters(sentence, vocabulary, advice) if vocabulary else None
         if not sentence.text:
             problems.append(sentence.finding("empty sentence", f"nothing is left of {line[:40]!r} once normalised."))
-        elif vocabulary and (problem := checks.unknown_characters(sentence, vocabulary, advice)):
+        elif problem:
             problems.append(problem)
         else:
             usable.append(sentence)
     if not usable and not problems:
         findings.refusals.append(f"{source} is empty. --unpaired_text takes one sentence a line.")
     findings.problems += problems
-    findings.limit_unusable(source, problems, len(usable) + len(problems), config.data.max_unusable)
+    findings.limit_unusable(source, problems, len(usable) + len(problems), max_unusable)
     return usable
 
 
@@ -70,7 +73,8 @@ def short_enough(sentences: list[Utterance], vocabulary: Vocabulary, most: int, 
     """Those of at most so many labels. Like clips over --max_duration, the others don't count against their set."""
     kept = []
     for sentence in sentences:
-        if (labels := len(vocabulary.split(sentence.text))) <= most:
+        labels = len(vocabulary.split(sentence.text))
+        if labels <= most:
             kept.append(sentence)
         else:
             advice = f"Put one sentence on a line, or raise config.unpaired.max_labels from {most}."
@@ -82,19 +86,22 @@ def short_enough(sentences: list[Utterance], vocabulary: Vocabulary, most: int, 
 
 def repeated(sentences: Iterable[Utterance], dev: Iterable[Utterance]) -> Iterator[Finding]:
     """Sentences that are there twice, and those that are a dev transcript."""
-    transcripts, seen = {utterance.text: utterance for utterance in dev}, dict[str, Utterance]()
+    transcripts = {utterance.text: utterance for utterance in dev}
+    seen: dict[str, Utterance] = {}
     for sentence in sentences:
         if len(sentence.text.split()) < _TELLING_WORDS:
             continue
-        if (first := seen.setdefault(sentence.text, sentence)) is not sentence:
+        first = seen.setdefault(sentence.text, sentence)
+        other = transcripts.get(sentence.text)
+        if first is not sentence:
             yield sentence.finding("duplicate", f"it is a duplicate of {first.where}.")
-        elif other := transcripts.get(sentence.text):
+        elif other:
             reason = f"this is the transcript of the dev clip {other.file}, so that clip's score will flatter."
             yield sentence.finding("train/dev overlap", reason)
 
 
 def withhold(sets: Sets, share: float) -> tuple[Sets, list[Utterance], list[Utterance], str]:
-    """(paired sets, sounds, sentences, a note): `share` of the speakers stay paired, and the rest are dealt in turn.
+    """(paired sets, untranscribed audio, sentences, a note). `share` of the speakers stay paired.
 
     As with a held-out dev set, the choice doesn't depend on the seed. Without speakers, it is of utterances.
     Each stays whole, so that a resumed run knows it in any role. The batches take only its audio or its text.
@@ -104,15 +111,18 @@ def withhold(sets: Sets, share: float) -> tuple[Sets, list[Utterance], list[Utte
     key: Callable[[Utterance], str] = (lambda one: one.speaker) if by_speaker else identity
     groups = by_hash(set(map(key, everything)))
     kept = max(round(share * len(groups)), 1)
-    paired, heard, read = set(groups[:kept]), set(groups[kept::2]), set(groups[kept + 1 :: 2])
-    sounds = [one for one in everything if key(one) in heard]
-    sentences = [one for one in everything if key(one) in read and one.text]
+    paired = set(groups[:kept])
+    audio_only = set(groups[kept::2])
+    text_only = set(groups[kept + 1 :: 2])
+    untranscribed = [one for one in everything if key(one) in audio_only]
+    sentences = [one for one in everything if key(one) in text_only and one.text]
     sets = {name: [one for one in utterances if key(one) in paired] for name, utterances in sets.items()}
-    if lost := [name for name, utterances in sets.items() if not utterances]:
-        raise Refusal(f"config.unpaired.paired_share={share:g} leaves nothing of {lost[0]} paired. Raise it.")
+    for name, utterances in sets.items():
+        if not utterances:
+            raise Refusal(f"config.unpaired.paired_share={share:g} leaves nothing of {name} paired. Raise it.")
     note = (
         f"No unpaired data is named, so of {count(len(groups), 'speaker' if by_speaker else 'utterance')}, {kept:,} "
-        f"stay paired, {len(heard):,} give only audio and {len(read):,} only text. "
+        f"stay paired, {len(audio_only):,} give only audio and {len(text_only):,} only text. "
         "--config.unpaired.paired_share=1 keeps all paired."
     )
-    return sets, sounds, sentences, note
+    return sets, untranscribed, sentences, note

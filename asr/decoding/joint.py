@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from asr.decoding.options import Joint
-from asr.models.attention_decoder import Carry, Speller
+from asr.models.attention_decoder import AttentionDecoder, Carry
 
 NEVER = -1e30  # The logarithm of 0, kept finite so that a weight of 0 cancels it.
 _FEWEST_CANDIDATES = 32
@@ -45,7 +45,7 @@ class _State(NamedTuple):
 
 
 def joint_search(
-    speller: Speller,
+    speller: AttentionDecoder,
     encoded: jax.Array,
     emissions: jax.Array,
     mask: jax.Array,

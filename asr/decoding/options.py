@@ -1,4 +1,4 @@
-"""The settings of a beam search, and the flags that change them."""
+"""The settings of a beam search, and of a hybrid's joint search."""
 
 import dataclasses
 import math
@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from absl import flags
 from ml_collections import ConfigDict
 
 from common.io.errors import Refusal, suggest
@@ -36,7 +35,8 @@ class Search:
 
     def __post_init__(self) -> None:
         for name in *WEIGHTS, "hotword_bonus":
-            if not math.isfinite(value := getattr(self, name)) or (value < 0 and name != "word_bonus"):
+            value = vars(self)[name]
+            if not math.isfinite(value) or (value < 0 and name != "word_bonus"):
                 raise Refusal(
                     f"--{name} can't be {value}. Give a finite number, and 0 or more for all but --word_bonus."
                 )
@@ -47,8 +47,13 @@ class Search:
 
     def __str__(self) -> str:
         parts = [f"beam {self.beam}"]
-        parts += [Path(self.lm).name, *(f"{name} {getattr(self, name):g}" for name in WEIGHTS)] if self.lm else []
-        return ", ".join(parts + ["a lexicon"] * bool(self.lexicon) + ["hot words"] * bool(self.hotwords))
+        if self.lm:
+            parts += [Path(self.lm).name, *(f"{name} {vars(self)[name]:g}" for name in WEIGHTS)]
+        if self.lexicon:
+            parts.append("a lexicon")
+        if self.hotwords:
+            parts.append("hot words")
+        return ", ".join(parts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,48 +75,18 @@ class Joint:
         return f"joint CTC/attention, beam {self.beam}, ctc_weight {self.ctc_weight:g}"
 
 
-def recipe_search(config: ConfigDict) -> Joint | None:
-    """None for a model that has no attention decoder."""
-    return Joint(**config.decoder.joint) if config.hybrid.attention else None
-
-
-_FLAGS: Mapping[str, tuple[Any, str]] = {
-    "lm": (flags.DEFINE_string, "An n-gram model: an ARPA file, gzipped or not."),
-    "lexicon": (
-        flags.DEFINE_string,
-        f"Allow only these words: a file of one a line, or `{LM_WORDS}` for those of --lm.",
-    ),
-    "hotwords": (flags.DEFINE_list, "Words to favour, as keel,jax."),
-    "beam": (flags.DEFINE_integer, "The prefixes that are kept at each frame."),
-    "margin": (flags.DEFINE_float, "A prefix is dropped once it is this many nats behind the best."),
-    "lm_weight": (flags.DEFINE_float, "Of the language model's natural logarithm."),
-    "word_bonus": (flags.DEFINE_float, "Nats for each word, which make up for what the language model takes."),
-    "unknown_penalty": (flags.DEFINE_float, "Nats off the language model's score, for each letter of a word it lacks."),
-    "hotword_bonus": (flags.DEFINE_float, "Nats for each hot word."),
-    "ctc_weight": (flags.DEFINE_float, "CTC's share of the score in a hybrid's joint search. By default the recipe's."),
-}
-
-
-def define_flags(values: flags.FlagValues) -> None:
-    about = (
-        "auto is the decoder stored with the model, or else joint for a hybrid and greedy for others. "
-        "Or greedy, beam, joint, or a stored decoder's folder."
-    )
-    flags.DEFINE_string("decoder", "auto", about, flag_values=values)
-    for name, (define, about) in _FLAGS.items():
-        usual = f" By default the stored decoder's, or {default:g}." if (default := getattr(Search, name, 0)) else ""
-        define(name, None, about + usual, flag_values=values)
+def joint_options(decoder: ConfigDict, hybrid: ConfigDict) -> Joint | None:
+    """From those sections of a config. None for a model that has no attention decoder."""
+    return Joint(**decoder.joint) if hybrid.attention else None
 
 
 def checked(changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A caller's own, where hot words may be written as for the flag."""
-    for name in changes.keys() - _FLAGS.keys():
-        raise Refusal(f"a search has no setting {name}. {suggest(name, _FLAGS)}")
-    words = changes.get("hotwords")
-    return {**changes, **({"hotwords": tuple(words.split(","))} if isinstance(words, str) else {})}
-
-
-def given(values: flags.FlagValues) -> dict[str, Any]:
-    """The fields of `Search` or `Joint` that the command line sets."""
-    found = {name: values[name].value for name in _FLAGS if values[name].value is not None}
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in found.items()}
+    """A caller's changes to a search. Hot words may be written as for the flag, as "keel,jax"."""
+    known = [*(field.name for field in dataclasses.fields(Search)), "ctc_weight"]
+    for name in changes:
+        if name not in known:
+            raise Refusal(f"a search has no setting {name}. {suggest(name, known)}")
+    changes = dict(changes)
+    if isinstance(changes.get("hotwords"), str):
+        changes["hotwords"] = tuple(changes["hotwords"].split(","))
+    return changes

@@ -8,11 +8,12 @@ if TYPE_CHECKING:
     from common.hardware.devices import Hardware
 
 FOLDER = Path(__file__).parent
-TRAIN, DEV = FOLDER / "train.jsonl", FOLDER / "dev.jsonl"
+TRAIN = FOLDER / "train.jsonl"
+DEV = FOLDER / "dev.jsonl"
 
 
 def epilogue(workdir: str, hardware: "Hardware") -> str:
-    """What the trained model hears in a few held-out clips, and what to run next."""
+    """The trained model's transcripts of a few held-out clips, and what to run next."""
     from asr.audio.files import read_audio
     from asr.inference.recognizer import Recognizer
 

@@ -1,4 +1,4 @@
-"""Audio of any length in bounded memory: heard in overlapping windows, and decoded from pause to pause."""
+"""Chunked inference, in bounded memory: audio runs in overlapping windows, and is decoded from pause to pause."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -21,10 +21,11 @@ def stitched(
 ) -> Iterator[np.ndarray]:
     """The emissions of blocks of samples, in parts, with each frame once. `window` is in frames of `hop` samples.
 
-    Up to two windows' worth is heard whole. Beyond that they overlap by a third. Columns after the first `symbols`
+    Up to two windows' worth is run whole. Beyond that they overlap by a third. Columns after the first `symbols`
     are only carried along.
     """
-    overlap, tail = window // 3, None
+    overlap = window // 3
+    tail = None
     for samples, last in _windows(blocks, window * hop, (window - overlap) * hop):
         emissions = emit(samples)
         if tail is not None:
@@ -41,11 +42,15 @@ def best_join(earlier: np.ndarray, later: np.ndarray, blank: int) -> int:
     where both have just written the same token and will write the same next, and then as far as may be from any.
     """
     frames = min(len(earlier), len(later))
-    views = [emissions[:frames].argmax(-1) for emissions in (earlier, later)]
-    agreed = sum(np.equal(*(_latest(view[::way], blank)[::way] for view in views)).astype(int) for way in (1, -1))
-    quiet = scipy.ndimage.distance_transform_cdt(np.pad((views[0] == blank) & (views[1] == blank), 1))[1:-1]
-    merit = (agreed + (views[0] == views[1])) * frames + quiet
-    edge = frames // 4  # Each hears badly near its own end.
+    first = earlier[:frames].argmax(-1)
+    second = later[:frames].argmax(-1)
+    same_previous = _latest(first, blank) == _latest(second, blank)
+    same_next = (_latest(first[::-1], blank) == _latest(second[::-1], blank))[::-1]
+    agreement = np.sum([same_previous, same_next, first == second], 0)
+    both_blank = (first == blank) & (second == blank)
+    distance_from_tokens = scipy.ndimage.distance_transform_cdt(np.pad(both_blank, 1))[1:-1]
+    merit = agreement * frames + distance_from_tokens
+    edge = frames // 4  # Each window lacks context near its own end.
     return edge + int(merit[edge : frames - edge].argmax())
 
 
@@ -58,8 +63,10 @@ def between_pauses(parts: Iterable[np.ndarray], most: int, vocabulary: Vocabular
             emissions = held[:most, : len(vocabulary)]
             words = align_words(emissions, greedy(emissions.argmax(-1), vocabulary.blank), vocabulary)
             gaps = [(one.end, other.start) for one, other in itertools.pairwise(words)]
-            gaps = [gap for gap in gaps if gap[1] > most // 2] or [(words[-1].end if words else most, most)]
-            cut = int(sum(max(gaps, key=lambda gap: gap[1] - gap[0]))) // 2
+            late_gaps = [(start, end) for start, end in gaps if end > most // 2]
+            after_last_word = (words[-1].end if words else most, most)
+            start, end = max(late_gaps, key=lambda gap: gap[1] - gap[0], default=after_last_word)
+            cut = int(start + end) // 2
             yield held[:cut]
             held = held[cut:]
     yield held
@@ -67,12 +74,14 @@ def between_pauses(parts: Iterable[np.ndarray], most: int, vocabulary: Vocabular
 
 def _windows(blocks: Iterable[np.ndarray], size: int, step: int) -> Iterator[tuple[np.ndarray, bool]]:
     """Each window, and whether it is the last. That one takes what is left, so that it is never short."""
-    held, enough = np.zeros(0, np.float32), 2 * size
+    held = np.zeros(0, np.float32)
+    enough = 2 * size
     for block in blocks:
         held = np.concatenate([held, block])
         while len(held) > enough:
             yield held[:size], False
-            held, enough = held[step:], size + step
+            held = held[step:]
+            enough = size + step
     yield held, True
 
 

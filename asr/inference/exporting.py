@@ -19,19 +19,21 @@ from common.layers.network import Weights
 
 
 def as_folder(spec: str, folder: Path) -> list[Path]:
-    model, home = open_model(spec), model_folder(spec)
+    model = open_model(spec)
+    home = model_folder(spec)
     search = home and stored.read_search(home / stored.FOLDER)
     weights = model.weights(restore(model)[1])
     files = exports.write_export(folder, model.config, model.assets, weights.named())
     if search:
         stored.write_search(folder / stored.FOLDER, search, {})
-    else:  # That of an earlier export is another model's.
-        shutil.rmtree(folder / stored.FOLDER, ignore_errors=True)
-    return files + [folder / stored.FOLDER] * bool(search)
+        return [*files, folder / stored.FOLDER]
+    shutil.rmtree(folder / stored.FOLDER, ignore_errors=True)  # That of an earlier export is another model's.
+    return files
 
 
 def as_onnx(spec: str, folder: Path) -> list[Path]:
-    model, home = open_model(spec), model_folder(spec)
+    model = open_model(spec)
+    home = model_folder(spec)
     frontend, network = restore(model)
     if model.config.hybrid.attention or (home and (home / stored.FOLDER).exists()):
         log.info("Note: the file gives CTC's log-probabilities. It has no attention decoder and no language model.")
@@ -43,7 +45,7 @@ def as_onnx(spec: str, folder: Path) -> list[Path]:
     signature = Signature(
         inputs={"features": (f"batch, frames, {frontend.bins}", np.float32), "lengths": ("batch", np.int32)},
         outputs={"log_probs": f"batch, output_frames, {len(model.assets['symbols'])}", "output_lengths": "batch"},
-        constraints=[f"frames >= {network.bind(network.shapes).margin + 1}"],
+        constraints=[f"frames >= {models.margin_of(network.bind(network.shapes)) + 1}"],
     )
     notes = {"features": model.config.features.to_dict(), **model.assets}
     return [write_onnx(folder, emit, model.weights(network), signature, notes)]

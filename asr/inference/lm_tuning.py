@@ -16,6 +16,7 @@ from asr.decoding.beam import BeamDecoder
 from asr.decoding.options import GRID, WEIGHTS
 from asr.inference.recognizer import Recognizer
 from asr.metrics.scoring import edits, error_rates
+from common.config.values import to_json
 from common.data.outages import DataLost, Outage
 from common.io.cache import cached_arrays
 from common.io.console import Progress
@@ -28,12 +29,12 @@ class Heard(NamedTuple):
 
 
 def listen(recognizer: Recognizer, utterances: Sequence[Utterance], outage_seconds: float = 0.0) -> list[Heard]:
-    """From the cache, if these weights have heard these samples before.
+    """Each utterance's emissions. They are cached, by the weights and the samples.
 
     It waits `outage_seconds` for a clip that has broken since it was checked, and then raises DataLost.
     """
-    facts = [recognizer.config.to_dict()[name] for name in ("model", "features")]
-    facts.append(recognizer.config.decoder.window_seconds)
+    config = recognizer.config
+    facts = [to_json(config.model), to_json(config.features), config.decoder.window_seconds]
     digest = hashlib.sha256(json.dumps([*facts, [one.digest for one in utterances]], sort_keys=True).encode())
     for _, array in sorted(recognizer.weights.named().items()):
         digest.update(np.asarray(array).tobytes())
@@ -84,18 +85,20 @@ def tune(
     trials: dict[tuple[float, ...], dict[str, Any]] = {}
     penalties = () if decoder.options.lexicon else ("unknown_penalty",)  # A lexicon allows no unknown word.
     stages = [(), penalties, ("lm_weight", "word_bonus"), penalties]
-    plans = [
-        [dict(zip(names, values, strict=True)) for values in itertools.product(*map(grid.__getitem__, names))]
-        for names in stages
-    ]
+    plans = [_combinations(grid, names) for names in stages]
     with Progress("trial", sum(map(len, plans))) as progress:
         for plan in plans:
             for change in plan:
                 tried = decoder.weighted(**change)
-                weights = {name: getattr(tried.options, name) for name in WEIGHTS}
-                if (key := tuple(weights.values())) not in trials:
+                weights = {name: vars(tried.options)[name] for name in WEIGHTS}
+                key = tuple(weights.values())
+                if key not in trials:
                     trials[key] = weights | rates(tried, heard)
                 progress.advance()
             ranked = sorted(trials.values(), key=lambda trial: (trial["wer"], trial["cer"]))
             decoder = decoder.weighted(**{name: ranked[0][name] for name in WEIGHTS})
     return decoder, ranked
+
+
+def _combinations(grid: Mapping[str, Sequence[float]], names: Sequence[str]) -> list[dict[str, float]]:
+    return [dict(zip(names, values, strict=True)) for values in itertools.product(*(grid[name] for name in names))]

@@ -13,7 +13,7 @@ from asr.decoding.arpa import encode_arpa
 from asr.decoding.beam import BeamDecoder
 from asr.decoding.kneser_ney import estimate
 from asr.decoding.options import LM_WORDS, Search
-from asr.inference import lm_tuning as tuning
+from asr.inference import lm_tuning
 from asr.inference.recognizer import Recognizer
 from asr.text.normalizer import Normalizer, split_words
 from asr.text.vocabulary import Vocabulary
@@ -34,7 +34,10 @@ class RecipeDecoder:
         self, config: ConfigDict, texts: Iterable[str], dev: Sequence[Utterance], vocabulary: Vocabulary
     ) -> None:
         """`texts` are those of training alone, so that a dev score owes nothing to its own transcripts."""
-        self._config = config
+        self._workdir = config.workdir
+        self._outage_seconds = config.data.outage_seconds
+        self._tune = config.decoder.tune
+        self._is_hybrid = config.hybrid.attention > 0
         self._dev = dev[:: int(sum(one.duration for one in dev) // _MOST_SECONDS) + 1]
         self._lm = b""  # Its file's contents, since the file may be gone or changed by the end of the run.
         fields = config.decoder
@@ -53,25 +56,25 @@ class RecipeDecoder:
         return Outcome(*cluster.from_leader(lambda: self._store(hardware)))
 
     def _store(self, hardware: Hardware) -> tuple[dict[str, Any], str]:
-        folder = storage.open_path(self._config.workdir) / stored.FOLDER
+        folder = storage.open_path(self._workdir) / stored.FOLDER
+        # The workdir's decoder stays if the recipe has none, or if asr.tune stored it.
         stays = not self._lm or "tuned_on" in (stored.read_notes(folder) or {})
         search = stored.read_search(folder) if stays else self._stored_search(folder)
         if search is None:
             return {}, ""
-        recognizer = Recognizer(self._config.workdir, hardware, "greedy")
-        spelling = recognizer.vocabulary, recognizer.normalize
-        decoder = BeamDecoder(*spelling, search)
-        heard = tuning.listen(recognizer, self._dev, self._config.data.outage_seconds)
-        if self._config.decoder.tune and not stays:
+        recognizer = Recognizer(self._workdir, hardware, "greedy")
+        decoder = BeamDecoder(recognizer.vocabulary, recognizer.normalize, search)
+        heard = lm_tuning.listen(recognizer, self._dev, self._outage_seconds)
+        if self._tune and not stays:
             log.info("Tuning the decoder on the dev set.")
-            decoder, _ = tuning.tune(decoder, heard)
-        rates = tuning.rates(decoder, heard)
-        greedy = tuning.rates(Greedy(*spelling), heard)
+            decoder, _ = lm_tuning.tune(decoder, heard)
+        rates = lm_tuning.rates(decoder, heard)
+        greedy = lm_tuning.rates(Greedy(recognizer.vocabulary, recognizer.normalize), heard)
         if not stays:
             stored.write_search(folder, decoder.options, rates)
         if rates["wer"] > greedy["wer"]:
             log.warning(f"the language model does harm on the dev set. Remove {folder}, or use --decoder=greedy.")
-        if self._config.hybrid.attention:
+        if self._is_hybrid:
             log.warning(stored.REPLACES_JOINT)
         lines = [
             f"With its stored language model: WER {rates['wer']:.2%}, against {greedy['wer']:.2%} greedily, "

@@ -2,13 +2,14 @@
 
 import collections
 import contextlib
+import copy
 import functools
 import heapq
 import itertools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -20,20 +21,20 @@ from asr.audio.files import Clip, from_array, stream_clip
 from asr.corpus import Utterance
 from asr.data import checks
 from asr.data.batches import EvaluationBatches
-from asr.data.datasets import load_references
+from asr.data.datasets import read_references
 from asr.decoding import Decoder, Greedy, Hypothesis
 from asr.decoding.alignment import Word, align_words
 from asr.decoding.beam import BeamDecoder
 from asr.decoding.joint import NEVER, Texts, joint_search
-from asr.decoding.options import Joint, checked, recipe_search
+from asr.decoding.options import Joint, checked, joint_options
 from asr.decoding.stored import choose_joint, choose_search
-from asr.inference import chunking as windows
+from asr.inference import chunking
 from asr.inference.transcripts import Transcript
 from asr.metrics import comparison
-from asr.metrics.scoring import SpeechScorer
-from asr.pretrained.sources import model_folder, open_model
+from asr.metrics.scoring import SpeechScorer, error_rates
+from asr.pretrained.sources import model_folder, open_model, vocabulary_of
 from asr.text.normalizer import Normalizer, join_words
-from asr.text.vocabulary import Vocabulary, frames_needed
+from asr.text.vocabulary import frames_needed
 from common.data.batches import padded_size
 from common.data.findings import Finding, Findings
 from common.hardware import sharding
@@ -49,53 +50,75 @@ from common.training.evaluation import Evaluation, Evaluator
 
 Audio = str | os.PathLike[str] | np.ndarray
 
-_PIECE_SECONDS = 90  # The most that one search goes through.
+_SEARCH_SECONDS = 90  # The most that one search goes through.
+
+
+class Scores(NamedTuple):
+    """What `Recognizer.evaluate` gives."""
+
+    evaluation: Evaluation
+    findings: Findings  # Its `problems` are the references that can't be read, whose words count as errors.
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """Of the whole set: `wer`, `cer`, their 95% intervals, and the totals of each kind of error."""
+        return {name: value for name, value in self.evaluation.metrics.items() if name != "hypotheses"}
+
+    @property
+    def examples(self) -> list[dict[str, Any]]:
+        """One for each utterance, in the manifest's order.
+
+        Each has `file`, `reference`, `hypothesis`, `wer`, `cer`, `words`, and `errors`, which is the sum of
+        `substitutions`, `insertions` and `deletions`. A segment of a recording also has its `offset`.
+        """
+        return [
+            row | {"errors": row["word_errors"]} | error_rates(row) for row in self.evaluation.metrics["hypotheses"]
+        ]
 
 
 def restore(stored: StoredModel) -> tuple[Frontend, Network[models.Encoder]]:
-    config, symbols = stored.config, len(stored.assets["symbols"])
+    """A stored model's front end, and its network without the weights."""
+    config = stored.config
     frontend = build_frontend(**config.features, statistics=stored.assets.get("statistics"))
+    symbols = len(stored.assets["symbols"])
     fields: dict[str, Any] = dict(config.model, hybrid=config.hybrid, bins=frontend.bins, symbols=symbols)
     with validation.building(stored.name, config.model):
         return frontend, Network(lambda rngs: models.build_model(**fields, rngs=rngs))
 
 
 class Recognizer:
+    """Emissions are (frames, symbols) log-probabilities, and a frame lasts `frame_seconds`."""
+
     def __init__(self, spec: str, hardware: Hardware, decoder: str = "auto", **search: Any) -> None:
         """`spec` and `decoder` are what `--model` and `--decoder` take. `search` has fields of `Search` or `Joint`."""
-        search, stored, folder = checked(search), open_model(spec), model_folder(spec)
-        self.joint = choose_joint(decoder, folder, search, recipe_search(stored.config))
-        options = None if self.joint else choose_search(decoder, folder, search)
-        self._exact = stored.config.precision == "float32"
-        hardware = hardware._replace(dtype=np.float32) if self._exact else hardware
-        self.name, self.config, self._hardware = stored.name, stored.config, hardware
-        self.frontend, self.network = _, network = restore(stored)
-        self.normalize, self.vocabulary = Normalizer(**stored.config.text), Vocabulary.from_assets(stored.assets)
-        spelling = self.vocabulary, self.normalize
-        self.decoder: Decoder = BeamDecoder(*spelling, options) if options else Greedy(*spelling)  # Of emissions alone.
-        self.weights = sharding.replicate(stored.weights(network), sharding.local(hardware.devices)[:1])
-        self._hop = self.frontend.hop * network.bind(network.shapes).subsampling  # Samples in a frame of emissions.
-        self.frame_seconds = self._hop / self.frontend.sample_rate
+        search = checked(search)
+        stored = open_model(spec)
+        folder = model_folder(spec)
+        self.name = stored.name
+        self.config = stored.config
+        self.joint = choose_joint(decoder, folder, search, joint_options(self.config.decoder, self.config.hybrid))
+        beam_search = None if self.joint else choose_search(decoder, folder, search)
 
-        @functools.partial(jax.jit, static_argnums=3)
-        def emit(
-            weights: Weights, features: jax.Array, frames: jax.Array, encoded: bool
-        ) -> tuple[jax.Array, jax.Array]:
-            model, inputs = network.bind(weights), (features[None], frames[None], Mode(dtype=hardware.dtype))
-            logits, *more = model.encode(*inputs)[:2] if encoded else [model(*inputs)]
-            columns = jnp.concatenate([jax.nn.log_softmax(logits.astype(np.float32)), *more], -1)
-            return columns[0], models.emitted(model, frames)
+        self._exact = self.config.precision == "float32"
+        self._hardware = hardware._replace(dtype=np.float32) if self._exact else hardware
+        self.frontend, self.network = restore(stored)
+        self.normalize = Normalizer(**self.config.text)
+        self.vocabulary = vocabulary_of(stored)
+        self.decoder: Decoder = Greedy(self.vocabulary, self.normalize)  # It decodes emissions alone.
+        if beam_search:
+            self.decoder = BeamDecoder(self.vocabulary, self.normalize, beam_search)
+        self.weights = sharding.replicate(stored.weights(self.network), sharding.local(hardware.devices)[:1])
 
-        @functools.partial(jax.jit, static_argnums=(3, 4))
-        def search_jointly(weights: Weights, columns: jax.Array, mask: jax.Array, joint: Joint, nbest: int) -> Texts:
-            emissions, encoded = jnp.split(columns, [len(self.vocabulary)], -1)
-            speller: Any = network.bind(weights).speller
-            return joint_search(speller, encoded, emissions, mask, self.vocabulary.blank, joint, nbest)
-
-        self._emit, self._search_jointly = emit, search_jointly
+        subsampling = self.network.bind(self.network.shapes).subsampling
+        self._frame_samples = self.frontend.hop * subsampling
+        self.frame_seconds = self._frame_samples / self.frontend.sample_rate
+        forward = functools.partial(_forward, self.network, self._hardware.dtype)
+        self._forward = jax.jit(forward, static_argnums=3)
+        search_jointly = functools.partial(_search_jointly, self.network, len(self.vocabulary), self.vocabulary.blank)
+        self._search_jointly = jax.jit(search_jointly, static_argnums=(3, 4))
 
     def emissions(self, samples: np.ndarray) -> np.ndarray:
-        """(frames, symbols) log-probabilities, for mono samples at `frontend.sample_rate`."""
+        """For mono samples at `frontend.sample_rate`."""
         return np.concatenate(list(self.listen(samples)))
 
     @overload
@@ -113,68 +136,101 @@ class Recognizer:
         if isinstance(samples, list | tuple):
             return [self.transcribe(one, sample_rate) for one in samples]
         if isinstance(samples, str | os.PathLike):
-            return self.read(self.listen(Clip(str(Path(samples).expanduser())), encoded=True)).text
-        mono = from_array(samples, sample_rate or self.frontend.sample_rate, self.frontend.sample_rate)
-        return self.read(self.listen(mono, encoded=True)).text
+            return self._text_of(Clip(str(Path(samples).expanduser())))
+        rate = self.frontend.sample_rate
+        return self._text_of(from_array(samples, sample_rate or rate, rate))
 
     def decode(self, emissions: np.ndarray) -> str:
         return self.decoder(emissions)[0].text
 
     def listen(self, audio: Clip | np.ndarray, *, encoded: bool = False) -> Iterable[np.ndarray]:
-        """The emissions, a part at a time. With `encoded`, a joint search's hidden frames are more columns."""
+        """The emissions, a chunk at a time. With `encoded`, the hidden frames for a joint search are more columns."""
         blocks = stream_clip(audio, self.frontend.sample_rate) if isinstance(audio, Clip) else [audio]
         window = max(round(self.config.decoder.window_seconds / self.frame_seconds), 12)
         emit = functools.partial(self._emit_whole, encoded=encoded and bool(self.joint))
-        return windows.stitched(blocks, emit, window, self._hop, self.vocabulary.blank, len(self.vocabulary))
+        vocabulary = self.vocabulary
+        return chunking.stitched(blocks, emit, window, self._frame_samples, vocabulary.blank, len(vocabulary))
 
     def read(self, parts: Iterable[np.ndarray], nbest: int = 1) -> Transcript:
-        """Decodes what `listen` gives."""
+        """Decodes what `listen` gives, from one long pause to the next."""
+        symbols = len(self.vocabulary)
+        seconds = 2 * self.config.decoder.window_seconds + 1 if self.joint else _SEARCH_SECONDS
         words: list[Word] = []
-        texts, first, symbols = [("", 0.0)], 0, len(self.vocabulary)
-        seconds = 2 * self.config.decoder.window_seconds + 1 if self.joint else _PIECE_SECONDS
-        for piece in windows.between_pauses(parts, round(seconds / self.frame_seconds), self.vocabulary):
-            hypotheses = self._spell(piece, nbest) if piece.shape[1] > symbols else self.decoder(piece, nbest)
-            if frames_needed(tokens := hypotheses[0].tokens) <= len(piece):  # Attention alone may write more.
-                words += self._timed(align_words(piece[:, :symbols], tokens, self.vocabulary), first)
-            pairs = heapq.nlargest(nbest, itertools.product(texts, hypotheses), lambda two: two[0][1] + two[1].score)
-            texts = [(join_words([text, more.text]), score + more.score) for (text, score), more in pairs]
-            first += len(piece)
+        texts = [("", 0.0)]
+        first_frame = 0
+        for stretch in chunking.between_pauses(parts, round(seconds / self.frame_seconds), self.vocabulary):
+            has_hidden_frames = stretch.shape[1] > symbols
+            hypotheses = self._decode_jointly(stretch, nbest) if has_hidden_frames else self.decoder(stretch, nbest)
+            tokens = hypotheses[0].tokens
+            if frames_needed(tokens) <= len(stretch):  # Attention alone may write more than CTC can align.
+                words += self._timed(align_words(stretch[:, :symbols], tokens, self.vocabulary), first_frame)
+            texts = _best_continuations(texts, hypotheses, nbest)
+            first_frame += len(stretch)
         return Transcript(texts[0][0], words, texts if nbest > 1 else ())
 
     def align(self, clip: Clip, text: str) -> Transcript:
         """Times count from the start of the recording. Raises BadFile for a text that can't be what was said."""
-        text, vocabulary = self.normalize(text), self.vocabulary
-        if lacking := checks.unknown_characters(Utterance(clip.path, text), vocabulary, "Write the text as it sounds."):
-            raise BadFile(clip.path, lacking.kind, lacking.reason)
+        vocabulary = self.vocabulary
+        text = self.normalize(text)
+        unknown = checks.unknown_characters(Utterance(clip.path, text), vocabulary, "Write the text as it sounds.")
+        if unknown:
+            raise BadFile(clip.path, unknown.kind, unknown.reason)
         tokens = vocabulary.encode(text)
-        used = np.unique([vocabulary.blank, *tokens])
+        used = np.unique([vocabulary.blank, *tokens])  # Only their columns are kept, since a recording may be long.
         emissions = np.concatenate([part[:, used] for part in self.listen(clip)])
-        if (needed := frames_needed(tokens)) > len(emissions):
+        needed = frames_needed(tokens)
+        if needed > len(emissions):
             reason = f"the text needs {needed:,} frames, but there are {len(emissions):,}. Is it this clip's?"
             raise BadFile(clip.path, "too few frames", reason)
-        words = align_words(emissions, tokens, vocabulary, np.searchsorted(used, np.arange(len(vocabulary))))
+        columns = np.searchsorted(used, np.arange(len(vocabulary)))
+        words = align_words(emissions, tokens, vocabulary, columns)
         return Transcript(text, list(self._timed(words, round(clip.offset / self.frame_seconds))))
 
     @os_errors.as_refusals()
-    def evaluate(self, manifest: str) -> tuple[Evaluation, Findings]:
-        """The metrics include those of `comparison.summarise`. A long clip is heard in windows, and has no loss."""
-        utterances, findings = load_references(manifest, self.config)
-        findings.raise_refusal()
-        heard: dict[int, str] = {}
+    def evaluate(
+        self, manifest: str | os.PathLike[str], *, data_root: str | None = None, allow_commands: bool | None = None
+    ) -> Scores:
+        """Scores a corpus. The two options are as the flags, and by default as in the model's config.
+
+        A long clip is transcribed in chunks, and adds nothing to the loss.
+        """
+        utterances, findings = self.references(manifest, data_root=data_root, allow_commands=allow_commands)
+        hypotheses: dict[int, str] = {}  # By `id`, since a manifest may list an utterance twice.
+
+        def keep(utterance: Utterance, text: str) -> None:
+            hypotheses[id(utterance)] = text
+
         decode = None if isinstance(self.decoder, Greedy) else self.decode
-        spelling = self.vocabulary, self.normalize
-        scorer = SpeechScorer(*spelling, decode, lambda one, text: heard.update({id(one): text}), self.joint)
+        scorer = SpeechScorer(self.vocabulary, self.normalize, decode, keep, self.joint)
         longest = 2 * self.config.decoder.window_seconds
-        result = self.score([one for one in utterances if one.duration <= longest], scorer)
-        for utterance in (one for one in utterances if one.duration > longest):
-            try:
-                heard[id(utterance)] = self.read(self.listen(utterance.clip, encoded=True)).text
-            except BadFile as fault:
-                result.broken.append(fault)
+        evaluation = self.score([one for one in utterances if one.duration <= longest], scorer)
+        for utterance in utterances:
+            if utterance.duration > longest:
+                try:
+                    keep(utterance, self._text_of(utterance.clip))
+                except BadFile as fault:
+                    evaluation.broken.append(fault)
+
         known = {problem.file for problem in findings.problems}
-        findings.problems += [Finding(b.file, b.kind, b.reason) for b in result.broken if b.file not in known]
-        result.metrics.update(comparison.summarise(utterances, [heard.get(id(one), "") for one in utterances]))
-        return result, findings
+        for broken in evaluation.broken:
+            if broken.file not in known:
+                findings.problems.append(Finding(broken.file, broken.kind, broken.reason))
+        texts = [hypotheses.get(id(utterance), "") for utterance in utterances]
+        evaluation.metrics.update(comparison.summarise(utterances, texts))
+        return Scores(evaluation, findings)
+
+    def references(
+        self, manifest: str | os.PathLike[str], *, data_root: str | None = None, allow_commands: bool | None = None
+    ) -> tuple[list[Utterance], Findings]:
+        """A corpus to score, checked, and normalised as this model's text is. It refuses one that can't be used."""
+        data = copy.deepcopy(self.config.data)
+        if data_root is not None:
+            data.root = os.fspath(data_root)
+        if allow_commands is not None:
+            data.allow_commands = allow_commands
+        utterances, findings = read_references(os.fspath(manifest), data, self.normalize)
+        findings.raise_refusal()
+        return utterances, findings
 
     def score(self, utterances: list[Utterance], scorer: SpeechScorer) -> Evaluation:
         """Runs checked utterances whole, in batches, on every device."""
@@ -189,13 +245,17 @@ class Recognizer:
         with Progress("batch", len(batches)) as progress, self._precision():
             return Evaluator(self.network, scorer, self._hardware)(self.weights, batches, progress.advance)
 
-    def _spell(self, columns: np.ndarray, nbest: int) -> list[Hypothesis]:
+    def _text_of(self, audio: Clip | np.ndarray) -> str:
+        return self.read(self.listen(audio, encoded=True)).text
+
+    def _decode_jointly(self, columns: np.ndarray, nbest: int) -> list[Hypothesis]:
         size = padded_size(len(columns), steps_per_doubling=2)
-        padded, mask = np.pad(columns, [(0, size - len(columns)), (0, 0)]), np.arange(size) < len(columns)
+        padded = np.pad(columns, [(0, size - len(columns)), (0, 0)])
+        mask = np.arange(size) < len(columns)
         with self._precision():
             texts = jax.device_get(self._search_jointly(self.weights, padded[None], mask[None], self.joint, nbest))
         found: dict[str, Hypothesis] = {}
-        for tokens, length, score in zip(*(part[0] for part in texts), strict=True):
+        for tokens, length, score in zip(texts.tokens[0], texts.lengths[0], texts.scores[0], strict=True):
             if score > NEVER / 2 or not found:
                 text = self.normalize(self.vocabulary.decode(tokens))
                 found.setdefault(text, Hypothesis(text, tokens[:length].tolist(), float(score)))
@@ -209,8 +269,8 @@ class Recognizer:
             size = padded_size(max(len(features), 512), steps_per_doubling=2)
         padded = np.pad(features, [(0, size - len(features)), (0, 0)])
         with self._precision():
-            log_probs, frames = jax.device_get(self._emit(self.weights, padded, np.int32(len(features)), encoded))
-        return log_probs[:frames]
+            columns, frames = jax.device_get(self._forward(self.weights, padded, np.int32(len(features)), encoded))
+        return columns[:frames]
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
         return jax.default_matmul_precision("highest") if self._exact else contextlib.nullcontext()
@@ -219,3 +279,42 @@ class Recognizer:
         for word in words:
             for part in self.normalize(word.word).split():
                 yield word._replace(word=part).timed(self.frame_seconds, first_frame)
+
+
+def _forward(
+    network: Network, dtype: Any, weights: Weights, features: jax.Array, frames: jax.Array, encoded: bool
+) -> tuple[jax.Array, jax.Array]:
+    """One clip's padded emissions, with the hidden frames as more columns if `encoded`, and their true length."""
+    model = network.bind(weights)
+    inputs = features[None], frames[None], Mode(dtype=dtype)
+    if encoded:
+        logits, hidden, _ = model.encode(*inputs)
+        columns = jnp.concatenate([jax.nn.log_softmax(logits.astype(np.float32)), hidden], -1)
+    else:
+        columns = jax.nn.log_softmax(model(*inputs).astype(np.float32))
+    return columns[0], models.emitted(model, frames)
+
+
+def _search_jointly(
+    network: Network,
+    symbols: int,
+    blank: int,
+    weights: Weights,
+    columns: jax.Array,
+    mask: jax.Array,
+    joint: Joint,
+    nbest: int,
+) -> Texts:
+    emissions, hidden = jnp.split(columns, [symbols], -1)
+    return joint_search(network.bind(weights).attention_decoder, hidden, emissions, mask, blank, joint, nbest)
+
+
+def _best_continuations(
+    texts: list[tuple[str, float]], hypotheses: list[Hypothesis], nbest: int
+) -> list[tuple[str, float]]:
+    """The `nbest` ways to follow one of the (text, score) so far with one of the next stretch's hypotheses."""
+    joined = [
+        (join_words([text, more.text]), score + more.score)
+        for (text, score), more in itertools.product(texts, hypotheses)
+    ]
+    return heapq.nlargest(nbest, joined, key=lambda one: one[1])

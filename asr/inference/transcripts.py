@@ -10,7 +10,10 @@ from asr.text.normalizer import join_words
 if TYPE_CHECKING:
     from asr.decoding.alignment import Word
 
-_CUE_CHARACTERS, _CUE_SECONDS, _CUE_PAUSE = 42, 6.0, 0.8
+# A subtitle cue's limits. A longer pause, in seconds, starts a new one.
+_CUE_CHARACTERS = 42
+_CUE_SECONDS = 6.0
+_CUE_PAUSE = 0.8
 
 
 class Transcript(NamedTuple):
@@ -59,7 +62,11 @@ def _text(cue: Sequence["Word"]) -> str:
 
 
 def _span(cue: Sequence["Word"], point: str) -> str:
-    times = (round(1000 * seconds) for seconds in (cue[0].start, cue[-1].end))
-    return " --> ".join(
-        f"{t // 3600_000:02}:{t // 60_000 % 60:02}:{t // 1000 % 60:02}{point}{t % 1000:03}" for t in times
-    )
+    return f"{_timestamp(cue[0].start, point)} --> {_timestamp(cue[-1].end, point)}"
+
+
+def _timestamp(time: float, point: str) -> str:
+    seconds, milliseconds = divmod(round(1000 * time), 1000)
+    minutes, seconds = divmod(seconds, 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours:02}:{minutes:02}:{seconds:02}{point}{milliseconds:03}"

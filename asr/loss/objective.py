@@ -1,15 +1,21 @@
-"""What a speech model is trained to lower: CTC, a hybrid's cross-entropy, and the terms that regularise them."""
+"""The speech training loss: CTC, plus attention and regularisation terms, plus the user's own."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
-from asr.loss.sequence import alignable, attention_loss, ctc_loss, within
-from asr.models import emitted
+from asr.loss.outputs import Outputs
+from asr.loss.sequence import alignable
+from asr.loss.terms import TERMS
+from asr.models.encoder import emitted, runs_in_halves
+from common.config.pieces import Piece, use
 from common.layers.mode import Mode
-from common.task import Losses, Rows, Term
+from common.task import Losses, Rows
+from common.training.terms import add_terms, compute_terms
+
+_SECOND_VIEW = 2**30  # Added to its rows' numbers, so that they draw other dropout.
 
 
 def speech_loss(
@@ -24,75 +30,51 @@ def speech_loss(
     consistency: float = 0.0,
     attention: float = 0.0,
     label_smoothing: float = 0.0,
+    terms: Mapping[str, Piece] = {},
 ) -> Losses:
-    """CTC in nats, `per` as in `config.loss_per`, and the terms of `config.loss` and `config.hybrid`.
+    """Runs the model once, and gives its outputs to each term.
 
-    An empty transcript is one label.
+    `per` is `config.loss_per`, and `terms` is `config.loss.terms`. The weights are those of `config.loss` and
+    `config.hybrid`.
     """
-    real = mode.real_rows(len(rows["frames"]))
     fits = alignable(emitted(model, rows["frames"]), rows["labels"], rows["label_count"])
-    counts = {"unalignable": (real & ~fits).sum()}
+    counts = {"unalignable": (mode.real_rows(len(fits)) & ~fits).sum()}
     # Rows that can't be aligned are kept out of BatchNorm too, or they would move the others' loss.
-    rows, mode = _both_views(rows, mode.keeping(fits)) if consistency else (rows, mode.keeping(fits))
-    frames, label_count = emitted(model, rows["frames"]), rows["label_count"]
-    used = mode.real_rows(len(frames))
-    size = (jnp.maximum(label_count, 1) if per == "label" else jnp.ones_like(label_count)).sum(where=used)
-
-    def ctc(logits: jax.Array, weight: float) -> Term:
-        losses = ctc_loss(logits, frames, rows["labels"], label_count, blank)
-        if per == "paddle":
-            # The value stays. The engine takes a mean, which `batch` turns into Paddle's sum for a full batch.
-            value = jax.lax.stop_gradient(losses)
-            losses = value + (losses - value) * batch / jnp.maximum(frames, 1)
-        return Term(losses.sum(where=used), size, weight)
-
-    terms = {}
-    if inter_ctc or attention:
-        middle, mask = model.lower(rows["features"], rows["frames"], mode)
-        if inter_ctc:
-            terms["inter_ctc"] = ctc(model.readout(middle, mask, mode), (1 - attention) * inter_ctc)
-        logits = model.readout(encoded := model.upper(middle, mask, mode), mask, mode)
-        if attention:
-            term = spelling(model, encoded, mask, rows["labels"], label_count, mode, blank, per, label_smoothing)
-            terms["attention"] = term._replace(weight=attention)
-    else:
-        logits = model(rows["features"], rows["frames"], mode)
+    mode = mode.keeping(fits)
     if consistency:
-        terms["consistency"] = Term(disagreement(logits, frames).sum(where=used), size, consistency)
-    return Losses({"ctc": ctc(logits, (1 - attention) * (1 - inter_ctc)), **terms}, counts)
+        rows, mode = _both_views(rows, mode)
+
+    keep_layers = bool(inter_ctc or attention or (terms and runs_in_halves(model)))
+    outputs = _forward(model, rows, mode, blank, keep_layers=keep_layers, read_middle=inter_ctc > 0)
+    weights = {
+        "ctc": (1 - attention) * (1 - inter_ctc),
+        "inter_ctc": (1 - attention) * inter_ctc,
+        "attention": attention,
+        "consistency": consistency,
+    }
+    own = {name: use(TERMS[name], weight=float(weight)) for name, weight in weights.items() if weight}
+    settings = {"per": per, "batch": batch, "label_smoothing": label_smoothing}
+    computed = compute_terms(own, outputs, rows, model=model, mode=mode, **settings)
+    return Losses(add_terms(computed, terms, outputs, rows, model=model, mode=mode), counts)
 
 
-def spelling(
-    model: Any,
-    encoded: jax.Array,
-    mask: jax.Array,
-    labels: jax.Array,
-    label_count: jax.Array,
-    mode: Mode,
-    blank: int,
-    per: str,
-    label_smoothing: float,
-) -> Term:
-    """The speller's cross-entropy, when it is shown the true label before each. The end of a text is a label too."""
-    labels = jnp.where(within(label_count, labels.shape[1]), labels, blank)
-    logits = model.speller(encoded, mask, jnp.pad(labels, [(0, 0), (1, 0)], constant_values=blank), mode)
-    losses, used = attention_loss(logits, labels, label_count, blank, label_smoothing), mode.real_rows(len(labels))
-    return Term(losses.sum(where=used), (label_count + 1).sum(where=used) if per == "label" else used.sum())
-
-
-def disagreement(logits: jax.Array, frames: jax.Array) -> jax.Array:
-    """(rows,): CR-CTC's term (Yao et al., 2025), for a batch whose second half is another view of its first.
-
-    It is each frame's divergence from the other view's, which is held still, summed over the frames.
-    """
-    ours = jax.nn.log_softmax(jnp.where(within(frames, logits.shape[1])[..., None], logits.astype(jnp.float32), 0))
-    theirs = jax.lax.stop_gradient(jnp.roll(ours, len(ours) // 2, 0))
-    return (jnp.exp(theirs) * (theirs - ours)).sum((1, 2))
+def _forward(model: Any, rows: Rows, mode: Mode, blank: int, *, keep_layers: bool, read_middle: bool) -> Outputs:
+    lengths = jnp.maximum(emitted(model, rows["frames"]), 0)
+    real = mode.real_rows(len(lengths))
+    if not keep_layers:
+        return Outputs(model(rows["features"], rows["frames"], mode), lengths, real, blank)
+    middle, mask = model.lower(rows["features"], rows["frames"], mode)
+    middle_logits = model.readout(middle, mask, mode) if read_middle else None
+    last = model.upper(middle, mask, mode)
+    return Outputs(model.readout(last, mask, mode), lengths, real, blank, (middle, last), middle_logits)
 
 
 def _both_views(rows: Rows, mode: Mode) -> tuple[Rows, Mode]:
-    """The batch twice: the second time under other masks, and other dropout."""
-    twice = {name: jnp.concatenate([rows[name]] * 2) for name in ("frames", "labels", "label_count")}
+    """The batch twice: the second time under other SpecAugment masks, and other dropout."""
+    twice = {name: jnp.concatenate([array, array]) for name, array in rows.items() if name != "second_view"}
     twice["features"] = jnp.concatenate([rows["features"], rows["second_view"]])
-    numbers = None if mode.row_numbers is None else jnp.concatenate([mode.row_numbers, mode.row_numbers + 2**30])
-    return twice, dataclasses.replace(mode, real=jnp.tile(mode.real_rows(len(rows["frames"])), 2), row_numbers=numbers)
+    real = jnp.tile(mode.real_rows(len(rows["frames"])), 2)
+    numbers = mode.row_numbers
+    if numbers is not None:
+        numbers = jnp.concatenate([numbers, numbers + _SECOND_VIEW])
+    return twice, dataclasses.replace(mode, real=real, row_numbers=numbers)

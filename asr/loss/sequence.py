@@ -4,10 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-
-def within(lengths: jax.Array, size: int) -> jax.Array:
-    """(rows, size): True before each row's length."""
-    return jnp.arange(size) < lengths[:, None]
+from asr.models.encoder import within
 
 
 def alignable(frames: jax.Array, labels: jax.Array, label_count: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
-"""What went wrong in a set of hypotheses: the kinds of error, how sure the rates are, and the worst cases."""
+"""Error analysis: the kinds of word error, confidence intervals, and the worst utterances."""
 
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +23,9 @@ def summarise(utterances: Sequence[Utterance], heard: Sequence[str]) -> dict[str
         kinds = collections.Counter(
             edit.tag for edit in Levenshtein.editops(utterance.text.split(), hypothesis.split())
         )
-        place = {"file": utterance.file} | ({"offset": utterance.offset} if utterance.length else {})
+        place: dict[str, Any] = {"file": utterance.file}
+        if utterance.length:
+            place["offset"] = utterance.offset
         counts = edits(utterance.text, hypothesis) | {name: kinds[tag] for tag, name in _KINDS.items()}
         rows.append(place | {"reference": utterance.text, "hypothesis": hypothesis} | counts)
     columns = {name: np.array([row[name] for row in rows]) for name in [*edits("", ""), *_KINDS.values()]}
@@ -52,11 +55,14 @@ def worst(hypotheses: Sequence[dict[str, Any]], most: int) -> list[dict[str, Any
 
 
 def word_pairs(reference: str, hypothesis: str) -> list[tuple[str, str]]:
-    """Each (said, heard), of which one is empty for a deletion or an insertion."""
-    said, heard, pairs = reference.split(), hypothesis.split(), list[tuple[str, str]]()
-    for run in Levenshtein.opcodes(said, heard):
-        ours, theirs = said[run.src_start : run.src_end], heard[run.dest_start : run.dest_end]
-        pairs += zip(ours or [""] * len(theirs), theirs or [""] * len(ours), strict=True)
+    """The word alignment, as (reference word, hypothesis word). One is empty for a deletion or an insertion."""
+    reference_words = reference.split()
+    hypothesis_words = hypothesis.split()
+    pairs: list[tuple[str, str]] = []
+    for run in Levenshtein.opcodes(reference_words, hypothesis_words):
+        said = reference_words[run.src_start : run.src_end]
+        heard = hypothesis_words[run.dest_start : run.dest_end]
+        pairs += itertools.zip_longest(said, heard, fillvalue="")
     return pairs
 
 
@@ -67,7 +73,15 @@ def show_pairs(pairs: Sequence[tuple[str, str]], width: int = 100) -> list[str]:
         size = max(cell_len(said), cell_len(heard))
         if not lines or cell_len(lines[-3]) + size > width:
             lines += ["  label:", "  heard:", "        "]
-        mark = "" if said == heard else "S" if said and heard else "D" if said else "I"
-        for n, cell in zip((-3, -2, -1), (said or "*" * size, heard or "*" * size, mark), strict=True):
-            lines[n] += f" {cell}{' ' * (size - cell_len(cell))}"
+        cells = said or "*" * size, heard or "*" * size, _mark(said, heard)
+        for line, cell in enumerate(cells, start=-3):
+            lines[line] += f" {cell}{' ' * (size - cell_len(cell))}"
     return [line.rstrip() for line in lines]
+
+
+def _mark(said: str, heard: str) -> str:
+    if said == heard:
+        return ""
+    if said and heard:
+        return "S"
+    return "D" if said else "I"

@@ -43,7 +43,7 @@ def error_rates(totals: Sums) -> dict[str, float]:
 
 
 class SpeechScorer(Scorer):
-    goal, higher_is_better = "wer", False
+    goal = "wer"
 
     def __init__(
         self,
@@ -55,32 +55,36 @@ class SpeechScorer(Scorer):
     ) -> None:
         """`decode(emissions)` or a `joint` search takes the place of greedy decoding. `keep` is shown each text."""
         self._joint = joint
-        self._vocabulary, self._normalize, self._decode, self._keep = vocabulary, normalize, decode, keep
+        self._vocabulary = vocabulary
+        self._normalize = normalize
+        self._decode = decode
+        self._keep = keep
 
     def infer(self, model: Any, rows: Rows, mode: Mode) -> Rows:
         found: Rows = {}
         if self._joint:
             logits, encoded, mask = model.encode(rows["features"], rows["frames"], mode)
             emissions = jax.nn.log_softmax(logits.astype(jnp.float32))
-            texts = joint_search(model.speller, encoded, emissions, mask, self._vocabulary.blank, self._joint)
+            texts = joint_search(model.attention_decoder, encoded, emissions, mask, self._vocabulary.blank, self._joint)
             found = {"tokens": texts.tokens[:, 0]}
         else:
             logits = model(rows["features"], rows["frames"], mode)
-        targets = emitted(model, rows["frames"]), rows["labels"], rows["label_count"]
-        return {
-            **({"emissions": jax.nn.log_softmax(logits.astype(jnp.float32))} if self._decode else {}),
-            **found,
+        if self._decode:
+            found["emissions"] = jax.nn.log_softmax(logits.astype(jnp.float32))
+        frames = emitted(model, rows["frames"])
+        targets = frames, rows["labels"], rows["label_count"]
+        return found | {
             "best": logits.argmax(-1),
-            "frames": targets[0],
+            "frames": frames,
             "loss": ctc_loss(logits, *targets, self._vocabulary.blank),
             "labels": jnp.where(alignable(*targets), jnp.maximum(rows["label_count"], 1), 0),
         }
 
     def score(self, item: Clip, row: Row, output: Row | None) -> tuple[Sums, str]:
         reference = item.utterance.text
-        if output is None:  # Unheard words are wrong words. Leaving them out would flatter the model.
+        if output is None:  # A broken file's words count as deletions. Leaving them out would flatter the model.
             return edits(reference, "") | {"utterances": 1}, ""
-        best, blank = output["best"][: output["frames"]], self._vocabulary.blank
+        best = output["best"][: output["frames"]]
         hypothesis = self.hypothesis(output)
         if self._keep:
             self._keep(item.utterance, hypothesis)
@@ -88,7 +92,7 @@ class SpeechScorer(Scorer):
         line = f"  label: {reference}\n  heard: {hypothesis}  (CER {error_rates(sums)['cer']:.0%})"
         sums |= {"utterances": 1, "predicted": len(hypothesis), "frames": len(best)}
         sums |= {
-            "blanks": int((best == blank).sum()),
+            "blanks": int((best == self._vocabulary.blank).sum()),
             "loss": float(output["loss"]),
             "labels": int(output["labels"]),
         }

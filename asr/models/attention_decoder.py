@@ -1,4 +1,4 @@
-"""An LSTM decoder with location-aware attention (Chorowski et al., 2015), which spells out an encoder's frames.
+"""An LSTM decoder with location-aware attention (Chorowski et al., 2015), for a CTC/attention hybrid.
 
 It has the symbols of CTC, and takes the blank for both the start and the end of a text. It works in float32.
 """
@@ -32,12 +32,12 @@ class Carry(NamedTuple):
 
 
 def standardised(encoded: jax.Array) -> jax.Array:
-    """Each frame at mean 0 and variance 1, which is how a speller reads any encoder."""
+    """Each frame at mean 0 and variance 1, which is how the attention decoder reads any encoder."""
     centred = encoded - encoded.mean(-1, jnp.float32, keepdims=True)
     return centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + 1e-5)
 
 
-class Speller(nnx.Module):
+class AttentionDecoder(nnx.Module):
     def __init__(
         self,
         inputs: int,
@@ -54,12 +54,14 @@ class Speller(nnx.Module):
         # Symbols are the last axis of each of the three weights that has them.
         self.embedding = random_kernel(rngs, (width, symbols), 1.0)
         self.text_embedding = random_kernel(rngs, (inputs, symbols), 0.25)
-        self.keys, self.values = Dense(inputs, attention_width, rngs=rngs), Dense(inputs, width, rngs=rngs)
+        self.keys = Dense(inputs, attention_width, rngs=rngs)
+        self.values = Dense(inputs, width, rngs=rngs)
         self.query = Dense(width, attention_width, bias=False, rngs=rngs)
         self.filters = random_kernel(rngs, (2 * location_reach + 1, location_channels), 1.0)
         self.location = Dense(location_channels, attention_width, bias=False, rngs=rngs)
         self.energy = random_kernel(rngs, (attention_width,), 1 / attention_width)
-        self.read, self.recur = Dense(width, 4 * width, rngs=rngs), Dense(2 * width, 4 * width, bias=False, rngs=rngs)
+        self.read = Dense(width, 4 * width, rngs=rngs)  # The LSTM's gates, from the previous symbol.
+        self.recur = Dense(2 * width, 4 * width, bias=False, rngs=rngs)  # And from the context and its own state.
         self.output = Dense(2 * width, symbols, rngs=rngs)
 
     def __call__(self, encoded: jax.Array, mask: jax.Array, previous: jax.Array, mode: Mode) -> jax.Array:
@@ -96,13 +98,16 @@ class Speller(nnx.Module):
     def _advance(self, memory: Memory, carry: Carry, gates: jax.Array) -> tuple[Carry, jax.Array]:
         attended = self._attend(memory, carry)
         context = attended @ memory.values
-        write, keep, new, read = jnp.split(gates + self.recur(jnp.concatenate([context, carry.hidden], -1)), 4, -1)
-        cell = jax.nn.sigmoid(keep + 1) * carry.cell + jax.nn.sigmoid(write) * jnp.tanh(new)
-        hidden = jax.nn.sigmoid(read) * jnp.tanh(cell)
+        gates = gates + self.recur(jnp.concatenate([context, carry.hidden], -1))
+        input_gate, forget_gate, candidate, output_gate = jnp.split(gates, 4, -1)
+        cell = jax.nn.sigmoid(forget_gate + 1) * carry.cell + jax.nn.sigmoid(input_gate) * jnp.tanh(candidate)
+        hidden = jax.nn.sigmoid(output_gate) * jnp.tanh(cell)
         return Carry(hidden, cell, attended), jnp.concatenate([hidden, context], -1)
 
     def _attend(self, memory: Memory, carry: Carry) -> jax.Array:
-        taps, frames = len(self.filters[...]), memory.mask.shape[1]
+        """(rows, hypotheses, frames) attention weights."""
+        taps = len(self.filters[...])
+        frames = memory.mask.shape[1]
         padded = jnp.pad(carry.attended, [(0, 0), (0, 0), (taps // 2, taps // 2)])
         nearby = jnp.stack([padded[..., tap : tap + frames] for tap in range(taps)], -1) @ self.filters[...]
         features = memory.keys[:, None] + self.query(carry.hidden)[:, :, None] + self.location(nearby)

@@ -32,7 +32,8 @@ class Cell(NamedTuple):
 
 
 def _gru(x: jax.Array, times: Times, carry: Carry) -> Carry:
-    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = jnp.split(x, 3, -1), jnp.split(times(carry[0]), 3, -1)
+    x_reset, x_keep, x_new = jnp.split(x, 3, -1)
+    h_reset, h_keep, h_new = jnp.split(times(carry[0]), 3, -1)
     keep = jax.nn.sigmoid(x_keep + h_keep)
     new = jnp.tanh(x_new + jax.nn.sigmoid(x_reset + h_reset) * h_new)
     return (keep * carry[0] + (1 - keep) * new,)
@@ -40,15 +41,16 @@ def _gru(x: jax.Array, times: Times, carry: Carry) -> Carry:
 
 def _paddle_gru(x: jax.Array, times: Times, carry: Carry) -> Carry:
     """It resets before the product, and has a ReLU in place of tanh."""
-    (last,), (x_gates, x_new) = carry, jnp.split(x, [2 * x.shape[-1] // 3], -1)
+    (last,) = carry
+    x_gates, x_new = jnp.split(x, [2 * x.shape[-1] // 3], -1)
     write, reset = jnp.split(jax.nn.sigmoid(x_gates + times(last)), 2, -1)
     return ((1 - write) * last + write * jax.nn.relu(x_new + times(reset * last)),)
 
 
 def _lstm(x: jax.Array, times: Times, carry: Carry) -> Carry:
-    write, keep, new, read = jnp.split(x + times(carry[0]), 4, -1)
-    memory = jax.nn.sigmoid(keep) * carry[1] + jax.nn.sigmoid(write) * jnp.tanh(new)
-    return jax.nn.sigmoid(read) * jnp.tanh(memory), memory
+    input_gate, forget_gate, candidate, output_gate = jnp.split(x + times(carry[0]), 4, -1)
+    memory = jax.nn.sigmoid(forget_gate) * carry[1] + jax.nn.sigmoid(input_gate) * jnp.tanh(candidate)
+    return jax.nn.sigmoid(output_gate) * jnp.tanh(memory), memory
 
 
 def _rnn(cap: float, x: jax.Array, times: Times, carry: Carry) -> Carry:
@@ -81,7 +83,9 @@ def _update(cell: Cell, real: jax.Array, x: jax.Array, times: Times, carry: Carr
 
 
 def _parts(cell: Cell, kernel: jax.Array) -> list[jax.Array]:
-    return jnp.split(kernel, np.cumsum(cell.parts[:-1]) * kernel.shape[1], -1) if cell.parts[1:] else [kernel]
+    if len(cell.parts) == 1:
+        return [kernel]
+    return jnp.split(kernel, np.cumsum(cell.parts[:-1]) * kernel.shape[1], -1)
 
 
 def _product(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -89,12 +93,14 @@ def _product(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 @jax.custom_vjp
-def _recalled(operand: jax.Array, product: jax.Array, turned: jax.Array) -> jax.Array:
+def _recalled(operand: jax.Array, product: jax.Array, transposed: jax.Array) -> jax.Array:
     """A product from the forward pass, which passes a gradient to its operand as if it were computed again."""
     return product
 
 
-_recalled.defvjp(lambda _, product, turned: (product, turned), lambda turned, d: (_product(d, turned), d, None))
+_recalled.defvjp(
+    lambda _, product, transposed: (product, transposed), lambda transposed, d: (_product(d, transposed), d, None)
+)
 
 
 def _zeros(cell: Cell, inputs: jax.Array, kernel: jax.Array) -> Carry:
@@ -106,7 +112,9 @@ def _forward(cell: Cell, inputs: jax.Array, kernel: jax.Array, real: jax.Array) 
     parts = _parts(cell, kernel)
 
     def step(carry: Carry, frame: tuple) -> tuple[Carry, tuple]:
-        (real, x), operands, products = frame, list[jax.Array](), list[jax.Array]()
+        real, x = frame
+        operands: list[jax.Array] = []
+        products: list[jax.Array] = []
 
         def times(operand: jax.Array) -> jax.Array:
             operands.append(operand)
@@ -122,13 +130,13 @@ def _forward(cell: Cell, inputs: jax.Array, kernel: jax.Array, real: jax.Array) 
 
 def _backward(cell: Cell, saved: tuple, d_outputs: jax.Array) -> tuple:
     kernel, real, inputs, products, carries, operands = saved
-    turned = jax.lax.optimization_barrier([part.swapaxes(1, 2) for part in _parts(cell, kernel)])  # Only once.
+    transposed = jax.lax.optimization_barrier([part.swapaxes(1, 2) for part in _parts(cell, kernel)])  # Only once.
 
     def step(d_carry: Carry, frame: tuple) -> tuple[Carry, tuple]:
         d_output, real, *arguments = frame
 
         def update(x: jax.Array, products: list[jax.Array], carry: Carry) -> Carry:
-            recalled = zip(products, turned, strict=True)
+            recalled = zip(products, transposed, strict=True)
             return _update(cell, real, x, lambda operand: _recalled(operand, *next(recalled)), carry)
 
         dx, d_products, d_carry = jax.vjp(update, *arguments)[1]((d_carry[0] + d_output, *d_carry[1:]))

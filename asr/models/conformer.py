@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from asr.loss.sequence import within
-from asr.models.encoder import Encoder
+from asr.models.encoder import Encoder, within
 from asr.models.positions import ATTENTIONS
 from common.io.errors import Refusal, choose
 from common.layers import BatchNorm, Conv, Dense, LayerNorm, Repeated, dropout, random_kernel
@@ -27,14 +26,16 @@ class Subsampler(nnx.Module):
         x = features[..., None].astype(mode.dtype)
         for layer, bias in zip(self.convs, self.bias[...].astype(x.dtype), strict=True):
             # Zeros past the end are just what a clip alone would be padded with.
-            x, mask = jax.nn.relu(layer(jnp.where(mask[..., None, None], x, 0)) + bias), every(mask, 2)
+            x = jax.nn.relu(layer(jnp.where(mask[..., None, None], x, 0)) + bias)
+            mask = every(mask, 2)
         return self.norm(self.project(x.reshape(*x.shape[:2], -1))), mask
 
 
 class FeedForward(nnx.Module):
     def __init__(self, width: int, hidden: int, *, rngs: nnx.Rngs) -> None:
         self.norm = LayerNorm(width)
-        self.expand, self.contract = Dense(width, hidden, rngs=rngs), Dense(hidden, width, rngs=rngs)
+        self.expand = Dense(width, hidden, rngs=rngs)
+        self.contract = Dense(hidden, width, rngs=rngs)
 
     def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
         return self.contract(jax.nn.silu(self.expand(self.norm(x))))
@@ -42,8 +43,10 @@ class FeedForward(nnx.Module):
 
 class Convolution(nnx.Module):
     def __init__(self, width: int, size: int, *, rngs: nnx.Rngs) -> None:
-        self.norm, self.gated = LayerNorm(width), Dense(width, 2 * width, rngs=rngs)
-        self.kernel, self.batch_norm = random_kernel(rngs, (size, 1, 1, width), 1 / size), BatchNorm(width)
+        self.norm = LayerNorm(width)
+        self.gated = Dense(width, 2 * width, rngs=rngs)
+        self.kernel = random_kernel(rngs, (size, 1, 1, width), 1 / size)  # Depthwise.
+        self.batch_norm = BatchNorm(width)
         self.project = Dense(width, width, rngs=rngs)
 
     def __call__(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
@@ -54,10 +57,8 @@ class Convolution(nnx.Module):
 
 class Attention(nnx.Module):
     def __init__(self, width: int, heads: int, positions: str, *, rngs: nnx.Rngs) -> None:
-        self.norm, self.heads = (
-            LayerNorm(width),
-            choose(ATTENTIONS, positions, "model.attention")(width, heads, rngs=rngs),
-        )
+        self.norm = LayerNorm(width)
+        self.heads = choose(ATTENTIONS, positions, "model.attention")(width, heads, rngs=rngs)
 
     def __call__(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
         return self.heads(self.norm(x), mask)
@@ -67,10 +68,12 @@ class Block(nnx.Module):
     def __init__(
         self, width: int, heads: int, hidden: int, kernel_size: int, attention: str, dropout: float, *, rngs: nnx.Rngs
     ) -> None:
-        self.before, self.after = (FeedForward(width, hidden, rngs=rngs) for _ in range(2))
+        self.before = FeedForward(width, hidden, rngs=rngs)
+        self.after = FeedForward(width, hidden, rngs=rngs)
         self.attention = Attention(width, heads, attention, rngs=rngs)
         self.convolution = Convolution(width, kernel_size, rngs=rngs)
-        self.norm, self.dropout = LayerNorm(width), dropout
+        self.norm = LayerNorm(width)
+        self.dropout = dropout
 
     def __call__(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
         x += dropout(mode.run(self.before, x), self.dropout, mode, "before") / 2
@@ -103,9 +106,11 @@ class Conformer(Encoder):
         def block() -> Block:
             return Block(width, heads, hidden, kernel_size, attention, dropout, rngs=rngs)
 
-        self.subsampling, self.width = subsampling, width
+        self.subsampling = subsampling
+        self.width = width
         self.subsampler = Subsampler(bins, conv_channels, subsampling.bit_length() - 1, width, rngs=rngs)
-        self.first, self.second = Repeated(block, layers // 2), Repeated(block, layers - layers // 2)
+        self.first = Repeated(block, layers // 2)
+        self.second = Repeated(block, layers - layers // 2)
         self.output = Dense(width, symbols, rngs=rngs)
 
     def lower(self, features: jax.Array, frames: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:

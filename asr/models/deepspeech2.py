@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from asr.loss.sequence import within
 from asr.models.cells import CELLS, clipped_relu
-from asr.models.encoder import Encoder
+from asr.models.encoder import Encoder, within
 from asr.models.recurrent import Bidirectional
 from common.io.errors import Refusal, choose
 from common.layers import BatchNorm, Conv, Dense, dropout
@@ -22,7 +21,8 @@ class ConvBlock(nnx.Module):
         self, inputs: int, outputs: int, size: tuple[int, int], stride: tuple[int, int], cap: float, *, rngs: nnx.Rngs
     ) -> None:
         self.conv = Conv(inputs, outputs, size, stride, rngs=rngs)
-        self.norm, self.cap = BatchNorm(outputs), cap
+        self.norm = BatchNorm(outputs)
+        self.cap = cap
 
     def __call__(self, x: jax.Array, mask: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
         # Zeros past the end are just what a clip alone would be padded with.
@@ -33,7 +33,8 @@ class ConvBlock(nnx.Module):
 
 class DenseBlock(nnx.Module):
     def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs) -> None:
-        self.dense, self.norm = Dense(inputs, outputs, bias=False, rngs=rngs), BatchNorm(outputs)
+        self.dense = Dense(inputs, outputs, bias=False, rngs=rngs)
+        self.norm = BatchNorm(outputs)
 
     def __call__(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
         return jax.nn.relu(self.norm(self.dense(x), mode, mask))
@@ -61,13 +62,20 @@ class DeepSpeech2(Encoder):
         if len(conv_kernels) != len(conv_strides):
             raise Refusal("config.model.conv_kernels and conv_strides must each have one pair for each layer.")
         self.subsampling = math.prod(stride for stride, _ in conv_strides)
-        self.residual, self.dropout, self.half = residual, dropout, max(rnn_layers // 2, 1)
-        self.convs, self.rnns = nnx.List[ConvBlock](), nnx.List[Bidirectional]()
+        self.residual = residual
+        self.dropout = dropout
+        self.half = max(rnn_layers // 2, 1)  # The recurrent layers in `lower`.
+
+        self.convs = nnx.List[ConvBlock]()
         channels = 1
         for size, stride in zip(conv_kernels, conv_strides, strict=True):
             self.convs.append(ConvBlock(channels, conv_channels, size, stride, conv_cap, rngs=rngs))
-            channels, bins = conv_channels, -(-bins // stride[1])
-        width, unit = channels * bins, choose(CELLS, cell, "model.cell")
+            channels = conv_channels
+            bins = math.ceil(bins / stride[1])
+
+        self.rnns = nnx.List[Bidirectional]()
+        unit = choose(CELLS, cell, "model.cell")
+        width = channels * bins
         for _ in range(rnn_layers):
             self.rnns.append(Bidirectional(width, rnn_width, unit, shared=share_inputs and unit.gates == 1, rngs=rngs))
             width = 2 * rnn_width

@@ -1,4 +1,4 @@
-"""Self-attention that knows how far apart two frames are, and nothing of where they lie."""
+"""Self-attention with rotary or relative position encoding."""
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,13 @@ class RotaryAttention(SelfAttention):
     """RoFormer's (Su et al., 2021): queries and keys turn by an angle that grows with their position."""
 
     def scores(self, query: jax.Array, key: jax.Array) -> jax.Array:
-        cos, sin = _waves(jnp.arange(query.shape[2]), query.shape[3], query.dtype)
+        cos, sin = _sinusoids(jnp.arange(query.shape[2]), query.shape[3], query.dtype)
 
-        def turned(x: jax.Array) -> jax.Array:
+        def rotated(x: jax.Array) -> jax.Array:
             first, second = jnp.split(x, 2, -1)
             return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
-        return similarities(turned(query), turned(key))
+        return similarities(rotated(query), rotated(key))
 
 
 class RelativeAttention(SelfAttention):
@@ -33,8 +33,8 @@ class RelativeAttention(SelfAttention):
     def scores(self, query: jax.Array, key: jax.Array) -> jax.Array:
         rows, heads, frames, size = query.shape
         content, distance = self.bias[...].astype(query.dtype)
-        waves = jnp.concatenate(_waves(jnp.arange(frames, -frames, -1), heads * size, query.dtype), -1)
-        distances = self.split(self.distance(waves)[None])[0]
+        sinusoids = jnp.concatenate(_sinusoids(jnp.arange(frames, -frames, -1), heads * size, query.dtype), -1)
+        distances = self.split(self.distance(sinusoids)[None])[0]
         by_distance = jnp.einsum("rhtc,hdc->rhtd", query + distance, distances, preferred_element_type=jnp.float32)
         # Read in lines that are one shorter, each query's distances move one place along, and line up with the keys.
         by_key = by_distance.reshape(rows, heads, -1)[..., frames:].reshape(rows, heads, frames, -1)[..., :frames]
@@ -44,7 +44,7 @@ class RelativeAttention(SelfAttention):
 ATTENTIONS = {"relative": RelativeAttention, "rotary": RotaryAttention}
 
 
-def _waves(positions: jax.Array, size: int, dtype: jax.typing.DTypeLike) -> list[jax.Array]:
+def _sinusoids(positions: jax.Array, size: int, dtype: jax.typing.DTypeLike) -> list[jax.Array]:
     """Cosines and sines, each (positions, size / 2)."""
     angles = positions[:, None] * 1e4 ** -(np.arange(0, size, 2, dtype=np.float32) / size)
     return [jnp.cos(angles).astype(dtype), jnp.sin(angles).astype(dtype)]

@@ -14,9 +14,11 @@ class Bidirectional(nnx.Module):
 
     def __init__(self, inputs: int, width: int, cell: Cell, *, shared: bool = False, rngs: nnx.Rngs) -> None:
         """With `shared`, the directions have one projection between them."""
-        self.cell, self.shared = cell, shared
+        self.cell = cell
+        self.shared = shared
         projected = (1 if shared else 2) * cell.gates * width
-        self.project, self.norm = Dense(inputs, projected, bias=False, rngs=rngs), BatchNorm(projected)
+        self.project = Dense(inputs, projected, bias=False, rngs=rngs)
+        self.norm = BatchNorm(projected)
         self.bias = nnx.Param(jnp.zeros(2 * cell.gates * width)) if cell.biased else None
         self.kernel = random_kernel(rngs, (2, width, cell.gates * width), 1 / (3 * width))
 
@@ -34,6 +36,7 @@ def scan_both_ways(cell: Cell, projected: jax.Array, kernel: jax.Array, mask: ja
     """projected is (rows, frames, 2 * gates * width), and kernel is (2, width, gates * width)."""
     forward, reverse = jnp.split(projected.swapaxes(0, 1), 2, -1)
     real = mask.T[..., None]
-    inputs, real = jnp.stack([forward, jnp.flip(reverse, 0)], 1), jnp.stack([real, jnp.flip(real, 0)], 1)
+    inputs = jnp.stack([forward, jnp.flip(reverse, 0)], 1)
+    real = jnp.stack([real, jnp.flip(real, 0)], 1)
     outputs = recur(cell, inputs, kernel, real)
     return jnp.concatenate([outputs[:, 0], jnp.flip(outputs[:, 1], 0)], -1).swapaxes(0, 1)

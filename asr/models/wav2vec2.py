@@ -9,8 +9,7 @@ import numpy as np
 import scipy.fft
 from flax import nnx
 
-from asr.loss.sequence import within
-from asr.models.encoder import Encoder, emitted
+from asr.models.encoder import Encoder, emitted, within
 from common.io.errors import Refusal
 from common.layers import Dense, LayerNorm, dropout, gelu, random_kernel
 from common.layers.mode import Mode
@@ -27,12 +26,15 @@ class Strided(nnx.Module):
     def __init__(
         self, inputs: int, outputs: int, size: int, stride: int, *, bias: bool, norm: bool, rngs: nnx.Rngs
     ) -> None:
-        self.size, self.stride = size, stride
-        self.conv, self.norm = Dense(size * inputs, outputs, bias=bias, rngs=rngs), LayerNorm(outputs) if norm else None
+        self.size = size
+        self.stride = stride
+        self.conv = Dense(size * inputs, outputs, bias=bias, rngs=rngs)
+        self.norm = LayerNorm(outputs) if norm else None
 
     def windows(self, x: jax.Array) -> jax.Array:
         """(rows, frames, size * channels). Whole strides are joined, which compiles faster than joining taps."""
-        (rows, length, channels), spans = x.shape, -(-self.size // self.stride)
+        rows, length, channels = x.shape
+        spans = -(-self.size // self.stride)
         frames = (length - self.size) // self.stride + 1
         x = jax.lax.pad(
             x, jnp.zeros((), x.dtype), [(0, 0, 0), (0, (frames + spans - 1) * self.stride - length, 0), (0, 0, 0)]
@@ -55,12 +57,15 @@ class Extractor(nnx.Module):
 
     def __init__(self, shapes: Sequence[tuple[int, int, int]], bias: bool, grouped: bool, *, rngs: nnx.Rngs) -> None:
         """`shapes` has each layer's (channels, size, stride)."""
-        self.layers, self.grouped = nnx.List[Strided](), grouped
-        self.hop, self.reach = 1, 1  # In samples: from one frame to the next, and of what a frame hears.
+        self.layers = nnx.List[Strided]()
+        self.grouped = grouped
+        self.hop = 1  # The samples from one frame to the next.
+        self.reach = 1  # A frame's receptive field, in samples.
         for (inputs, *_), (outputs, size, stride) in itertools.pairwise([(1, 0, 0), *shapes]):
             norm = not (grouped and len(self.layers))
             self.layers.append(Strided(inputs, outputs, size, stride, bias=bias, norm=norm, rngs=rngs))
-            self.hop, self.reach = self.hop * stride, self.reach + (size - 1) * self.hop
+            self.reach += (size - 1) * self.hop
+            self.hop *= stride
 
     def __call__(self, samples: jax.Array, lengths: jax.Array, mode: Mode) -> jax.Array:
         """(rows, samples, 1) -> (rows, frames, channels)."""
@@ -74,12 +79,15 @@ class Extractor(nnx.Module):
             return x
 
         def in_pieces() -> jax.Array:
-            frames, step = (samples.shape[1] - self.reach) // self.hop + 1, _PIECE * self.hop
-            pieces, span = -(-frames // _PIECE), step + self.reach - self.hop
+            frames = (samples.shape[1] - self.reach) // self.hop + 1
+            pieces = -(-frames // _PIECE)
+            step = _PIECE * self.hop
+            span = step + self.reach - self.hop
             padded = jnp.pad(samples, [(0, 0), (0, span), (0, 0)])
 
             def one(place: jax.Array) -> jax.Array:
-                row, start = place // pieces, place % pieces * step
+                row = place // pieces
+                start = place % pieces * step
                 inputs = jax.lax.dynamic_slice(padded, (row, start, 0), (1, span, 1)), *(m[row][None] for m in moments)
                 blank = jnp.zeros((1, _PIECE, self.layers[-1].conv.kernel.shape[1]), mode.dtype)
                 return jax.lax.cond(
@@ -104,7 +112,8 @@ class Extractor(nnx.Module):
         # Neighbouring samples are so alike that their covariance would round away the weak frequencies.
         cosines = scipy.fft.dct(np.eye(first.size, dtype=np.float32), norm="ortho")
         with jax.default_matmul_precision("highest"):
-            centred, kernel = (windows - mean) * real @ cosines, cosines.T @ first.conv.kernel[...]
+            centred = (windows - mean) * real @ cosines
+            kernel = cosines.T @ first.conv.kernel[...]
             variance = ((centred.mT @ centred / count) @ kernel * kernel).sum(1, keepdims=True)
         return mean, jnp.maximum(variance, 0)
 
@@ -116,7 +125,7 @@ class Extractor(nnx.Module):
 
 
 class Positions(nnx.Module):
-    """A wide convolution, which tells each frame of its neighbours' order."""
+    """The convolutional position embedding."""
 
     def __init__(self, width: int, size: int, groups: int, *, rngs: nnx.Rngs) -> None:
         self.kernel = random_kernel(rngs, (size, width // groups, width), groups / (size * width))
@@ -152,11 +161,15 @@ class Wav2Vec2(Encoder):
         if bins != 1:
             raise Refusal("wav2vec 2.0 takes the samples themselves. Add --config.features.kind=waveform.")
         self.extractor = Extractor(convolutions, conv_bias, conv_norm == "group", rngs=rngs)
-        self.subsampling, self.margin, self.width = self.extractor.hop, self.extractor.reach - 1, width
+        self.subsampling = self.extractor.hop
+        self.margin = self.extractor.reach - 1
+        self.width = width
         channels = convolutions[-1][0]
         self.projection = nnx.Sequential(LayerNorm(channels, epsilon), Dense(channels, width, rngs=rngs))
         self.positions = Positions(width, position_size, position_groups, rngs=rngs)
-        self.norm, self.norm_first, self.dropout = LayerNorm(width, epsilon), norm_first, dropout
+        self.norm = LayerNorm(width, epsilon)
+        self.norm_first = norm_first
+        self.dropout = dropout
         options = dict(norm_first=norm_first, epsilon=epsilon, dropout=dropout, rngs=rngs)
         self.layers = nnx.List([TransformerLayer(width, heads, hidden, **options) for _ in range(layers)])  # type: ignore[arg-type]
         self.output = Dense(width, symbols, rngs=rngs)

@@ -78,7 +78,9 @@ def open_wav2vec2(spec: str, *, weights: bool = True, to_fine_tune: bool = False
     try:
         config.model.update({ours: theirs[name] for ours, name in _FIELDS.items()})
         shapes = tuple(zip(theirs["conv_dim"], theirs["conv_kernel"], theirs["conv_stride"], strict=True))
-        config.model.convolutions, rate = shapes, audio.get("sampling_rate", 16000)
+        config.model.convolutions = shapes
+        rate = audio.get("sampling_rate", 16000)
+        # A frame's receptive field, in samples.
         reach = 1 + sum((size - 1) * int(np.prod(theirs["conv_stride"][:n])) for n, (_, size, _) in enumerate(shapes))
         kind = "waveform" if audio.get("do_normalize", True) else "raw"
         config.features.update(kind=kind, sample_rate=rate, window_ms=1000 * reach / rate)
@@ -87,14 +89,16 @@ def open_wav2vec2(spec: str, *, weights: bool = True, to_fine_tune: bool = False
     arrays = _convert(hub.read_weights(spec)) if weights else {}
     if vocabulary is None:
         vocabulary = Vocabulary((BLANK,))
-        arrays |= {"output.kernel": np.zeros((config.model.width, 1)), "output.bias": np.zeros(1)} if weights else {}
+        if weights:
+            arrays |= {"output.kernel": np.zeros((config.model.width, 1)), "output.bias": np.zeros(1)}
     config.text.update(dataclasses.asdict(Normalizer().sparing(vocabulary.symbols)))
     return StoredModel(spec, config, vocabulary.assets(), arrays)
 
 
 def _is_supported(spec: str, theirs: dict[str, Any]) -> bool:
     """Whether it has a CTC layer. It refuses any other model than the one that Keel builds."""
-    if (kind := theirs.get("model_type")) != "wav2vec2":
+    kind = theirs.get("model_type")
+    if kind != "wav2vec2":
         what = f"is a {kind} model" if kind else "has no config.json that names its kind"
         raise Refusal(f"{spec} {what}. Name a wav2vec2 model's folder or hub name, or the --workdir of a run.")
     for name, value in _ASSUMED.items():
@@ -104,9 +108,11 @@ def _is_supported(spec: str, theirs: dict[str, Any]) -> bool:
 
 
 def _vocabulary(spec: str, theirs: dict[str, Any]) -> Vocabulary | None:
-    if not (places := hub.read_settings(spec, "vocab.json")):
+    places = hub.read_settings(spec, "vocab.json")
+    if not places:
         return None
-    size, blank = theirs.get("vocab_size", len(places)), theirs.get("pad_token_id") or 0
+    size = theirs.get("vocab_size", len(places))
+    blank = theirs.get("pad_token_id") or 0
     if not all(type(place) is int and 0 <= place < size for place in [*places.values(), blank]):
         raise Refusal(f"the vocab.json of {spec} doesn't number the model's {size} outputs. Use the model's own.")
     space = hub.read_settings(spec, "tokenizer_config.json").get("word_delimiter_token") or "|"
@@ -116,20 +122,25 @@ def _vocabulary(spec: str, theirs: dict[str, Any]) -> Vocabulary | None:
 
 
 def _convert(saved: dict[str, np.ndarray]) -> Arrays:
+    """To Keel's names and layouts."""
     named = {}
     for name, array in saved.items():
-        if not (name := name.removeprefix("wav2vec2.")).startswith(_PRETRAINING):
+        name = name.removeprefix("wav2vec2.")
+        if not name.startswith(_PRETRAINING):
             for old, new in _RENAMES.items():
                 name = re.sub(old, new, name)
             named[name] = np.asarray(array, np.float32)
     if {"positions.weight_g", "positions.weight_v"} <= named.keys():  # The weight norm is folded in.
-        length, direction = named.pop("positions.weight_g"), named.pop("positions.weight_v")
+        length = named.pop("positions.weight_g")
+        direction = named.pop("positions.weight_v")
         named["positions.weight"] = length * direction / np.sqrt(np.square(direction).sum((0, 1), keepdims=True))
     arrays = {}
     for name, array in named.items():
         layer, _, leaf = name.rpartition(".")
         if leaf == "weight":  # PyTorch has (outputs, inputs, taps).
-            leaf, array = "scale" if array.ndim == 1 else "kernel", array.T
-            array = array.reshape(-1, array.shape[-1]) if layer.endswith(".conv") else array
+            leaf = "scale" if array.ndim == 1 else "kernel"
+            array = array.T
+            if layer.endswith(".conv"):
+                array = array.reshape(-1, array.shape[-1])
         arrays[f"{layer}.{leaf}"] = array
     return arrays

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from asr.cli.flags import paddle_convolutions
 from asr.data.statistics import read_statistics
+from asr.pretrained.recipes import paddle_convolutions
 from asr.text.normalizer import Normalizer
 from asr.text.vocabulary import Vocabulary
 from common.config.declarations import PACKAGED
@@ -25,9 +25,12 @@ from common.io.errors import Refusal
 from common.layers.network import Arrays
 from common.runs.stored import StoredModel
 
-PARAMS, _VOCABULARY, _STATISTICS = "params.pdparams", "vocab.txt", "mean_std.npz"
+PARAMS = "params.pdparams"
+_VOCABULARY = "vocab.txt"
+_STATISTICS = "mean_std.npz"
 
-_BINS, _CHANNELS = 161, 32
+_BINS = 161
+_CHANNELS = 32
 _HEADER = struct.Struct("<16si")  # Zeros, and the length of a descriptor.
 _SIZE = rb"\x10([\x80-\xff]{0,4}[\x00-\x7f])"  # A dimension in the descriptor, as a varint.
 _NORM = {"weight": "scale", "bias": "bias", "moving_mean": "mean", "moving_variance": "variance"}
@@ -57,10 +60,10 @@ def open_paddle(spec: str, vocab_path: str = "", mean_std_path: str = "", *, wei
             f"{path.parent} has no {_VOCABULARY}, so its outputs are taken to be those of {vocab_file}, in that order. "
             "If it was trained with another, copy that one there."
         )
-    config, normalizer = load_recipe(str(PACKAGED / "ds2_paddle.py")), Normalizer().sparing(vocabulary.symbols)
+    config = load_recipe(str(PACKAGED / "ds2_paddle.py"))
     config.precision = "float32"  # So that its numbers are Paddle's on any device.
     config.model.update(model)
-    config.text.update(dataclasses.asdict(normalizer))
+    config.text.update(dataclasses.asdict(Normalizer().sparing(vocabulary.symbols)))
     assets = vocabulary.assets() | {"statistics": read_statistics(_beside(path, _STATISTICS, mean_std_path), _BINS)}
     arrays = _convert(named, **model) if weights else {}
     if not all(np.isfinite(array).all() for array in arrays.values()):
@@ -69,9 +72,11 @@ def open_paddle(spec: str, vocab_path: str = "", mean_std_path: str = "", *, wei
 
 
 def _beside(params: Path, name: str, otherwise: str) -> Path:
-    if not (params.with_name(name).exists() or otherwise):
+    if params.with_name(name).exists():
+        return params.with_name(name)
+    if not otherwise:
         raise Refusal(f"{params.parent} has no {name}. Copy there the one that this model was trained with.")
-    return params.with_name(name) if params.with_name(name).exists() else Path(otherwise)
+    return Path(otherwise)
 
 
 def _tensors(path: Path) -> Iterator[np.ndarray]:
@@ -83,20 +88,26 @@ def _tensors(path: Path) -> Iterator[np.ndarray]:
 
     def take(size: int) -> np.ndarray:
         nonlocal at
-        if (at := at + size) > len(data):
+        at += size
+        if at > len(data):
             raise Refusal(f"{path} is truncated: it has {len(data):,} bytes, and needs {at:,} or more. Copy it again.")
         return np.asarray(data[at - size : at])
 
     while at < len(data) or not at:
-        start, (zeros, length) = at, _HEADER.unpack(take(_HEADER.size).tobytes())
+        start = at
+        zeros, length = _HEADER.unpack(take(_HEADER.size).tobytes())
         descriptor = b"" if any(zeros) or not 0 < length < 64 else take(length).tobytes()
         if not re.fullmatch(rb"\x08\x05(?:%b){1,4}" % _SIZE, descriptor):
             raise Refusal(
                 f"{path} has no float32 tensor at byte {start:,}: it is damaged, or is not from PaddlePaddle 1.x. "
                 "Use a model of PaddleSpeech v1.1."
             )
-        shape = [sum((b & 127) << 7 * n for n, b in enumerate(size)) for size in re.findall(_SIZE, descriptor)]
+        shape = [_varint(size) for size in re.findall(_SIZE, descriptor)]
         yield take(4 * math.prod(shape)).view("<f4").reshape(shape)
+
+
+def _varint(encoded: bytes) -> int:
+    return sum((byte & 127) << 7 * place for place, byte in enumerate(encoded))
 
 
 def _recognise(tensors: list[np.ndarray], path: Path) -> tuple[Arrays, dict[str, Any]]:
@@ -109,7 +120,8 @@ def _recognise(tensors: list[np.ndarray], path: Path) -> tuple[Arrays, dict[str,
             continue
         named = dict(zip(names, tensors, strict=True))
         last = named[f"layer_{convs + layers}_fc_weight"].shape
-        shapes = _shapes(convs, layers, cell, shared, width := last[0] // 2, last[-1])
+        width = last[0] // 2
+        shapes = _shapes(convs, layers, cell, shared, width, last[-1])
         if all(named[name].shape == shape for name, shape in shapes.items()):
             rnn = {"cell": f"paddle_{cell}", "rnn_layers": layers, "rnn_width": width, "share_inputs": shared}
             return named, paddle_convolutions(convs) | rnn
@@ -121,13 +133,15 @@ def _recognise(tensors: list[np.ndarray], path: Path) -> tuple[Arrays, dict[str,
 
 def _shapes(convs: int, layers: int, cell: str, shared: bool, width: int, outputs: int) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {}
-    bins, gates = _BINS, (3 if cell == "gru" else 1) * width
+    bins = _BINS
+    gates = 3 * width if cell == "gru" else width
     for n in range(convs):
         shapes |= {f"layer_{n}_batch_norm_{part}": (_CHANNELS,) for part in _NORM}
         shapes[f"layer_{n}_conv2d_weight"] = (_CHANNELS, _CHANNELS, 21, 11) if n else (_CHANNELS, 1, 41, 11)
         bins = -(-bins // 2)
     for n, direction in itertools.product(range(convs, convs + layers), _DIRECTIONS):
-        own, inputs = f"layer_{n}_{direction}", f"layer_{n}_{'' if shared else direction}"
+        own = f"layer_{n}_{direction}"
+        inputs = f"layer_{n}_" if shared else own
         shapes |= {f"{inputs}batch_norm_{part}": (gates,) for part in _NORM}
         shapes[f"{inputs}fc_weight"] = (_CHANNELS * bins if n == convs else 2 * width, gates)
         shapes[f"{own}{cell}_weight"] = (width, gates)
@@ -138,7 +152,9 @@ def _shapes(convs: int, layers: int, cell: str, shared: bool, width: int, output
 
 def _convert(named: Arrays, conv_kernels: tuple, rnn_layers: int, cell: str, share_inputs: bool, **_: Any) -> Arrays:
     """To Keel's names and layouts."""
-    arrays, convs, cell = {}, len(conv_kernels), cell.removeprefix("paddle_")
+    arrays = {}
+    convs = len(conv_kernels)
+    cell = cell.removeprefix("paddle_")
     for n in range(convs):
         arrays[f"convs.{n}.conv.kernel"] = named[f"layer_{n}_conv2d_weight"].transpose(3, 2, 1, 0)
         arrays |= {f"convs.{n}.norm.{ours}": named[f"layer_{n}_batch_norm_{part}"] for part, ours in _NORM.items()}

@@ -4,13 +4,13 @@ import math
 from typing import Any
 
 from asr.audio.features import Frontend, Waveform, build_frontend
-from asr.cli.flags import RECIPES
 from asr.decoding.options import Joint
-from asr.models import MODELS, SPELLER_SIZES
+from asr.models import DECODER_SIZES, MODELS
 from asr.models.cells import CELLS
-from asr.text import subwords as pieces
+from asr.text import subwords
 from asr.text.normalizer import Normalizer
-from asr.text.vocabulary import PIECES, SPLITS
+from asr.text.tokenizers import SENTENCEPIECE, TOKENIZERS
+from asr.text.vocabulary import OWN
 from common.io import json_checks
 from common.io.json_checks import require, require_arguments, require_like
 from common.runs import validation
@@ -21,9 +21,9 @@ _FIELDS = {
     "precision": "",
     "data": {"buckets": 0, "duration_tolerance": 0.0, "max_unusable": 0.0, "allow_commands": False},
     "text": {},
-    "tokens": {"size": 0},
+    "tokens": {"kind": "", "size": 0},
     "features": {"kind": "", "convention": ""},
-    "hybrid": {"attention": 0.0, "dropout": 0.0, **dict.fromkeys(SPELLER_SIZES, 0)},
+    "hybrid": {"attention": 0.0, "dropout": 0.0, **dict.fromkeys(DECODER_SIZES, 0)},
     "decoder": {"window_seconds": 0.0, "joint": {}},
 }
 _RULED = "model.", "features.", "tokens.", "hybrid.", "decoder.window_seconds", "decoder.joint.", "data.buckets"
@@ -36,7 +36,7 @@ def checked(model: StoredModel) -> StoredModel:
     with validation.building(model.name, {}):
         bins = build_frontend(**config["features"]).bins
     with json_checks.checking(f"the model.json of {model.name}"):
-        _check_vocabulary(model.assets)
+        _check_vocabulary(model.assets, config["tokens"]["kind"])
         if config["features"]["convention"] == "paddle" or "statistics" in model.assets:
             _check_statistics(model.assets, bins)
     return model
@@ -54,24 +54,28 @@ def _check_config(config: dict[str, Any]) -> None:
 
     model = dict(config["model"])
     family = model.pop("name")
-    if family in RECIPES:  # A user's own class has fields of its own.
+    if family in MODELS:  # A user's own class has fields of its own.
         require_arguments(model, MODELS[family].__init__, "model", supplied=["self", "bins", "symbols", "rngs"])
         require(model.get("cell", "rnn") in CELLS, "model.cell", " or ".join(CELLS), model.get("cell"))
+    kind = config["tokens"]["kind"]
+    require(kind in TOKENIZERS or ":" in kind, "tokens.kind", " or ".join(TOKENIZERS), kind)
     validation.require_limits(config, (*_RULED, "data.max_unusable"))
 
 
-def _check_vocabulary(assets: dict[str, Any]) -> None:
+def _check_vocabulary(assets: dict[str, Any], kind: str) -> None:
     require_like(assets, {"symbols": [""], "blank": 0, "tokens": ""}, "assets")
-    symbols, blank = assets["symbols"], assets["blank"]
+    symbols = assets["symbols"]
+    blank = assets["blank"]
     require(0 <= blank < len(symbols), "assets.blank", f"the place of one of the {len(symbols):,} symbols", blank)
-    require(assets["tokens"] in SPLITS, "assets.tokens", " or ".join(SPLITS), assets["tokens"])
-    if assets["tokens"] == PIECES or PIECES in assets:
-        require_like(assets, {PIECES: ""}, "assets")
+    kinds = [OWN] if ":" in kind else list(TOKENIZERS)
+    require(assets["tokens"] in kinds, "assets.tokens", " or ".join(kinds), assets["tokens"])
+    if assets["tokens"] == SENTENCEPIECE or SENTENCEPIECE in assets:
+        require_like(assets, {SENTENCEPIECE: ""}, "assets")
         try:
-            whole = {*pieces.symbols(assets[PIECES]), symbols[blank]} == set(symbols)
+            whole = {*subwords.symbols(assets[SENTENCEPIECE]), symbols[blank]} == set(symbols)
         except (RuntimeError, ValueError):
             whole = False
-        require(whole, f"assets.{PIECES}", "the SentencePiece model of the symbols", assets[PIECES])
+        require(whole, f"assets.{SENTENCEPIECE}", "the SentencePiece model of the symbols", assets[SENTENCEPIECE])
 
 
 def _check_statistics(assets: dict[str, Any], bins: int) -> None:

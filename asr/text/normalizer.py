@@ -1,4 +1,4 @@
-"""Gives each transcript one spelling."""
+"""Text normalisation: case, punctuation and Unicode forms."""
 
 import dataclasses
 import functools
@@ -58,11 +58,13 @@ class Normalizer:
         """The same, but for capitals and punctuation that a model with these symbols can write."""
         letters = "".join(symbol for symbol in symbols if not is_special(symbol))
         marks = sorted({mark for mark in letters if _GAP in mark.translate(_punctuation(self.keep))} - {_GAP})
-        lowercase, uppercase = self.lowercase and letters == letters.lower(), self.uppercase or letters.isupper()
+        lowercase = self.lowercase and letters == letters.lower()
+        uppercase = self.uppercase or letters.isupper()
         return dataclasses.replace(self, lowercase=lowercase, uppercase=uppercase, keep=self.keep + "".join(marks))
 
     def _word_mark(self, found: re.Match[str]) -> str:
-        text, at = found.string, found.start()
+        text = found.string
+        at = found.start()
         inside = at > 0 and unicodedata.category(text[at - 1])[0] in "LMN" and text[at + 1 : at + 2].isalpha()
         return found[0] if inside or found[0] in self.keep else _GAP
 
@@ -95,7 +97,9 @@ def join_words(words: Iterable[str]) -> str:
     """With a space between them, unless both are of an unspaced script."""
     parts: list[str] = []
     for word in filter(None, words):
-        parts += [" ", word] if parts and not (is_unspaced(parts[-1][-1]) and is_unspaced(word[0])) else [word]
+        if parts and not (is_unspaced(parts[-1][-1]) and is_unspaced(word[0])):
+            parts.append(" ")
+        parts.append(word)
     return "".join(parts)
 
 

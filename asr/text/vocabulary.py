@@ -2,28 +2,25 @@
 
 import dataclasses
 import functools
+import json
 import operator
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from asr.text import subwords as pieces
+from asr.text import subwords
+from asr.text.tokenizers import SENTENCEPIECE, FixedTokenizer, SentencePiece, Tokenizer, build_tokenizer, resolve
+from common.config.pieces import Piece, shown
 from common.data.lists import read_lines
 from common.io.errors import Refusal
 
-BLANK, PIECES = "<blank>", "sentencepiece"
+BLANK = "<blank>"
+OWN = "own"  # In model.json, for a user's tokeniser. Only config.json names code, since only that is vetted.
+OWN_STATE = "tokenizer_state"
 
 _BLANK_NAMES = {BLANK, "<blk>", "<eps>", "<pad>"}
-
-# How each kind of token splits a text. Bi-graphemes pair a word's letters from its start. Until SentencePiece
-# has been trained, all that is known is that each word takes a piece.
-SPLITS: dict[str, Callable[[str], Sequence[str]]] = {
-    "characters": str,
-    "bigraphemes": re.compile(r"\S\S?|\s").findall,
-    PIECES: str.split,
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,62 +29,72 @@ class Vocabulary:
 
     symbols: tuple[str, ...]
     blank: int = 0
-    kind: str = "characters"
-    model: str = dataclasses.field(default="", repr=False)  # SentencePiece's.
+    kind: str = "characters"  # As `config.tokens.kind`.
+    model: Any = dataclasses.field(default="", repr=False)  # The tokeniser's state.
 
     @classmethod
     def from_texts(
         cls, texts: Iterable[str], kind: str = "characters", blank_last: bool = False, size: int = 256
     ) -> Self:
-        """The tokens of `texts` in code point order, with every character alone too. Or at most `size` pieces."""
-        if kind == PIECES and (texts := [text for text in texts if text]):
-            return cls._from_pieces(pieces.train(texts, size), blank_last)
-        tokens: set[str] = set()
-        for text in texts:
-            tokens.update(SPLITS[kind](text))
-        return cls._with_blank(sorted(tokens.union(*tokens)), kind, blank_last)
+        """Trains the tokeniser on `texts`, and takes its symbols."""
+        texts = list(texts)
+        kind = resolve(kind)
+        tokenizer = build_tokenizer(kind)
+        state = tokenizer.learn(texts, size)
+        if isinstance(kind, Piece):
+            tokenizer.state = _as_stored(kind, state)
+            _check_own_tokenizer(kind, tokenizer, texts)
+        else:
+            tokenizer.state = state or ""
+        return cls._with_blank(tokenizer.symbols(texts), kind, blank_last, tokenizer.state)
 
     @classmethod
     def from_file(cls, path: str | Path, kind: str = "characters", blank_last: bool = False, size: int = 0) -> Self:
         """One symbol a line, in order, where a line may place the blank. Or a SentencePiece model, of any `size`."""
-        if kind == PIECES:
-            return cls._from_pieces(pieces.read(Path(path).expanduser()), blank_last)
+        tokenizer = build_tokenizer(kind)
+        if isinstance(tokenizer, SentencePiece):
+            tokenizer.state = subwords.read(Path(path).expanduser())
+            return cls._with_blank(tokenizer.symbols([]), kind, blank_last, tokenizer.state)
+        if not isinstance(tokenizer, FixedTokenizer):
+            raise Refusal(f"{shown(kind)} chooses its own symbols. Leave out --vocab_path, or read it in `learn`.")
         if str(path).endswith(".model"):
-            raise Refusal(f"{path} looks like a SentencePiece model. Add --config.tokens.kind={PIECES}.")
-        lines: dict[str, int] = {}
-        wanted = "one character" if kind == "characters" else "one or two characters"
-        for number, line in read_lines(Path(path).expanduser(), keep_spaces=True):
-            symbol = unicodedata.normalize("NFC", line.strip()) or (" " if " " in line else line)
-            symbol = BLANK if symbol in _BLANK_NAMES else " " if symbol == "<space>" else symbol
-            if symbol in lines:
-                raise Refusal(f"{path}:{number} repeats {symbol!r} from line {lines[symbol]}. Remove one.")
-            if len(SPLITS[kind](symbol)) > 1 and not re.fullmatch(r"<\S+>", symbol):
-                raise Refusal(f"{path}:{number} holds {symbol[:40]!r}. Put {wanted} on each line.")
-            lines[symbol] = number
-        if not lines.keys() - {BLANK}:
-            raise Refusal(f"{path} holds no symbols. Put {wanted} on each line.")
-        return cls._with_blank(list(lines), kind, blank_last)
+            raise Refusal(f"{path} looks like a SentencePiece model. Add --config.tokens.kind={SENTENCEPIECE}.")
+        return cls._with_blank(_read_symbols(path, tokenizer), kind, blank_last, "")
 
     @classmethod
-    def _from_pieces(cls, model: str, blank_last: bool) -> Self:
-        return dataclasses.replace(cls._with_blank(pieces.symbols(model), PIECES, blank_last), model=model)
-
-    @classmethod
-    def _with_blank(cls, symbols: list[str], kind: str, last: bool) -> Self:
+    def _with_blank(cls, symbols: Sequence[str], kind: str, blank_last: bool, state: Any) -> Self:
+        symbols = list(symbols)
         if BLANK not in symbols:
-            symbols.insert(len(symbols) if last else 0, BLANK)
-        return cls(tuple(symbols), symbols.index(BLANK), kind)
+            symbols.insert(len(symbols) if blank_last else 0, BLANK)
+        return cls(tuple(symbols), symbols.index(BLANK), kind, state)
 
     @classmethod
-    def from_assets(cls, assets: Mapping[str, Any]) -> Self:
-        return cls(tuple(assets["symbols"]), assets["blank"], assets["tokens"], assets.get(PIECES, ""))
+    def from_assets(cls, assets: Mapping[str, Any], kind: str = "") -> Self:
+        """`kind` is the model's `config.tokens.kind`, which only a user's tokeniser needs."""
+        symbols = tuple(assets["symbols"])
+        if assets["tokens"] == OWN:
+            return cls(symbols, assets["blank"], resolve(kind), assets.get(OWN_STATE))
+        return cls(symbols, assets["blank"], assets["tokens"], assets.get(SENTENCEPIECE, ""))
 
     def assets(self) -> dict[str, Any]:
-        model = {PIECES: self.model} if self.model else {}
-        return {"symbols": list(self.symbols), "blank": self.blank, "tokens": self.kind, **model}
+        """What model.json stores."""
+        assets = {"symbols": list(self.symbols), "blank": self.blank}
+        if isinstance(self.kind, Piece):
+            return assets | {"tokens": OWN, OWN_STATE: self.model}
+        if self.model:
+            return assets | {"tokens": self.kind, SENTENCEPIECE: self.model}
+        return assets | {"tokens": self.kind}
 
     def __len__(self) -> int:
         return len(self.symbols)
+
+    def __reduce__(self) -> tuple:
+        """A loader worker makes its own tokeniser, which may hold objects that can't be pickled."""
+        return type(self), (self.symbols, self.blank, self.kind, self.model)
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return build_tokenizer(self.kind, self.model)
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:
@@ -96,23 +103,19 @@ class Vocabulary:
     @functools.cached_property
     def spellings(self) -> list[str]:
         """What each output adds to a text."""
-        written = [symbol.replace(pieces.SPACE, " ") if self.model else symbol for symbol in self.symbols]
-        written[self.blank] = ""
-        return written
+        spell = self.tokenizer.spell
+        return ["" if index == self.blank else spell(symbol) for index, symbol in enumerate(self.symbols)]
 
     def split(self, text: str) -> Sequence[str]:
-        """The tokens of `text`. A pair that the vocabulary lacks is spelt out."""
-        if self.kind == "characters":
-            return text
-        if self.model:
-            return pieces.split(self.model, text)
-        return [part for token in SPLITS[self.kind](text) for part in ([token] if token in self._ids else token)]
+        """The tokens of `text`."""
+        return self.tokenizer.split_into(text, self._ids)
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`'s tokens, leaving out any that are `unknown`."""
         return [self._ids[token] for token in self.split(text) if token in self._ids]
 
     def unknown(self, text: str) -> set[str]:
+        """The characters of those tokens of `text` that are not among the symbols."""
         return {character for token in set(self.split(text)).difference(self._ids) for character in token}
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -123,3 +126,62 @@ class Vocabulary:
 def frames_needed(labels: Sequence[object]) -> int:
     """The fewest frames that CTC can align `labels` to: one each, and a blank between equal neighbours."""
     return len(labels) + sum(map(operator.eq, labels, labels[1:]))
+
+
+def _read_symbols(path: str | Path, tokenizer: FixedTokenizer) -> list[str]:
+    line_numbers: dict[str, int] = {}
+    for number, line in read_lines(Path(path).expanduser(), keep_spaces=True):
+        symbol = _symbol_on(line)
+        if symbol in line_numbers:
+            raise Refusal(f"{path}:{number} repeats {symbol!r} from line {line_numbers[symbol]}. Remove one.")
+        if len(tokenizer.split(symbol)) > 1 and not re.fullmatch(r"<\S+>", symbol):
+            raise Refusal(f"{path}:{number} holds {symbol[:40]!r}. Put {tokenizer.longest} on each line.")
+        line_numbers[symbol] = number
+    if not line_numbers.keys() - {BLANK}:
+        raise Refusal(f"{path} holds no symbols. Put {tokenizer.longest} on each line.")
+    return list(line_numbers)
+
+
+def _symbol_on(line: str) -> str:
+    symbol = unicodedata.normalize("NFC", line.strip())
+    if not symbol:
+        return " " if " " in line else line
+    if symbol in _BLANK_NAMES:
+        return BLANK
+    return " " if symbol == "<space>" else symbol
+
+
+def _as_stored(piece: Piece, state: Any) -> Any:
+    """Training must see the state just as a model that is opened later will."""
+    try:
+        return json.loads(json.dumps(state))
+    except (TypeError, ValueError) as error:
+        raise piece.mistake(f"must return plain JSON values from `learn`: {error}.") from error
+
+
+def _check_own_tokenizer(piece: Piece, tokenizer: Tokenizer, texts: Sequence[str]) -> None:
+    """Either fault would otherwise show only as a model that never scores well."""
+    splits = []
+    for text in texts:
+        tokens = tokenizer.split(text)
+        if not (isinstance(tokens, Sequence) and all(isinstance(token, str) and token for token in tokens)):
+            raise piece.mistake(f"split {text!r:.60} into {tokens!r:.60}. Return a list of strings, none empty.")
+        splits.append(tokens)
+    listed = tokenizer.symbols(texts)
+    symbols = set(listed)
+    if len(symbols) < len(listed):
+        raise piece.mistake("lists a symbol twice in `symbols`.")
+    garbled = []
+    for text, tokens in zip(texts, splits, strict=True):
+        missing = set(tokens) - symbols
+        if missing:
+            raise piece.mistake(f"splits {text!r:.60} into the token {min(missing)!r}, which `symbols` lacks.")
+        spelt = "".join(map(tokenizer.spell, tokens))
+        if spelt.split() != text.split():
+            garbled.append((text, spelt))
+    if 2 * len(garbled) > len(texts):  # A few may have rare words that it replaces on purpose.
+        text, spelt = garbled[0]
+        raise piece.mistake(
+            f"turns {text!r:.60} into tokens that spell {spelt!r:.60}. "
+            "Keep the spaces among the tokens, or define `spell(self, symbol)` to put them back."
+        )

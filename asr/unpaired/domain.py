@@ -1,5 +1,6 @@
-"""How far apart two sets of encoded frames lie. Each is (rows, frames, width), with a mask of its real frames.
+"""The inter-domain losses: distances between encoded speech and encoded text.
 
+Each is (rows, frames, width). `heard` is the mask of the speech's real frames, and `read` that of the text's.
 Both distances are of the frames on all the devices of `axis`, and are the same on each. They are 0 if a set is empty.
 """
 
@@ -11,21 +12,24 @@ RIDGE = 0.01  # Added to each variance, since a batch may have fewer frames than
 
 def mmd(speech: jax.Array, heard: jax.Array, text: jax.Array, read: jax.Array, axis: str | None = None) -> jax.Array:
     """The squared maximum mean discrepancy, under the kernel exp(-mean((x - y) ** 2))."""
-    (speech, ours), (text, theirs) = _weighted(speech, heard, axis), _weighted(text, read, axis)
-    frames, weights = jnp.concatenate([speech, text]), jnp.concatenate([ours, -theirs])
+    speech, speech_weights = _weighted(speech, heard, axis)
+    text, text_weights = _weighted(text, read, axis)
+    frames = jnp.concatenate([speech, text])
+    weights = jnp.concatenate([speech_weights, -text_weights])
     # Each device compares its own frames with everyone's.
     others, their_weights = jax.lax.all_gather((frames, weights), axis, tiled=True) if axis else (frames, weights)
     products = jnp.matmul(frames, others.T, precision="highest")
     distances = (jnp.square(frames).sum(1)[:, None] + jnp.square(others).sum(1) - 2 * products) / frames.shape[1]
     value = _pooled((weights * (jnp.exp(-distances) * their_weights).sum(1)).sum(), axis)
-    return jnp.where(_pooled(ours.sum(), axis) * _pooled(theirs.sum(), axis) > 0, value, 0)
+    return jnp.where(_pooled(speech_weights.sum(), axis) * _pooled(text_weights.sum(), axis) > 0, value, 0)
 
 
 def gaussian_kl(
     speech: jax.Array, heard: jax.Array, text: jax.Array, read: jax.Array, axis: str | None = None
 ) -> jax.Array:
     """KL(speech || text) in nats for each dimension, between Gaussians with the two sets' means and covariances."""
-    (mean, root), (text_mean, text_root) = _gaussian(speech, heard, axis), _gaussian(text, read, axis)
+    mean, root = _gaussian(speech, heard, axis)
+    text_mean, text_root = _gaussian(text, read, axis)
     whitened = jax.scipy.linalg.solve_triangular(text_root, jnp.column_stack([root, mean - text_mean]), lower=True)
     value = (jnp.square(whitened).sum() / len(mean) - 1) / 2 + jnp.log(jnp.diag(text_root) / jnp.diag(root)).mean()
     return jnp.where((_pooled(heard.sum(), axis) > 0) & (_pooled(read.sum(), axis) > 0), value, 0)
@@ -43,7 +47,8 @@ def _weighted(x: jax.Array, mask: jax.Array, axis: str | None) -> tuple[jax.Arra
 def _gaussian(x: jax.Array, mask: jax.Array, axis: str | None) -> tuple[jax.Array, jax.Array]:
     """The mean, and the Cholesky factor of the covariance."""
     frames, weights = _weighted(x, mask, axis)
-    centred = frames - (mean := _pooled((weights[:, None] * frames).sum(0), axis))
+    mean = _pooled((weights[:, None] * frames).sum(0), axis)
+    centred = frames - mean
     covariance = _pooled(jnp.matmul(centred.T * weights, centred, precision="highest"), axis)
     return mean, jnp.linalg.cholesky(covariance + RIDGE * jnp.eye(len(mean)))
 

@@ -38,6 +38,8 @@ def _term(piece: Piece, outputs: Any, rows: Rows, offered: dict[str, Any]) -> Te
         )
     total = _scalar(piece, "total", term.total)
     size = _scalar(piece, "size", term.size)
+    if isinstance(term.weight, int | float):  # So that it is rounded to float32 only once.
+        return Term(total, size, weight * term.weight)
     return Term(total, size, weight * _scalar(piece, "weight", term.weight))
 
 

@@ -54,6 +54,7 @@ FIELDS: Declarations = {
     "loss.terms": Field(
         {},
         "Your own terms, as `{name: use(function, weight=...)}`.",
+        (lambda terms: isinstance(terms, dict), "a dict, as {name: use(function)}"),
         before={},
         change=Change.STEPS,
         code=Code.TRAINING,
@@ -117,6 +118,12 @@ FIELDS: Declarations = {
     ),
     "data.mean_std_path": Field(
         "", "Statistics for Paddle's features; by default the pretrained model's, or measured.", private=True
+    ),
+    "data.extra_fields": Field(
+        (),
+        "Other fields of the training manifest that reach `rows`: numbers, lists of numbers, or text as integer ids.",
+        (lambda names: all(name and isinstance(name, str) for name in names), "names, such as speaker,snr"),
+        before=(),
     ),
     "data.allow_commands": Field(False, "Run the commands in a Kaldi wav.scp."),
     "data.batch_seconds": Field(
@@ -192,6 +199,13 @@ FIELDS: Declarations = {
     "augment.transforms": Field(
         (), "Your own transforms of the audio, as `[use(function)]`.", before=(), code=Code.TRAINING
     ),
+    "augment.max_stretch": Field(
+        1.0,
+        "The most that your transforms multiply a clip's length by. Batches leave that much room.",
+        (lambda factor: 1 <= factor <= 100, "from 1 to 100"),
+        before=1.0,
+    ),
+    "augment.max_added_seconds": Field(0.0, "The most seconds that they add, besides that.", zero_to(3600), before=0.0),
     "decoder": Section("The search that is stored with the model.", Change.FREE),
     "decoder.lm": Field(
         "",

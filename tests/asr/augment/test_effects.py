@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asr.audio.features import build_frontend
-from asr.augment.effects import inline_effects, load_effects
+from asr.augment.effects import inline_effects, read_effects
 from asr.corpus import Utterance
-from asr.corpus.untranscribed import read_sounds
+from asr.corpus.untranscribed import read_untranscribed
 from asr.data.batches import TrainingBatches
 from asr.text.vocabulary import Vocabulary
 from common.data.findings import Findings
@@ -35,7 +35,7 @@ def write(path, samples, rate=RATE):
 def effects_of(*entries, findings=None, **augment):
     config = ds2.get_config()
     config.augment.update(effects=json.dumps(entries), **augment)
-    return load_effects(config, findings or Findings(), [])
+    return read_effects(config.augment, config.data.root, config.data.max_unusable, findings or Findings(), [])
 
 
 @pytest.fixture
@@ -113,7 +113,7 @@ def test_sounds_come_from_a_folder_or_a_list_and_bad_ones_are_named(tmp_path):
     files = [write(tmp_path / "a b.wav", TONES), write(tmp_path / "zeros.wav", np.zeros(9))]
     (tmp_path / "list.txt").write_text("a b.wav\r\n\r\nzeros.wav\r\n", "utf-16")
     for source in tmp_path, tmp_path / "list.txt":
-        assert [sound.file for sound in read_sounds(str(source))] == files
+        assert [sound.file for sound in read_untranscribed(str(source))] == files
     findings = Findings()
     effects_of(noise_manifest=str(tmp_path), findings=findings)
     assert "1 of 2" in findings.refusals[0] and "zeros.wav" in findings.refusals[0]

@@ -7,8 +7,9 @@ import pytest
 import soundfile
 
 from asr.corpus import Utterance
-from asr.data.datasets import describe, load_data, load_references
+from asr.data.datasets import describe, load_data, read_references
 from asr.data.holdout import split
+from asr.text.normalizer import Normalizer
 from common.io.errors import Refusal
 from configs import ds2
 
@@ -111,7 +112,7 @@ def test_a_dev_set_is_not_filtered_but_its_overlap_and_new_characters_warn(clip,
 
 def test_evaluation_keeps_every_reference(clip, manifest):
     path = manifest([clip(1, "A!", duration=9), {"wav": "lost.wav", "text": "B", "duration": 1}, {"text": "C"}])
-    references, findings = load_references(path, ds2.get_config())
+    references, findings = read_references(path, ds2.get_config().data, Normalizer())
     assert [(u.text, u.duration) for u in references] == [("a", 1), ("b", 0), ("c", 0)]
     assert kinds(findings.problems) == [(2, "missing file"), (3, "malformed line")]
     assert (findings.usable, kinds(findings.warnings)) == (1, [(1, "wrong duration")])

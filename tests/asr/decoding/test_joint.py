@@ -10,13 +10,13 @@ from scipy.special import expit, log_softmax, softmax
 from asr.decoding.joint import NEVER, joint_search
 from asr.decoding.options import Joint
 from asr.loss.sequence import attention_loss
-from asr.models.attention_decoder import Speller
+from asr.models.attention_decoder import AttentionDecoder
 from common.layers.mode import Mode
 from common.layers.network import Network
 from tests.toy import some_weights
 
 SIZES = dict(width=6, attention_width=5, location_channels=2, location_reach=1, dropout=0.0)
-NETWORK = Network(lambda rngs: Speller(4, 3, **SIZES, rngs=rngs))
+NETWORK = Network(lambda rngs: AttentionDecoder(4, 3, **SIZES, rngs=rngs))
 WEIGHTS = jax.tree.map(lambda x: 2 * x, some_weights(NETWORK))
 RNG, FRAMES = np.random.default_rng(0), [5, 3, 4]
 MASK = np.arange(5) < np.c_[FRAMES]

@@ -15,10 +15,10 @@ from asr.audio.features import build_frontend
 from asr.audio.files import read_audio
 from asr.corpus import Utterance
 from asr.data.statistics import measure_statistics, read_statistics
+from asr.loss.objective import speech_loss
 from asr.loss.sequence import ctc_loss
 from asr.pretrained import paddle
 from asr.pretrained.sources import open_model
-from asr.task import speech_loss
 from common.io.errors import Refusal
 from common.layers.mode import Mode
 from tests.toy import metrics_lines

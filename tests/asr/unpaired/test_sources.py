@@ -10,7 +10,7 @@ import pytest
 
 from asr import check, demo, train
 from asr.corpus import Utterance
-from asr.corpus.untranscribed import read_sounds
+from asr.corpus.untranscribed import read_untranscribed
 from asr.data.unpaired import withhold
 from asr.task import SpeechTask
 from asr.unpaired.teacher import greedy_labels
@@ -56,7 +56,7 @@ def test_audio_gets_the_checks_of_paired_clips_as_a_folder_or_a_manifest(keel, p
 def test_a_list_of_audio_needs_no_text(tmp_path, files, source, length):
     for name, text in files.items():
         (tmp_path / name).write_text(text.replace("{0}", CLIPS[0]["audio_filepath"]))
-    (sound,) = read_sounds(str(tmp_path / source))
+    (sound,) = read_untranscribed(str(tmp_path / source))
     assert (sound.file, sound.length, sound.fault) == (CLIPS[0]["audio_filepath"], length, None)
 
 
@@ -120,7 +120,7 @@ def test_streams_are_a_function_of_the_step_fit_their_shapes_and_draw_every_exam
         for item in plan.items:
             assert item.sound.frames <= len(plan.blank["sound"]) and len(item.sentence) <= len(plan.blank["sentence"])
     drawn = collections.Counter(item.sound.file for plan in plans for item in plan.items)
-    assert len(drawn) == len(task._data.sounds["withheld"]) and max(drawn.values()) < 3 * min(drawn.values())
+    assert len(drawn) == len(task._data.untranscribed["withheld"]) and max(drawn.values()) < 3 * min(drawn.values())
 
     smaller = task.sizing.shrink(task.sizing.largest, 0.5)
     assert all(len(smaller[name]) < len(task.sizing.largest[name]) for name in ("features", "sound", "sentence"))
