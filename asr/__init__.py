@@ -36,12 +36,12 @@ def fit(config: "ConfigDict", *, allow_config_change: bool = False) -> "Run":
     It changes neither `config` nor anything global. The result's `model` is what `load` gives.
     """
     with leaving_logging_alone():
-        from asr.configure import Setup, with_paths_as_text
+        from asr.task import Setup
         from common.training import fit as engine
 
     setup = Setup()
     return engine.fit(
-        with_paths_as_text(config),
+        config,
         setup.make_task,
         allow_config_change=allow_config_change,
         task="asr",

@@ -34,10 +34,11 @@ def main(_: list[str]) -> command.Outcome:
     if not config.data.train_manifest:
         raise Refusal("--manifest is needed: the corpus to inspect, file or folder.")
     from asr.audio.features import build_frontend
+    from asr.config.conflicts import refuse_conflicts
     from asr.data.datasets import describe, flatten
     from asr.data.extras import survey_fields
     from asr.pretrained.sources import inherit
-    from asr.task import outline_model, read_corpora, refuse_conflicts
+    from asr.task import outline_model, read_corpora
     from common.hardware import devices
 
     devices.start("cpu")  # Only shapes are needed, and a login node has no accelerator.

@@ -10,6 +10,8 @@ from ml_collections import ConfigDict
 
 from asr import models
 from asr.audio.features import Frontend, PaddleFrontend, Statistics, build_frontend
+from asr.config.completion import complete
+from asr.config.conflicts import refuse_conflicts
 from asr.data import unpaired
 from asr.data.batches import EvaluationBatches, TrainingBatches
 from asr.data.datasets import SpeechData, build_vocabulary, flatten, load_data
@@ -30,6 +32,7 @@ from asr.unpaired.objective import UnpairedLoss, refuse_taken_names
 from asr.unpaired.teacher import pseudo_labels
 from common import cluster
 from common.config.classes import load_piece
+from common.config.editing import Given
 from common.config.pieces import Piece
 from common.data.examples import ExampleIndex
 from common.data.plans import Batches
@@ -45,6 +48,19 @@ from common.training.optim import run_length
 
 # The sets of `SpeechData`, by the names under which the index of examples stores them.
 _STORED_SETS = {"train": "train", "dev": "dev", "sounds": "untranscribed", "sentences": "sentences"}
+
+
+class Setup:
+    """One run's. It keeps what `configure` learnt of the pretrained model, so that the task need not ask again."""
+
+    def __init__(self, origin: StoredModel | None = None) -> None:
+        self._origin = origin
+
+    def configure(self, config: ConfigDict, given: Mapping[str, Given]) -> None:
+        self._origin = complete(config, given, self._origin)
+
+    def make_task(self, config: ConfigDict, index: ExampleIndex) -> "SpeechTask":
+        return SpeechTask(config, index, self._origin)
 
 
 class SpeechTask(Task):
@@ -214,7 +230,8 @@ class SpeechTask(Task):
             return paired
 
         refuse_taken_names(config.loss.terms)
-        self.findings.facts["unpaired_clips"] = len(untranscribed) if config.unpaired.speech else 0
+        self.findings.unlabelled = len(untranscribed) if config.unpaired.speech else 0
+        self.findings.facts["unpaired_clips"] = self.findings.unlabelled
         start = self._unpaired_start(len(paired))
         self.kept["unpaired_start"] = (config.unpaired.start, start)
         return StreamBatches(
@@ -294,28 +311,6 @@ def read_corpora(
         return models.emitted(outline, frontend.frames(seconds))
 
     return load_data(config, output_frames, inherited, hold_out=hold_out)
-
-
-def refuse_conflicts(config: ConfigDict) -> None:
-    weights = config.data.train_weights
-    manifests = config.data.train_manifest
-    if weights and len(weights) != len(manifests):
-        raise Refusal(
-            f"--train_weights has {count(len(weights), 'weight')} for {count(len(manifests), 'training set')}. "
-            "Give one for each --train_manifest, in the same order."
-        )
-    if config.data.batch_seconds and config.data.shuffle != "buckets":
-        raise Refusal("config.data.batch_seconds fills batches bucket by bucket. Add --shuffle_method=buckets.")
-    if config.unpaired.sentences and not (config.hybrid.attention or config.decoder.lm == "transcripts"):
-        raise Refusal(
-            "--unpaired_text trains an attention decoder, and this model has none. Use --config=configs/semi_an4.py, "
-            "add --config.hybrid.attention=0.5, or make a language model of it with --config.decoder.lm=transcripts."
-        )
-    if config.data.mean_std_path and config.features.convention != "paddle":
-        raise Refusal(
-            "--mean_std_path is for Paddle's features, and this run's are standardised clip by clip. "
-            "Leave it out, or use --config=configs/ds2_paddle.py."
-        )
 
 
 def _has_decoder(workdir: str) -> bool:

@@ -43,8 +43,8 @@ CONFIG = define_training_flags(
 def read_flags() -> tuple[ConfigDict, "MakeTask"]:
     """The complete config, and how to make its task. With no --config, a pretrained model chooses the recipe."""
     config = CONFIG.read()
-    from asr.configure import Setup
     from asr.pretrained import sources as pretrained
+    from asr.task import Setup
 
     origin = None
     if config.init_from_pretrained_model and not FLAGS["config"].present:

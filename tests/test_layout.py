@@ -14,7 +14,8 @@ ROOT = Path(__file__).parent.parent
 PACKAGES = ["asr", "common", "configs", "segmentation"]
 ORDER = {
     "common": "cli training reporting exporting task runs data hardware cluster config layers ops io",
-    "asr": "cli task demo inference pretrained unpaired metrics data decoding loss models augment corpus audio text",
+    "asr": "cli task config demo inference pretrained unpaired metrics data decoding loss models augment corpus audio "
+    "text",
     "segmentation": "cli task demo inference pretrained metrics data loss models datasets augment images",
 }
 
@@ -84,9 +85,15 @@ def test_only_commands_know_of_flags(package):
 
 
 @pytest.mark.parametrize("package", ORDER)
+def test_the_top_of_a_package_has_only_its_commands_and_its_task(package):
+    for file in (ROOT / package).glob("*.py"):
+        assert file.name in ("__init__.py", "task.py") or '__name__ == "__main__"' in file.read_text(), file
+
+
+@pytest.mark.parametrize("package", ORDER)
 def test_no_folder_is_crowded(package):
     counts = collections.Counter(file.parent for file in sources(package) if file.name != "__init__.py")
-    assert max(counts.values()) <= 13, counts
+    assert max(counts.values()) <= 12, counts
 
 
 @pytest.mark.parametrize("package", [*PACKAGES, "benchmarks", "examples"])

@@ -108,7 +108,7 @@ def test_a_damaged_or_newer_export_is_refused(keel, speech, tmp_path, file, chan
 
 def test_the_manuals_own_model_trains_ships_and_loads_without_a_trace(keel, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "my_recipe.py").write_text(manual_code("docs/code.md", "class Mixer"))
+    (tmp_path / "my_recipe.py").write_text(manual_code("docs/research.md", "class Mixer"))
     clips = manifest(tmp_path / "clips.jsonl", CLIPS[:3])
     data = f"--train_manifest={clips}", f"--dev_manifest={clips}", "--config.data.buckets=1", "--devices=0"
     keel(train, "--config=my_recipe.py", *data, "--total_step=2")

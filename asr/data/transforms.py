@@ -24,7 +24,7 @@ from asr.models.encoder import output_frames
 from asr.text.vocabulary import Vocabulary
 from common.config.pieces import Piece
 from common.data.plans import Row
-from common.data.transforms import Example, apply_transform
+from common.data.transforms import Example, apply_transforms
 from common.io.errors import Refusal
 
 _READ_ONLY = ("sample_rate", "file", "text", "frames", "output_frames")
@@ -58,18 +58,20 @@ class Transforms:
         return (frames - self._added_frames) / self.max_stretch
 
     def run(self, example: Example, rng: np.random.Generator) -> Transformed:
-        """`example` needs none of the lengths. Each transform has its own generator, so no other draw changes."""
-        first = example = self._measured(example)
+        """`example` needs none of the lengths."""
         authors = {}
-        for piece, own_rng in zip(self.pieces, rng.spawn(len(self.pieces)), strict=True):
-            result = apply_transform(piece, example, own_rng)
-            self._check(piece, example, result)
-            for name, value in result.items():
-                if name not in example or np.shape(value) != np.shape(example[name]):
+
+        def accept(piece: Piece, before: Example, after: Example) -> Example:
+            self._check(piece, before, after)
+            for name, value in after.items():
+                if name not in before or np.shape(value) != np.shape(before[name]):
                     authors[name] = piece
-            example = self._measured(result)
-        self._require_room(first, Transformed(example, authors))
-        return Transformed(example, authors)
+            return self._measured(after)
+
+        first = self._measured(example)
+        transformed = Transformed(apply_transforms(self.pieces, first, rng, accept), authors)
+        self._require_room(first, transformed)
+        return transformed
 
     def blank(self, frames: int, labels: int) -> Row:
         """The extra arrays of a padding row."""

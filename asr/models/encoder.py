@@ -82,4 +82,4 @@ def margin_of(model: Any) -> int:
 
 
 def _without_halves(model: Encoder) -> Refusal:
-    return Refusal(f"{type(model).__name__} must define `lower` and `upper`. docs/code.md has an example.")
+    return Refusal(f"{type(model).__name__} must define `lower` and `upper`. docs/research.md has an example.")

@@ -23,6 +23,6 @@ MODULES = {
     "segmentation.settings": ["segmentation.cli.flags", "segmentation.compat"],
     "segmentation.submission": ["segmentation.inference.submission"],
     "segmentation.train": ["segmentation.demo"],
-    }
+}
 
 RENAMED: dict[str, str] = {}

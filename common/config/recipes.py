@@ -4,6 +4,7 @@ import copy
 import difflib
 import importlib
 import inspect
+import os
 import runpy
 import traceback
 from collections.abc import Mapping
@@ -59,6 +60,7 @@ def from_program(config: ConfigDict, task: str = "") -> tuple[ConfigDict, dict[s
     if task and config.task != task:
         raise Refusal(f"this config is for {config.task or 'no task'}, not {task}.")
     config = copy.deepcopy(config)
+    _paths_to_text(config)
     _name_own_task(config)
     _complete(config, Path())
     given = edited(config)
@@ -83,6 +85,14 @@ def settle(config: ConfigDict, given: Mapping[str, Given]) -> None:
         log.warning("--total_step sets the length, so --num_epoch has no effect.")
     if config.micro_batches > config.batch_size:
         raise Refusal(f"config.micro_batches must be at most the batch size, {config.batch_size}.")
+
+
+def _paths_to_text(config: ConfigDict) -> None:
+    """A program may give a list of `Path`s, as for the manifests."""
+    for name, value in list(fields(config)):
+        if isinstance(value, tuple) and any(isinstance(item, os.PathLike) for item in value):
+            texts = tuple(os.fspath(item) if isinstance(item, os.PathLike) else item for item in value)
+            config.update_from_flattened_dict({name: texts})
 
 
 def _name_own_task(config: ConfigDict) -> None:

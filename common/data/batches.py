@@ -5,14 +5,17 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import grain
 import jax
 import numpy as np
 
 from common.data.plans import Batches, Plan
 from common.data.workers import Reader, read_here, reading
 from common.hardware import sharding
+from common.io.console import leaving_logging_alone
 from common.io.errors import BadFile, Refusal
+
+with leaving_logging_alone():
+    import grain
 
 
 class Batch(NamedTuple):

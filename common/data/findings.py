@@ -30,6 +30,7 @@ class Findings:
     warnings: list[Finding] = dataclasses.field(default_factory=list)  # Used all the same.
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)  # Hours, class shares and the like.
     refusals: list[str] = dataclasses.field(default_factory=list)  # Why training would not start.
+    unlabelled: int = 0  # Examples with no labels that training reads, besides the `usable`.
 
     def limit_unusable(self, name: str, problems: list[Finding], total: int, limit: float) -> None:
         """Adds a refusal if over `limit` of the `total` examples of the set `name` are unusable, or all are.

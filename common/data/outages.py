@@ -86,7 +86,7 @@ class BrokenFiles:
     def limit_broken(self, faults: list[BadFile]) -> None:
         """Stops the run once too many training examples can't be read."""
         self._unreadable.update(map(str, faults))
-        examples = self._findings.usable + self._findings.facts.get("unpaired_clips", 0)
+        examples = self._findings.usable + self._findings.unlabelled
         if len(self._unreadable) > self._max_unusable * examples:
             raise DataLost(
                 f"{len(self._unreadable):,} of {examples:,} examples broke during training.\n"

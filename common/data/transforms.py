@@ -1,6 +1,6 @@
 """Runs the transforms of `config.augment.transforms` on an example, and checks what each returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,22 @@ Example = dict[str, Any]
 _DEVICE_TYPES = {"float64": np.float32, "int64": np.int32, "uint64": np.uint32, "complex128": np.complex64}
 
 
-def apply_transforms(transforms: Sequence[Piece], example: Example, rng: np.random.Generator) -> Example:
-    """Each has a random generator of its own, so adding one leaves every other draw as it was."""
+def apply_transforms(
+    transforms: Sequence[Piece],
+    example: Example,
+    rng: np.random.Generator,
+    accept: Callable[[Piece, Example, Example], Example] = lambda transform, before, after: after,
+) -> Example:
+    """Each has a random generator of its own, so adding one leaves every other draw as it was.
+
+    `accept` makes the task's own checks of each result, and returns what the next transform gets.
+    """
     for transform, own_rng in zip(transforms, rng.spawn(len(transforms)), strict=True):
-        example = apply_transform(transform, example, own_rng)
+        example = accept(transform, example, _apply(transform, example, own_rng))
     return example
 
 
-def apply_transform(transform: Piece, example: Example, rng: np.random.Generator) -> Example:
+def _apply(transform: Piece, example: Example, rng: np.random.Generator) -> Example:
     """An array that it changes is cast back to its dtype, and a value that it adds becomes an array."""
     # It may write in place, and the arrays may be views of a cache.
     given = {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in example.items()}

@@ -11,9 +11,12 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
+from common.io.console import leaving_logging_alone
 from common.layers.network import Arrays
+
+with leaving_logging_alone():
+    import orbax.checkpoint as ocp
 
 _PLAIN_PATH = re.compile(r"[\w/.=,+-]+", re.ASCII)
 

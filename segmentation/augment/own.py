@@ -1,13 +1,13 @@
 """Runs a user's transforms on a crop, and finds the arrays that they add to it."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from common.config.pieces import Piece
 from common.data.plans import Row
-from common.data.transforms import Example, apply_transform, as_device_type
+from common.data.transforms import Example, apply_transforms, as_device_type
 from segmentation.images.settings import one_opencv_thread
 
 _PAIR = "image", "mask"
@@ -51,14 +51,18 @@ class OwnTransforms:
                 probed(_with_shape(example, shape), rng)
         return probed
 
-    def _run(self, example: Example, rng: np.random.Generator) -> Iterator[Example]:
-        """The example after each piece. Each has a generator of its own, so adding one changes no other draw."""
-        for piece, own_rng in zip(self.pieces, rng.spawn(len(self.pieces)), strict=True):
-            with one_opencv_thread:
-                result = apply_transform(piece, example, own_rng)
-            self._require_pair(piece, example, result)
-            example = result
-            yield example
+    def _run(self, example: Example, rng: np.random.Generator) -> list[Example]:
+        """The example after each piece."""
+        results = []
+
+        def accept(piece: Piece, before: Example, after: Example) -> Example:
+            self._require_pair(piece, before, after)
+            results.append(after)
+            return after
+
+        with one_opencv_thread:
+            apply_transforms(self.pieces, example, rng, accept)
+        return results
 
     def _require_pair(self, piece: Piece, before: Example, after: Example) -> None:
         for name in _PAIR:

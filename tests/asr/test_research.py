@@ -15,8 +15,7 @@ import scipy.special
 
 import asr
 from asr import export, train
-from asr.configure import Setup
-from asr.task import SpeechTask
+from asr.task import Setup, SpeechTask
 from common import Mode, Refusal, Term, use
 from common.config import recipes
 from common.data.examples import ExampleIndex

@@ -64,7 +64,7 @@ def write_onnx(
         cause = str(error).partition("\n")[0]
         raise Refusal(
             f"the model can't be traced with free sizes: {cause}\n"
-            "  docs/code.md says how to write one that can. Or use --format=safetensors."
+            "  docs/research.md says how to write one that can. Or use --format=safetensors."
         ) from error
 
     stored = [graph.constant(array, path[-1].key) for path, array in jax.tree.leaves_with_path(weights)]

@@ -1,0 +1,1 @@
+"""From a recipe and its edits to the config that a speech run stores."""
