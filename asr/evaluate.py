@@ -43,13 +43,14 @@ def main(_: list[str]) -> command.Outcome:
         contents = "".join(json.dumps(example, ensure_ascii=False) + "\n" for example in scores.examples)
         with writing_in(output.parent, "--hypotheses"):
             output.write_text(contents, "utf-8", "backslashreplace")
+    worst_examples = worst(scores.examples, FLAGS.worst)
     data = scores.metrics | {
         "model": recognizer.name,
         "decoder": decoder,
-        "worst": worst(scores.examples, FLAGS.worst),
+        "worst": worst_examples,
         "problems": scores.findings.to_json()["problems"],
     }
-    lines = [line for row in data["worst"] for line in (row["file"], *show_pairs(row["alignment"]))]
+    lines = [line for row in worst_examples for line in (row["file"], *show_pairs(row["alignment"]))]
     return command.Outcome(data, "\n".join([*lines, *_summary(data)]))
 
 

@@ -42,7 +42,7 @@ def main(_: list[str]) -> command.Outcome:
     from asr.pretrained.sources import model_folder
     from common.io import storage
 
-    grid = {name: parse_as(FLAGS[f"{name}_grid"].value, (0.0,), f"--{name}_grid") for name in options.WEIGHTS}
+    grid = {name: parse_as(getattr(FLAGS, f"{name}_grid"), (0.0,), f"--{name}_grid") for name in options.WEIGHTS}
     recognizer = Recognizer(FLAGS.model, start_hardware(FLAGS), FLAGS.decoder, **changes)
     decoder = recognizer.decoder
     if not (isinstance(decoder, BeamDecoder) and decoder.options.lm):

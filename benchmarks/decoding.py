@@ -37,7 +37,6 @@ PEER_DEFAULTS = 0.5, 1.5, -10.0
 def main(_: list[str]) -> command.Outcome:
     import jiwer
 
-    from asr.data.datasets import load_references
     from asr.decoding import Greedy
     from asr.decoding.beam import BeamDecoder
     from asr.inference import lm_tuning as tuning
@@ -45,7 +44,7 @@ def main(_: list[str]) -> command.Outcome:
     from common.hardware import devices
 
     recognizer = Recognizer(FLAGS.model, devices.start("cpu"), "beam", lm=FLAGS.lm, beam=FLAGS.beam)
-    heard = tuning.listen(recognizer, load_references(FLAGS.manifest, recognizer.config)[0])
+    heard = tuning.listen(recognizer, recognizer.references(FLAGS.manifest)[0])
     tuned_on = heard[::2]
     scored = heard[1::2]
     decoder = recognizer.decoder

@@ -20,7 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
-from asr.data import checks
+from asr.audio import scanning
 from asr.data.datasets import load_data
 from configs import ds2
 
@@ -46,16 +46,16 @@ def write_corpus(folder: Path, size: int) -> Path:
 
 def start(manifest: Path, size: int) -> tuple[float, float, float]:
     """Seconds in all, seconds of that in the scan of the audio, and the process's peak megabytes."""
-    scan = checks.scan
-    scanning = []
+    scan = scanning.scan
+    scan_seconds = []
 
     def timed_scan(*arguments, **options):  # type: ignore[no-untyped-def]
         began = time.perf_counter()
         results = scan(*arguments, **options)
-        scanning.append(time.perf_counter() - began)
+        scan_seconds.append(time.perf_counter() - began)
         return results
 
-    checks.scan = timed_scan
+    scanning.scan = timed_scan
     config = ds2.get_config()
     config.data.train_manifest = (str(manifest),)
     began = time.perf_counter()
@@ -63,7 +63,7 @@ def start(manifest: Path, size: int) -> tuple[float, float, float]:
     seconds = time.perf_counter() - began
     assert data.findings.usable == size, data.findings.summary()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
-    return seconds, sum(scanning), peak
+    return seconds, sum(scan_seconds), peak
 
 
 def main(sizes: list[int]) -> None:
