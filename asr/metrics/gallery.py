@@ -1,4 +1,4 @@
-"""An utterance in the report: its audio, its spectrogram, and its label lined up with what was heard."""
+"""An utterance in the report: its audio, its spectrogram, and its label lined up with the prediction."""
 
 import io
 
@@ -7,6 +7,7 @@ import numpy as np
 import soundfile
 
 from asr.audio.features import Frontend
+from asr.corpus import Utterance
 from asr.data.batches import Clip
 from asr.metrics.comparison import word_pairs
 from asr.metrics.scoring import SpeechScorer, edits, error_rates
@@ -14,7 +15,9 @@ from common.data.plans import Row
 from common.reporting.markup import Html, data_url, file_heading, note, picture, tag
 from common.task import Gallery, Sums
 
-_RATE, _MOST_SECONDS, _RANGE_DB = 16000, 30, 70
+_RATE = 16000
+_MOST_SECONDS = 30
+_RANGE_DB = 70
 
 
 class SpeechGallery(Gallery):
@@ -27,27 +30,33 @@ class SpeechGallery(Gallery):
         return sums["word_errors"] + min(error_rates(sums)["cer"], 0.99)
 
     def draw(self, item: Clip, row: Row, output: Row) -> Html:
-        utterance, heard = item.utterance, self._scorer.hypothesis(output)
-        samples, rates = utterance.read(_RATE)[: _MOST_SECONDS * _RATE], error_rates(edits(utterance.text, heard))
-        samples = samples / max(np.abs(samples).max(), 1e-4)
-        soundfile.write(file := io.BytesIO(), samples, _RATE, format="WAV")
-        player = tag("audio", controls="", src=data_url("audio/wav", file.getvalue()))
-        cut = "The first " * (utterance.duration > _MOST_SECONDS)
-        sound = tag(
-            "div", picture(_spectrogram(samples), f"{cut}{len(samples) / _RATE:.1f} s, 0 to 8 kHz", "jpeg"), player
-        )
-        pairs = [
-            tag("span", tag("span", said or "·"), tag("span", guess or "·"), class_="pair" + " wrong" * (said != guess))
-            for said, guess in word_pairs(utterance.text, heard)
-        ]
-        words = tag(
-            "div", *pairs, note(f"The label is above the prediction. WER {rates['wer']:.0%}, CER {rates['cer']:.0%}.")
-        )
-        heading = file_heading(utterance.file, f", from {utterance.offset:g} s" * bool(utterance.length))
-        return tag("article", heading, tag("div", sound, words, class_="clip"))
+        utterance = item.utterance
+        heading = file_heading(utterance.file, f", from {utterance.offset:g} s" if utterance.length else "")
+        words = _aligned_words(utterance.text, self._scorer.hypothesis(output))
+        return tag("article", heading, tag("div", _audio(utterance), words, class_="clip"))
 
-    def overview(self, totals: Sums) -> list[Html]:
-        return []
+
+def _audio(utterance: Utterance) -> Html:
+    """A spectrogram over a player."""
+    samples = utterance.read(_RATE)[: _MOST_SECONDS * _RATE]
+    samples = samples / max(np.abs(samples).max(), 1e-4)
+    wav = io.BytesIO()
+    soundfile.write(wav, samples, _RATE, format="WAV")
+    player = tag("audio", controls="", src=data_url("audio/wav", wav.getvalue()))
+    caption = f"{len(samples) / _RATE:.1f} s, 0 to 8 kHz"
+    if utterance.duration > _MOST_SECONDS:
+        caption = f"The first {caption}"
+    return tag("div", picture(_spectrogram(samples), caption, "jpeg"), player)
+
+
+def _aligned_words(reference: str, hypothesis: str) -> Html:
+    pairs = []
+    for label, predicted in word_pairs(reference, hypothesis):
+        style = "pair" if label == predicted else "pair wrong"
+        pairs.append(tag("span", tag("span", label or "·"), tag("span", predicted or "·"), class_=style))
+    rates = error_rates(edits(reference, hypothesis))
+    caption = note(f"The label is above the prediction. WER {rates['wer']:.0%}, CER {rates['cer']:.0%}.")
+    return tag("div", *pairs, caption)
 
 
 def _spectrogram(samples: np.ndarray) -> np.ndarray:
