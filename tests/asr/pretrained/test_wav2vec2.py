@@ -127,7 +127,8 @@ def test_frozen_layers_cost_no_backward_pass():
         def total(params, stats):
             return net.bind(net.shapes.replacing(params | stats))(np.ones((1, 99, 1)), np.array([99]), Mode()).sum()
 
-        return str(jax.make_jaxpr(jax.value_and_grad(total) if gradient else total)(*net.shapes)).count("dot_general")
+        lowered = jax.jit(jax.value_and_grad(total) if gradient else total).lower(*net.shapes)
+        return lowered.as_text().count("dot_general")
 
     forward = products((), False)
     # The output layer has one gradient, and a layer that trains has two for each of its 8 products, or fewer.
