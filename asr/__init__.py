@@ -30,7 +30,7 @@ _HOMES = {
 __all__ = ["Encoder", "Outputs", "Recognizer", "Tokenizer", "fit", "load", "within"]
 
 
-def fit(config: "ConfigDict", *, allow_config_change: bool = False) -> "Run":
+def fit(config: "ConfigDict", *, allow_config_change: bool = False, trust_code: bool = False) -> "Run":
     """Trains a recogniser, or resumes the run in `config.workdir`. With no manifest named, it trains on the demo.
 
     It changes neither `config` nor anything global. The result's `model` is what `load` gives.
@@ -44,6 +44,7 @@ def fit(config: "ConfigDict", *, allow_config_change: bool = False) -> "Run":
         config,
         setup.make_task,
         allow_config_change=allow_config_change,
+        trust_code=trust_code,
         task="asr",
         configure=setup.configure,
         load=functools.partial(load, trust_code=True),  # The config is the one that this program wrote.

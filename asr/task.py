@@ -12,6 +12,7 @@ from asr import models
 from asr.audio.features import Frontend, PaddleFrontend, Statistics, build_frontend
 from asr.config.completion import complete
 from asr.config.conflicts import refuse_conflicts
+from asr.corpus import Utterance
 from asr.data import unpaired
 from asr.data.batches import EvaluationBatches, TrainingBatches
 from asr.data.datasets import SpeechData, build_vocabulary, flatten, load_data
@@ -148,9 +149,10 @@ class SpeechTask(Task):
 
         parts = {stored_as: vars(data)[field] for stored_as, field in _STORED_SETS.items()}
         found = {f"{part}/{name}": examples for part, sets in parts.items() for name, examples in sets.items()}
-        settled = index.settle(found, lambda one: one.duration and one.read(self._frontend.sample_rate))
+        settled = index.settle(found, self._read_stored)
         if settled is found:
             return data
+        self._refuse_commands(flatten(settled))
         frozen: dict[str, Any] = {}
         for part, sets in parts.items():
             frozen[_STORED_SETS[part]] = {name: settled[f"{part}/{name}"] for name in sets}
@@ -158,6 +160,20 @@ class SpeechTask(Task):
         if not config.data.vocab_path:
             data.vocabulary = build_vocabulary(data.texts, config.tokens, inherited)
         return data
+
+    def _read_stored(self, utterance: Utterance) -> None:
+        self._refuse_commands([utterance])
+        if utterance.duration:  # An unpaired sentence has no audio.
+            utterance.read(self._frontend.sample_rate)
+
+    def _refuse_commands(self, stored_examples: list[Utterance]) -> None:
+        """The workdir, and so its index of examples, may be a stranger's."""
+        for utterance in stored_examples:
+            if utterance.command and not self._config.data.allow_commands:
+                raise Refusal(
+                    f"the examples.jsonl.gz of {self._config.workdir} has a command that resuming would run: "
+                    f"{utterance.file}\n  If you trust it, add --allow_commands."
+                )
 
     def _statistics(self, origin: StoredModel | None) -> Statistics:
         path = self._config.data.mean_std_path
@@ -270,6 +286,7 @@ class SpeechTask(Task):
             blank=self.vocabulary.blank,
             per=config.loss_per,
             batch=batch,
+            ctc=config.loss.ctc,
             inter_ctc=config.loss.inter_ctc,
             consistency=config.loss.consistency,
             attention=config.hybrid.attention,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ml_collections import ConfigDict
 
-from common.config.declarations import ENGINE, declared, defaults, model_families
+from common.config.declarations import ENGINE, declared, defaults
 from common.config.sources import definition, is_keels
 from common.io.errors import Refusal, suggest
 
@@ -24,7 +24,7 @@ def for_task(task: str, model: str = "") -> ConfigDict:
 def set_model(config: ConfigDict, name: str) -> None:
     """Replaces `config.model` with the defaults of another of the task's models."""
     with config.unlocked():
-        config.model = defaults(model_families(config.task)[name]).model
+        config.model = defaults(declared(config.task, name)).model
         config.model.name = name
 
 

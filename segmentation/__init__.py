@@ -33,7 +33,7 @@ _HOMES = {
 __all__ = ["ConvUnit", "Outputs", "Scores", "Segmenter", "Separable", "fit", "image_mean", "load", "upsample"]
 
 
-def fit(config: "ConfigDict", *, allow_config_change: bool = False) -> "Run":
+def fit(config: "ConfigDict", *, allow_config_change: bool = False, trust_code: bool = False) -> "Run":
     """Trains a segmenter, or resumes the run in `config.workdir`, as `python -m segmentation.train` does.
 
     The result has `metrics`, `workdir` and `model`, which is what `load` gives.
@@ -48,6 +48,7 @@ def fit(config: "ConfigDict", *, allow_config_change: bool = False) -> "Run":
             config,
             task.SegmentationTask,
             allow_config_change=allow_config_change,
+            trust_code=trust_code,
             task="segmentation",
             configure=task.configure,
             load=functools.partial(load, trust_code=True),  # The config is the one that this program wrote.

@@ -112,7 +112,7 @@ def test_the_manuals_own_model_trains_ships_and_loads_without_a_trace(keel, tmp_
     clips = manifest(tmp_path / "clips.jsonl", CLIPS[:3])
     data = f"--train_manifest={clips}", f"--dev_manifest={clips}", "--config.data.buckets=1", "--devices=0"
     keel(train, "--config=my_recipe.py", *data, "--total_step=2")
-    assert "layers.0.kernel" in last_weights("runs/my_recipe", "asr")
+    assert "dense.kernel" in last_weights("runs/my_recipe", "asr")
     keel(export, "--model=runs/my_recipe", "--output_dir=out")
     keel(export, "--model=out", "--output_dir=out", "--format=onnx")
     assert "clips.jsonl" not in (tmp_path / "out/config.json").read_text()

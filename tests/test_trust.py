@@ -1,5 +1,6 @@
 """Code that came inside a model's folder runs only if the user says so."""
 
+import gzip
 import importlib
 import json
 import os
@@ -12,9 +13,13 @@ import pytest
 import asr
 import segmentation
 from asr import align, check, evaluate, export, train, transcribe, tune
+from asr.task import SpeechTask
 from common.config import classes, trust
 from common.config.trust import UntrustedCode
+from common.data.examples import ExampleIndex
+from common.io.errors import Refusal
 from common.runs.stored import open_model
+from configs import ds2
 from segmentation import evaluate as evaluate_scenes
 from segmentation import export as export_scenes
 from segmentation import predict
@@ -49,7 +54,7 @@ def ran(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend("")  # As `python -m` does.
     monkeypatch.setattr(sys, "path_importer_cache", {})
     yield lambda: os.environ["KEEL_TEST_RAN"]
-    classes._module.cache_clear()
+    classes.import_source.cache_clear()
     for name in [name for name in sys.modules if name.split(".")[0] in ("m", "theirs", "sub")]:
         del sys.modules[name]
 
@@ -197,3 +202,37 @@ def test_a_run_whose_own_recipe_lies_in_its_workdir_needs_no_flag(toy_train, tmp
     assert "Already trained" in toy_train(f"--config={moved}/recipe.py", "--total_step=4", name="moved").err
     with pytest.raises(UntrustedCode):
         open_model(str(moved), "toy")
+
+
+def test_a_tokeniser_is_vetted_whatever_task_the_config_claims(tmp_path):
+    write_code("theirs/m.py")
+    with pytest.raises(UntrustedCode):
+        trust.admit_classes(tmp_path / "theirs", {"task": "other", "tokens": {"kind": "theirs/m.py:Tokens"}})
+
+
+def test_a_models_config_cannot_allow_the_commands_of_a_list(theirs):
+    config = json.loads((theirs / "config.json").read_text())
+    config["data"]["allow_commands"] = True
+    (theirs / "config.json").write_text(json.dumps(config))
+    Path("dev").mkdir()
+    Path("dev/wav.scp").write_text("one touch marker |\n")
+    Path("dev/text").write_text("one a\n")
+    with pytest.raises(Refusal, match="allow_commands"):
+        asr.load(theirs).evaluate("dev")
+    assert not Path("marker").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"file": "touch marker", "command": True}, "allow_commands"), ({"what": 1}, "damaged")]
+)
+def test_a_stored_index_of_examples_runs_no_command(tmp_path, change, message):
+    config = ds2.get_config()
+    clips = (str(manifest(tmp_path / "clips.jsonl", CLIPS[:2])),)
+    config.data.update(train_manifest=clips, dev_manifest=clips)
+    SpeechTask(config, index := ExampleIndex())
+    lines = gzip.decompress(index.contents()).decode().splitlines()
+    name, fields = json.loads(lines[0])
+    stored = "\n".join([*lines, json.dumps([name, fields | change])])
+    with pytest.raises(Refusal, match=message):
+        SpeechTask(config, ExampleIndex("another", lambda: stored))
+    assert not Path("marker").exists()

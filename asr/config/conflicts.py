@@ -14,6 +14,8 @@ def refuse_conflicts(config: ConfigDict) -> None:
             f"--train_weights has {count(len(weights), 'weight')} for {count(len(manifests), 'training set')}. "
             "Give one for each --train_manifest, in the same order."
         )
+    if not (config.loss.ctc or config.loss.terms or config.loss.inter_ctc or config.hybrid.attention):
+        raise Refusal("config.loss.ctc is 0, and nothing replaces it. Add a term to config.loss.terms.")
     if config.data.batch_seconds and config.data.shuffle != "buckets":
         raise Refusal("config.data.batch_seconds fills batches bucket by bucket. Add --shuffle_method=buckets.")
     if config.unpaired.sentences and not (config.hybrid.attention or config.decoder.lm == "transcripts"):

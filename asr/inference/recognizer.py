@@ -38,7 +38,7 @@ from asr.text.vocabulary import frames_needed
 from common.data.batches import padded_size
 from common.data.findings import Finding, Findings
 from common.hardware import sharding
-from common.hardware.devices import Hardware
+from common.hardware.devices import Hardware, as_trained, products_as_trained
 from common.io import os_errors
 from common.io.console import Progress
 from common.io.errors import BadFile
@@ -99,8 +99,7 @@ class Recognizer:
         self.joint = choose_joint(decoder, folder, search, joint_options(self.config.decoder, self.config.hybrid))
         beam_search = None if self.joint else choose_search(decoder, folder, search)
 
-        self._exact = self.config.precision == "float32"
-        self._hardware = hardware._replace(dtype=np.float32) if self._exact else hardware
+        self._hardware = as_trained(hardware, self.config.precision)
         self.frontend, self.network = restore(stored)
         self.normalize = Normalizer(**self.config.text)
         self.vocabulary = vocabulary_of(stored)
@@ -188,9 +187,9 @@ class Recognizer:
 
     @os_errors.as_refusals()
     def evaluate(
-        self, manifest: str | os.PathLike[str], *, data_root: str | None = None, allow_commands: bool | None = None
+        self, manifest: str | os.PathLike[str], *, data_root: str | None = None, allow_commands: bool = False
     ) -> Scores:
-        """Scores a corpus. The two options are as the flags, and by default as in the model's config.
+        """Scores a corpus. The two options are as the flags, and `data_root` is by default the model's.
 
         A long clip is transcribed in chunks, and adds nothing to the loss.
         """
@@ -220,14 +219,13 @@ class Recognizer:
         return Scores(evaluation, findings)
 
     def references(
-        self, manifest: str | os.PathLike[str], *, data_root: str | None = None, allow_commands: bool | None = None
+        self, manifest: str | os.PathLike[str], *, data_root: str | None = None, allow_commands: bool = False
     ) -> tuple[list[Utterance], Findings]:
         """A corpus to score, checked, and normalised as this model's text is. It refuses one that can't be used."""
         data = copy.deepcopy(self.config.data)
         if data_root is not None:
             data.root = os.fspath(data_root)
-        if allow_commands is not None:
-            data.allow_commands = allow_commands
+        data.allow_commands = allow_commands  # Never the model's own, since that may be a stranger's.
         utterances, findings = read_references(os.fspath(manifest), data, self.normalize)
         findings.raise_refusal()
         return utterances, findings
@@ -273,7 +271,7 @@ class Recognizer:
         return columns[:frames]
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
-        return jax.default_matmul_precision("highest") if self._exact else contextlib.nullcontext()
+        return products_as_trained(self.config.precision)
 
     def _timed(self, words: list[Word], first_frame: int) -> Iterator[Word]:
         for word in words:

@@ -26,6 +26,7 @@ def speech_loss(
     per: str = "label",
     batch: int = 1,
     *,
+    ctc: float = 1.0,
     inter_ctc: float = 0.0,
     consistency: float = 0.0,
     attention: float = 0.0,
@@ -47,12 +48,13 @@ def speech_loss(
     keep_layers = bool(inter_ctc or attention or (terms and runs_in_halves(model)))
     outputs = _forward(model, rows, mode, blank, keep_layers=keep_layers, read_middle=inter_ctc > 0)
     weights = {
-        "ctc": (1 - attention) * (1 - inter_ctc),
+        "ctc": ctc * (1 - attention) * (1 - inter_ctc),
         "inter_ctc": (1 - attention) * inter_ctc,
         "attention": attention,
         "consistency": consistency,
     }
-    own = {name: use(TERMS[name], weight=float(weight)) for name, weight in weights.items() if weight}
+    names = [name for name, weight in weights.items() if weight or name == "ctc"]  # CTC is logged at any weight.
+    own = {name: use(TERMS[name], weight=float(weights[name])) for name in names}
     settings = {"per": per, "batch": batch, "label_smoothing": label_smoothing}
     computed = compute_terms(own, outputs, rows, model=model, mode=mode, **settings)
     return Losses(add_terms(computed, terms, outputs, rows, model=model, mode=mode), counts)

@@ -1,4 +1,4 @@
-"""Checks a user's own encoder on shapes alone, before anything is compiled."""
+"""Checks a user's own encoder before the step is compiled."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from asr.models.encoder import Encoder, emitted, runs_in_halves
+from asr.models.encoder import Encoder, emitted, runs_in_halves, within
 from common.config.pieces import Piece
 from common.layers.mode import Mode
 
@@ -19,7 +19,7 @@ def check_encoder(
 ) -> None:
     """`frames` is a padded length of the run. Intermediate CTC and an attention decoder are what `needs_halves`."""
 
-    def run() -> None:
+    def run() -> jax.Array:
         model = build(nnx.Rngs(0))
         kind = type(model)
         has_halves = kind.lower is not Encoder.lower and kind.upper is not Encoder.upper
@@ -32,13 +32,25 @@ def check_encoder(
         # An odd length shows a model that rounds down.
         for length in frames, frames + 1:
             _check_shapes(piece, model, jnp.zeros((_ROWS, length, bins)), symbols, has_halves)
+        return _masks_agree(model, frames, bins) if has_halves else jnp.array(True)
 
-    jax.eval_shape(run)
+    if not jax.jit(run)():  # The compiler drops all but the mask.
+        raise piece.mistake(
+            "returned a mask from `lower` that is not True for just each row's frames over self.subsampling, rounded "
+            "up. Return `asr.within(-(-frames // self.subsampling), x.shape[1])`."
+        )
 
 
 def require_subsampling(piece: Piece, model: Encoder) -> None:
     if type(model.subsampling) is not int or model.subsampling < 1:
         raise piece.mistake(f"has subsampling={model.subsampling!r}. Set it to a whole number, 1 or more.")
+
+
+def _masks_agree(model: Encoder, frames: int, bins: int) -> jax.Array:
+    """Whether the model's mask marks the frames that CTC will read, at three lengths in a row."""
+    lengths = jnp.maximum(frames - jnp.arange(_ROWS), 1)
+    _, mask = model.lower(jnp.zeros((_ROWS, frames, bins)), lengths, Mode())
+    return (mask == within(emitted(model, lengths), mask.shape[1])).all()
 
 
 def _check_shapes(piece: Piece, model: Encoder, features: jax.Array, symbols: int, has_halves: bool) -> None:

@@ -47,8 +47,7 @@ def join(member: Membership, timeout: float, report: Callable[[int, str], None])
         raise Refusal(f"this is {member}, which doesn't say where process 0 runs. Add --coordinator_address=HOST:PORT.")
     _member = member
     _channel = channel.Channel(member.address, member.rank, member.size, timeout, abort)
-    if not is_leader():
-        log.setLevel(logging.ERROR)
+    quieten_followers()
     _hosts[:] = gather(socket.gethostname())
     _allowed_cores[:] = gather(_affinity())
 
@@ -66,6 +65,12 @@ def rank() -> int:
 def size() -> int:
     """The number of processes in the job."""
     return _member.size
+
+
+def quieten_followers() -> None:
+    """Only the leader logs what every process does."""
+    if not is_leader():
+        log.setLevel(logging.ERROR)
 
 
 def is_leader() -> bool:

@@ -52,8 +52,12 @@ class StopRequest:
         self._trained = True
         self._deferred = False
         self._deadline = math.inf
-        if any(cluster.gather(bool(self._signals))):  # It also waits for the leader to save.
+        if self.was_signalled():  # It also waits for the leader to save.
             raise Stopped(_UNFINISHED)
+
+    def was_signalled(self) -> bool:
+        """Whether any process of the job was."""
+        return any(cluster.gather(bool(self._signals)))
 
     def __bool__(self) -> bool:
         return bool(self._signals) or time.monotonic() > self._deadline

@@ -3,6 +3,7 @@
 A stored config may be a stranger's, so a name is only ever taken for a subclass of a given class.
 """
 
+import contextlib
 import contextvars
 import functools
 import importlib
@@ -18,15 +19,19 @@ from typing import Any
 
 import cloudpickle
 
-from common.config.declarations import Code, fields_of
+from common.config.declarations import Code, Field, own_declarations, tasks
 from common.config.pieces import Piece
-from common.config.sources import source_hash
+from common.config.sources import import_name, source_hash
 from common.config.values import Config, fields
 from common.io.console import log
 from common.io.errors import Refusal, choose, suggest
 
 # The file whose top-level code is being run for the sake of a class in it.
 importing: contextvars.ContextVar[str] = contextvars.ContextVar("importing", default="")
+
+
+class ImportWouldTrain(Refusal):
+    """`fit` was called by a file that is only being imported."""
 
 
 def build(table: Mapping[str, Any], name: str, field: str, *arguments: Any, **options: Any) -> Any:
@@ -69,6 +74,7 @@ def load_piece(piece: Piece, field: str, base: type) -> Piece:
 
 def find_class(name: str, field: str, base: type) -> Any:
     source, _, attribute = name.rpartition(":")
+    attribute = attribute.rpartition(".")[2]  # One that was made in a function is found once it is moved to the top.
     module = import_source(source, field)
 
     def is_wanted(member: str) -> bool:
@@ -85,8 +91,8 @@ def find_class(name: str, field: str, base: type) -> Any:
 
 def class_fields(config: Config) -> dict[str, str]:
     """By dotted name, the fields that name a user's own class, which opening the model imports."""
-    declared = [name for name, field in fields_of(config).items() if field.code is Code.INFERENCE]
-    names = "model.name", "model.backbone", *declared
+    every = [item for task in tasks() for item in own_declarations(task).items()]  # A stored `task` may be a lie.
+    names = {name for name, field in every if isinstance(field, Field) and field.code is Code.INFERENCE}
     return {name: value for name, value in fields(config) if name in names and isinstance(value, str) and ":" in value}
 
 
@@ -102,7 +108,9 @@ def class_name(value: type | str, recipe: Path) -> str:
     """What a config stores for a class that a recipe names. A file's path is made whole, to serve from any folder."""
     if isinstance(value, Piece):
         return value
-    if isinstance(value, type):
+    if isinstance(value, type) and value.__module__ == "__main__":
+        value = import_name(value)
+    elif isinstance(value, type):
         value = f"{recipe if value.__module__ == '<run_path>' else value.__module__}:{value.__name__}"
     source, _, attribute = value.rpartition(":")
     return f"{Path(source).expanduser().resolve()}:{attribute}" if source.endswith(".py") else value
@@ -159,7 +167,8 @@ def import_source(source: str, field: str) -> ModuleType:
             return importlib.import_module(found)
         spec: Any = importlib.util.spec_from_file_location(f"_keel_{found.stem}", found)
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        with contextlib.suppress(ImportWouldTrain):  # A script has defined its classes by the time it calls `fit`.
+            spec.loader.exec_module(module)
         cloudpickle.register_pickle_by_value(module)  # A loader worker could not import it by this name.
         return module
     except Exception as error:  # The user's own code.

@@ -113,9 +113,10 @@ def change_of(name: str, declarations: Declarations) -> Change:
 
 def defaults(declarations: Declarations) -> ConfigDict:
     config = ConfigDict()
-    open_fields = [name for name, one in declarations.items() if isinstance(one, Field) and one.default == {}]
-    # A type-safe section would refuse a plain dict in place of its `OpenSection`. Its fields still have their limits.
-    lenient = {name.split(".")[-2] for name in open_fields}
+    # A type-safe section would refuse a name in place of a piece, or a plain dict in place of an `OpenSection`.
+    # `recipes.settle` checks the types of these sections' fields instead.
+    for_pieces = [name for name, one in declarations.items() if isinstance(one, Field) and one.code]
+    lenient = {name.split(".")[-2] for name in for_pieces}
     for name, declaration in declarations.items():
         if isinstance(declaration, Field):
             *sections, leaf = name.split(".")

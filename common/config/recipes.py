@@ -25,6 +25,14 @@ from common.io.errors import Refusal, suggest
 
 LENGTHS = "total_step", "num_epoch"
 
+_TYPES: dict[type, tuple[Any, str]] = {
+    bool: (bool, "True or False"),
+    int: (int, "a whole number"),
+    float: (int | float, "a number"),
+    str: (str, "text"),
+    tuple: (tuple | list, "a list"),
+}
+
 
 def load_recipe(spec: str) -> ConfigDict:
     """The config of `FILE[:variant]`. A `configs/NAME.py` that isn't on disk is the packaged one."""
@@ -75,6 +83,7 @@ def settle(config: ConfigDict, given: Mapping[str, Given]) -> None:
     """The last step in making a run's config. It refuses one that can't be run."""
     _make_pieces(config)
     _refuse_misspelt(config)
+    _require_types(config)
     require(config, rules_of(config))
     for piece in pieces_in(config).values():
         require_recordable(piece)
@@ -200,6 +209,18 @@ def _weighted(term: Piece) -> Piece:
     if "weight" not in term.arguments:
         return use(term, weight=term.defaults.get("weight", 1.0))
     return term
+
+
+def _require_types(config: ConfigDict) -> None:
+    """A ConfigDict checks them as they are assigned, but not in the sections that can hold a piece."""
+    values = dict(fields(config))
+    for name, field in fields_of(config).items():
+        section = name.rpartition(".")[0]
+        if field.code or not section or name not in values or config[section].is_type_safe:
+            continue
+        kinds, words = _TYPES[type(field.default)]
+        if not isinstance(values[name], kinds):
+            raise Refusal(f"config.{name} must be {words}, not {values[name]!r:.60}.")
 
 
 def _refuse_misspelt(config: ConfigDict) -> None:

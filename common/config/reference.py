@@ -18,8 +18,10 @@ _INTRODUCTION = """\
 # Field reference
 
 Set a field with `--config.NAME=VALUE`, in a recipe, or [from Python](research.md). A recipe changes some of these
-defaults. A field whose last column says "free" may change when a run resumes, and any other
-[needs `--allow_config_change`](resuming.md). `make docs` writes this page from `configs/fields/`.
+defaults. `make docs` writes this page from `configs/fields/`.
+
+A field whose last column says "free" may change when a run resumes. Any other needs `--allow_config_change`, and
+[what it changes](resuming.md#one-experiment-in-a-workdir) decides whether the earlier checkpoints keep their scores.
 """
 
 

@@ -84,10 +84,13 @@ class ExampleIndex:
         found = {_key(example): example for example in _each(sets)}
         kind = type(next(iter(found.values())))
         frozen: dict[str, list[E]] = {}
-        for line in self._read().splitlines():
-            name, fields = json.loads(line)
-            frozen.setdefault(name, []).append(kind(**fields))
-        known = {_key(example): example for example in _each(frozen)}
+        try:
+            for line in self._read().splitlines():
+                name, fields = json.loads(line)
+                frozen.setdefault(name, []).append(kind(**fields))
+            known = {_key(example): example for example in _each(frozen)}
+        except (TypeError, ValueError, RecursionError) as error:
+            raise Refusal(f"the workdir's examples.jsonl.gz is damaged: {error}. Restore it from a copy.") from error
         new = [example for key, example in found.items() if key not in known]
         gone = [example for key, example in known.items() if key not in found]
         # One that can still be read was taken out on purpose.

@@ -83,7 +83,11 @@ def _parking_crashes() -> Iterator[None]:
     for number, action in saved.items():
         libc.sigaction(number, None, action)
         libc.signal(number, _park)
-    yield
-    # Not after a failure, when more of the compiler's threads may be about to crash.
-    for number, action in saved.items():
-        libc.sigaction(number, action, None)
+    try:
+        yield
+    except _Crash:
+        saved.clear()  # More of the compiler's threads may be about to crash.
+        raise
+    finally:
+        for number, action in saved.items():
+            libc.sigaction(number, action, None)

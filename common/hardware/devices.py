@@ -13,7 +13,7 @@ from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from common import cluster
 from common.hardware import accelerators, allocator
 from common.hardware.accelerators import Fault, Machine
-from common.io.console import count
+from common.io.console import count, log
 from common.io.errors import Refusal, choose
 from common.io.files import cache_dir
 
@@ -23,8 +23,10 @@ _PRECISIONS = {"auto": None, "float32": jnp.float32, "bfloat16": jnp.bfloat16}
 _TPU_HOST_BOUNDS = {1: "1,1,1", 4: "2,2,1", 8: "2,4,1"}  # How a host's chips are laid out.
 
 GPU_POOL = 0.9  # The share of a GPU's memory that JAX gets. CUDA's own code and NCCL's buffers take from the rest.
+_FUSED_PRODUCTS = "--xla_gpu_enable_triton_gemm"
 _DETERMINISTIC = "--xla_gpu_deterministic_ops"
 _gpu_flags_read: list[str] = []  # XLA reads its flags once in a process.
+_gpus_kept: list[int] = []  # Those that the program's first run chose, after which JAX sees no others.
 
 
 class Hardware(NamedTuple):
@@ -67,6 +69,7 @@ def start(
         _keep_to_this_host(machine.tpu_chips)
     elif platform == "gpu" and backends_are_initialized():
         _require_started_as(deterministic)
+        chosen = _among_gpus_kept(chosen)
     elif platform == "gpu":
         _widen_gpu_pool()
         set_gpu_compiler_flags(deterministic)
@@ -78,6 +81,7 @@ def start(
         mine = [places[index] for index in cluster.own_gpus(uuids)]
         if mine:
             jax.config.update("jax_cuda_visible_devices", ",".join(map(str, mine)))
+            _gpus_kept[:] = sorted(chosen)
             chosen = ()
 
     _start_compilation_cache(platform)
@@ -115,10 +119,20 @@ def choose_numerics(devices: list[jax.Device], precision: str) -> Hardware:
     return Hardware(devices, dtype)
 
 
+def as_trained(hardware: Hardware, precision: str) -> Hardware:
+    """For running a stored model. One that was trained with `config.precision` at float32 stays in float32."""
+    return hardware._replace(dtype=jnp.float32) if precision == "float32" else hardware
+
+
+def products_as_trained(precision: str) -> contextlib.AbstractContextManager[Any]:
+    """Around each call of such a model, so that no accelerator rounds the factors of its products."""
+    return jax.default_matmul_precision("highest") if precision == "float32" else contextlib.nullcontext()
+
+
 def set_gpu_compiler_flags(deterministic: bool) -> None:
     """Call it before JAX starts on a GPU. A flag that the user has set in XLA_FLAGS is left as it is."""
     # Products go to cuBLAS. XLA's own kernels for them take in the reshapes around them, and fail on some shapes.
-    wanted = {"--xla_gpu_enable_triton_gemm": "false"}
+    wanted = {_FUSED_PRODUCTS: "false"}
     if deterministic:
         wanted[_DETERMINISTIC] = "true"
     given = os.environ.get("XLA_FLAGS", "")
@@ -169,6 +183,24 @@ def _require_started_as(deterministic: bool) -> None:
             "config.deterministic comes too late, since JAX has already started on the GPU. "
             f"Set XLA_FLAGS={_DETERMINISTIC}=true before the program starts."
         )
+    if _FUSED_PRODUCTS not in read:
+        log.warning(
+            "JAX has already started on the GPU, as making any array does, so Keel can't set its compiler's flags or "
+            f"its share of the memory. Set XLA_FLAGS={_FUSED_PRODUCTS}=false and XLA_CLIENT_MEM_FRACTION={GPU_POOL} "
+            "before the program starts, or make constants with NumPy."
+        )
+
+
+def _among_gpus_kept(chosen: Sequence[int]) -> Sequence[int]:
+    """For a program's later runs: `chosen`, as indices into the GPUs that JAX started on."""
+    if not _gpus_kept:
+        return chosen
+    if not chosen or not set(chosen) <= set(_gpus_kept):
+        raise Refusal(
+            f"this program's first run chose config.devices={tuple(_gpus_kept)}, and JAX can't reach other GPUs until "
+            "it ends. Choose among those, or start another program."
+        )
+    return () if sorted(chosen) == _gpus_kept else [_gpus_kept.index(place) for place in chosen]
 
 
 def _widen_gpu_pool() -> None:

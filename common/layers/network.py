@@ -51,10 +51,13 @@ class Network(Generic[Model]):
         for path, layer in nnx.iter_modules(model):
             if isinstance(layer, BatchNorm):
                 layer.frozen = within(_name(path), [*freeze, *freeze_statistics])
+        self._training_graph = nnx.graphdef(model)
+        self.flax_norms = _use_running_averages(model)
         self._graph, state = nnx.split(model)
         self._structure: Any = jax.tree.structure(state)
         self._names = list(_named(state))
         self.shapes = self.weights_of(model)
+        _refuse_random_state(model)
         self.require_layers(freeze, "--freeze")
         self.require_layers(freeze_statistics, "config.freeze_statistics")
         if not self.shapes.params:
@@ -75,10 +78,11 @@ class Network(Generic[Model]):
         with jax.default_device(jax.local_devices(backend="cpu")[0]):  # Its numbers differ by platform.
             return jax.device_get(jax.jit(draw)(np.uint32(seed)))
 
-    def bind(self, weights: Weights) -> Model:
-        """The model with these weights."""
+    def bind(self, weights: Weights, *, training: bool = False) -> Model:
+        """The model with these weights. Only Flax's BatchNorm heeds `training`: Keel's layers are told by `Mode`."""
         named = weights.named()
-        return nnx.merge(self._graph, self._structure.unflatten(named[name] for name in self._names))
+        graph = self._training_graph if training else self._graph
+        return nnx.merge(graph, self._structure.unflatten(named[name] for name in self._names))
 
     def weights_of(self, model: nnx.Module) -> Weights:
         """The arrays of a model. Those of frozen layers count as `stats`."""
@@ -115,6 +119,25 @@ def replace_weights(
 def within(name: str, layers: Sequence[str]) -> bool:
     """Whether the weight or layer `name` is part of any of `layers`, which may have wildcards."""
     return any(fnmatchcase(f"{name}.", f"{layer}.*") for layer in layers)
+
+
+def _use_running_averages(model: nnx.Module) -> list[str]:
+    """Puts each of Flax's BatchNorms in inference mode, and returns their names."""
+    names = []
+    for path, layer in nnx.iter_modules(model):
+        if isinstance(layer, nnx.BatchNorm):
+            layer.use_running_average = True
+            names.append(_name(path))
+    return names
+
+
+def _refuse_random_state(model: nnx.Module) -> None:
+    """A step's randomness comes from the seed and the step alone, or a run could not resume exactly."""
+    for name in _named(nnx.state(model, nnx.RngKey)):
+        raise Refusal(
+            f"the model keeps a random key in {name}, as nnx.Dropout does. "
+            'Use `common.layers.dropout(x, rate, mode, "name")`, or draw from `mode.row_keys("name")`.'
+        )
 
 
 def _named(state: Any) -> Arrays:

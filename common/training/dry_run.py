@@ -28,6 +28,10 @@ def rehearse(name: str, configure: Callable[[], ConfigDict], make_task: MakeTask
     if hlo_file:
         claim_output(Path(hlo_file).expanduser(), [], "--hlo_file")
     with deviceless.cpu_only(target):
+        if isinstance(target.chip, Gpu):
+            from common.hardware.devices import set_gpu_compiler_flags
+
+            set_gpu_compiler_flags(deterministic=False)  # A recipe that makes a JAX array has XLA read its flags.
         config = configure()
         with blaming(pieces_in(config).values()):
             fit, module = _plan(target, config, make_task)

@@ -24,7 +24,7 @@ from common.io.console import count, log, showing_messages
 from common.io.errors import CRASHED, REFUSED, STOPPED_EARLY, Refusal, Stopped
 from common.io.outcome import Outcome
 from common.layers.network import Network
-from common.runs import stored, workdir
+from common.runs import provenance, stored, workdir
 from common.runs.logs import tracking, writers
 from common.task import Task
 from common.training import optim
@@ -64,6 +64,7 @@ def fit(
     make_task: MakeTask,
     *,
     allow_config_change: bool = False,
+    trust_code: bool = False,
     task: str = "",
     configure: Configure = lambda config, given: None,
     load: Callable[[str], Any] | None = None,
@@ -77,7 +78,7 @@ def fit(
     with (
         showing_messages(),
         devices.leaving_settings_alone(),
-        trust.trusting(False),
+        trust.trusting(trust_code),
         _ending_the_job(),
         os_errors.as_refusals(),
         StopRequest() as stop,
@@ -88,12 +89,17 @@ def fit(
             configure(config, given)
         ending = train(config, make_task, stop, allow_config_change=allow_config_change)
         log.info(ending.outcome.text)
-        if ending.outcome.status == STOPPED_EARLY:
-            raise Stopped(ending.outcome.text)
-        folder = str(storage.open_path(config.workdir))  # The program may change its working folder.
-    opener = load or functools.partial(_load_network, ending.network, config.task)
+        was_signalled = stop.was_signalled()
+    if ending.outcome.status == STOPPED_EARLY:
+        raise Stopped(ending.outcome.text)
+    if was_signalled:  # A sweep must not go on to its next run.
+        raise Stopped("this run is finished, but a signal asked the program to stop.")
     data = ending.outcome.data
-    return Run(ending.metrics, config.workdir, data["step"], data["best_step"], functools.partial(opener, folder))
+    # The program may change its working folder, or train on in this workdir, before it asks for the model.
+    checkpoint = "average" if data.get("average", {}).get("used") else data["best_step"]
+    spec = f"{storage.open_path(config.workdir)}:{checkpoint}"
+    opener = load or functools.partial(_load_network, ending.network, config.task)
+    return Run(ending.metrics, config.workdir, data["step"], data["best_step"], functools.partial(opener, spec))
 
 
 def train(
@@ -112,15 +118,19 @@ def train(
     if config.batch_per_device:
         workdir.make_batch_global(config, len(hardware.devices))
     with blaming(pieces_in(config).values()), workdir.Workdir(config, allow_change=allow_config_change) as folder:
+        own_classes = provenance.OwnClasses(config)
         trainer = Trainer(make_task(config, folder.examples), config, hardware, folder)
         if dry_run:
             data = {"dry_run": True, "workdir": config.workdir, "memory": trainer.memory.to_json()}
             return Ending(Outcome(data, "Every check passed."), hardware, trainer.network, {})
         result = trainer.run(stop)
         added = _finish(trainer, hardware, stop) if result.finished else Outcome({}, "")
+        if result.finished and cluster.is_leader():
+            own_classes.require_unchanged(folder.path)
     cluster.gather(None)  # Each process keeps heeding signals until the leader has saved.
     average = added.data.get("average", {})
     metrics = average["metrics"] if average.get("used") else result.metrics
+    metrics = metrics | {name: value for name, value in added.data.items() if name != "average"}
     return Ending(_outcome(trainer, result, added), hardware, trainer.network, metrics)
 
 
@@ -180,15 +190,15 @@ def _drop_idle_fields(config: ConfigDict) -> None:
             del config.optimizer[field]
 
 
-def _load_network(network: Network, task: str, folder: str) -> Any:
+def _load_network(network: Network, task: str, spec: str) -> Any:
     with trust.trusting(True):  # The config is the one that this program wrote.
-        return network.bind(stored.open_model(folder, task).weights(network))
+        return network.bind(stored.open_model(spec, task).weights(network))
 
 
 def _refuse_while_importing() -> None:
     source = classes.importing.get()
     if source:
-        raise Refusal(
+        raise classes.ImportWouldTrain(
             f'importing {source} for its class would start training. Put that under `if __name__ == "__main__":`'
         )
 
@@ -199,6 +209,7 @@ def _join_cluster(platform: str) -> None:
     if member:
         cluster.join(member, _CLUSTER_SECONDS, lambda _, cause: log.error(cause))
         atexit.register(_leave_cluster)
+    cluster.quieten_followers()
 
 
 def _leave_cluster() -> None:
@@ -208,12 +219,14 @@ def _leave_cluster() -> None:
 
 @contextlib.contextmanager
 def _ending_the_job() -> Iterator[None]:
-    """A fault in one of several processes can't be caught, since the others would wait for that one for ever."""
+    """A fault or a signal in one of several processes can't be caught, since the others would wait for it for ever."""
     try:
         yield
-    except Exception as error:
+    except (Exception, Stopped) as error:
         if cluster.size() == 1:
             raise
         status = REFUSED if isinstance(error, Refusal) else CRASHED
+        if isinstance(error, Stopped):
+            status = STOPPED_EARLY
         with cluster.leaving(status, str(error) or repr(error)):
-            log.error(error if status == REFUSED else traceback.format_exc())
+            log.error(traceback.format_exc() if status == CRASHED else error)

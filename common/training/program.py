@@ -10,7 +10,7 @@ from common.config.pieces import shown
 from common.config.values import pieces_in
 from common.hardware import sharding
 from common.hardware.devices import Hardware
-from common.io.console import count
+from common.io.console import count, log
 from common.layers.network import Network, Weights
 from common.runs.state import State
 from common.task import Scorer, Task
@@ -30,6 +30,11 @@ class Program:
         self.total_steps = optim.run_length(config, len(task.batches))
         self.network = Network(task.build_model, config.freeze, config.freeze_statistics)
         self.network.require_layers(config.slow.layers if config.slow.rate != 1 else (), "config.slow.layers")
+        if self.network.flax_norms:
+            log.warning(
+                f"{self.network.flax_norms[0]} is Flax's BatchNorm, which counts padding and sees one device at a "
+                "time. Use common.layers.BatchNorm for results that depend on neither."
+            )
         rows = statistics.fmean(shape.rows for shape in task.sizing.shapes)
         self.optimizer = optim.make_optimizer(config, self.total_steps, len(task.batches), rows)
         self.evaluator = Evaluator(self.network, task.scorer or Scorer(), hardware)
@@ -67,7 +72,7 @@ class Program:
             *self._task.summary,
             *findings,
             f"Model: {shown(config.model.name)}, {self.network.size:,} parameters{frozen}",
-            *(f"Own: config.{name} = {piece!r}" for name, piece in pieces_in(config).items()),
+            *(f"Custom: config.{name} = {piece!r}" for name, piece in pieces_in(config).items()),
             f"Global batch: {self._task.sizing.global_batch}",
             f"Length: {count(self.total_steps, 'step')}, {epochs:.3g} epochs",
         ]

@@ -10,7 +10,7 @@ import optax
 from common.data.batches import Batch
 from common.hardware.sharding import AXIS
 from common.layers.mode import Mode
-from common.layers.network import Arrays, Network, Weights
+from common.layers.network import Arrays, Network, Weights, within
 from common.runs import averaging
 from common.runs.state import AVERAGE, State
 from common.task import Losses, Rows
@@ -62,11 +62,13 @@ def make_train_step(
             batch = batch._replace(rows=batch.rows | taught)
 
         def forward(weights: Weights, part: Batch) -> tuple[Losses, Arrays]:
-            model = network.bind(weights)
+            model = network.bind(weights, training=True)
             losses = loss(model, part.rows, Mode(True, dtype, part.real, key, part.row_numbers, AXIS, remat))
             return losses, network.weights_of(model).stats
 
         (grads, value, terms, counts), stats = _gradients(forward, state.weights, batch)
+        # Keel's BatchNorm has pooled its statistics already, and Flax's has not.
+        stats |= {name: jax.lax.pmean(stats[name], AXIS) for name in stats if within(name, network.flax_norms)}
         updates, moments = optimizer.update(grads, state.optimizer, state.weights.params, state.step, value)
         weights = Weights(optax.apply_updates(state.weights.params, updates), stats)
 

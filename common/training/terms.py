@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from common.config.pieces import Piece
@@ -32,8 +33,9 @@ def _term(piece: Piece, outputs: Any, rows: Rows, offered: dict[str, Any]) -> Te
         raise piece.mistake(f"is given weight={weight!r}, which is no number.")
     term = piece.with_arguments(arguments)(outputs, dict(rows), **offered)
     if not isinstance(term, Term):
+        found = "an array" if isinstance(term, jax.Array) else type(term).__name__
         raise piece.mistake(
-            f"must return Term(total, size), and returned {type(term).__name__}. "
+            f"must return Term(total, size), and returned {found}. "
             "Give the sum, and the count of what it is over: Keel divides once it has pooled both."
         )
     total = _scalar(piece, "total", term.total)

@@ -1,6 +1,7 @@
 """The one training loop: restore, step, log, evaluate, save."""
 
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ from ml_collections import ConfigDict
 from common import cluster
 from common.cluster.stopping import StopRequest
 from common.config.values import pieces_in
+from common.data.batches import Loaded
 from common.data.loader import Loader
 from common.data.outages import BrokenFiles, DataLost
 from common.hardware import allocator, sharding
@@ -17,7 +19,7 @@ from common.hardware.devices import Hardware
 from common.hardware.profiling import Profiler
 from common.io import storage
 from common.io.console import Progress, log
-from common.io.errors import Stopped
+from common.io.errors import Refusal, Stopped
 from common.layers.network import Weights
 from common.reporting.reporter import Reporter
 from common.runs import averaging, journal, succession
@@ -165,7 +167,7 @@ class Trainer:
             for step in steps:
                 profiler.before(step, self.state)
                 asked = time.perf_counter()
-                loaded = next(batches)
+                loaded = self._next_batch(batches, record, interval)
                 waited = time.perf_counter() - asked
                 self.state, report = self.train_step(self.state, loaded.placed)
                 interval.add(step, report, loaded.plan, waited)
@@ -194,6 +196,15 @@ class Trainer:
                         self.reporter.refresh(step, notes["metrics"], record.best)
                 if stopping:
                     raise _Postponed
+
+    def _next_batch(self, batches: Iterator[Loaded], record: journal.Journal, interval: LogInterval) -> Loaded:
+        """A fault in the loader, as of a user's transform, leaves the weights good, so they are saved."""
+        try:
+            return next(batches)
+        except Refusal:
+            with interval.paused():
+                self._save(record, interval, {})
+            raise
 
     def _due(self, step: int, steps: int, epochs: int = 0) -> bool:
         """Whether something that is done every so many `steps` or `epochs` falls on `step`. All do on the last."""

@@ -17,7 +17,10 @@ from common.config.limits import (
     zero_to,
 )
 
-_PATHS: Rule = (lambda paths: all(path and isinstance(path, str) for path in paths), "paths, such as ./2024")
+_PATHS: Rule = (
+    lambda paths: all(path and isinstance(path, str) for path in paths),
+    "a list of paths (write a folder named 2024 as ./2024)",
+)
 _LAYERS = up_to(MOST_LAYERS)
 _WIDTH = up_to(MOST_WIDTH)
 
@@ -37,11 +40,12 @@ def _are_convolutions(shapes: Any) -> bool:
 FIELDS: Declarations = {
     "loss_per": Field(
         "label",
-        "What CTC is averaged over. paddle reports the mean for an utterance, and follows the batch's sum of each "
-        "one's gradient over its frames.",
+        "What CTC is averaged over. With paddle, the value is as with utterance, and the gradient is the batch's sum "
+        "of (an utterance's gradient / its frames).",
         one_of("label", "utterance", "paddle"),
     ),
-    "loss": Section("Terms beside CTC."),
+    "loss": Section("CTC, and the terms beside it."),
+    "loss.ctc": Field(1.0, "Multiplies CTC's weight. At 0, your own terms replace it.", NOT_NEGATIVE, before=1.0),
     "loss.inter_ctc": Field(
         0.0, "Intermediate CTC: the share of the loss, as 0.3, that is on the middle layer.", BELOW_ONE, before=0.0
     ),

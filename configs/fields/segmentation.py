@@ -30,7 +30,7 @@ FIELDS: Declarations = {
     ),
     "data.num_classes": Field(
         0,
-        "The masks hold 0 to this less one. 0 takes it from the label map, or else from the masks.",
+        "Labels run from 0 to num_classes - 1. 0 takes it from the label map, or else from the masks.",
         (lambda classes: classes == 0 or classes > 1, "2 or more, counting the background"),
     ),
     "data.class_names": Field((), "The classes' names; by default those of the label map, or else their numbers."),
@@ -65,6 +65,7 @@ FIELDS: Declarations = {
         (), "Your own transforms of the crop, as `[use(function)]`.", before=(), code=Code.TRAINING
     ),
     "loss": Section("The cross-entropy, and the terms beside it."),
+    "loss.cross_entropy": Field(1.0, "Its weight. At 0, the other terms replace it.", NOT_NEGATIVE, before=1.0),
     "loss.class_weights": Field(
         (),
         "The cross-entropy's weight for each class.",
@@ -82,7 +83,7 @@ FIELDS: Declarations = {
         0.0, "OHEM: if set, as 0.7, count only the pixels whose true class is less likely than this.", SHARE, before=0.0
     ),
     "loss.ohem_keep": Field(0.1, "The least share of each image's pixels that OHEM keeps.", SHARE, before=0.1),
-    "loss.dice": Field(0.0, "The weight of the Dice loss, beside the cross-entropy's 1.", NOT_NEGATIVE, before=0.0),
+    "loss.dice": Field(0.0, "The weight of the Dice loss.", NOT_NEGATIVE, before=0.0),
     "loss.lovasz": Field(0.0, "The weight of the Lovász-softmax loss.", NOT_NEGATIVE, before=0.0),
     "loss.terms": Field(
         {},

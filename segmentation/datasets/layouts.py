@@ -30,8 +30,10 @@ def find_dataset(path: str, data_root: str = "") -> Dataset:
     try:
         if root.is_file():
             return _whole_list(root, data_root)
-        if not path or not root.is_dir():
-            raise Refusal(f"--dataset_path names {path or 'nothing'}, which does not exist.")
+        if not path:
+            raise Refusal("no data set was named. Give its folder, as --dataset_path.")
+        if not root.is_dir():
+            raise Refusal(f"--dataset_path names {path}, which does not exist.")
         found = _search(root, data_root, _MAX_WRAPPERS)
     except OSError as error:
         raise Refusal(f"can't read {error.filename}: {error.strerror}.") from error

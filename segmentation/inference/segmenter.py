@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 from common.data.findings import Finding
 from common.data.plans import Row
 from common.hardware import sharding
-from common.hardware.devices import Hardware
+from common.hardware.devices import Hardware, as_trained, products_as_trained
 from common.io import os_errors
 from common.io.console import Progress, count, log
 from common.io.errors import BadFile
@@ -62,6 +62,7 @@ class Segmenter:
         self.labels = labels
         self.network = network
         self._padding = padding
+        hardware = as_trained(hardware, self.config.precision)
         self._hardware = hardware
         self.weights = sharding.replicate(stored.weights(network), sharding.local(hardware.devices)[:1])
 
@@ -142,7 +143,8 @@ class Segmenter:
         padded[:height, :width] = image
         inside = np.zeros(shape, bool)
         inside[:height, :width] = True
-        outputs = self._forward(self.weights, padded, inside, decide)
+        with products_as_trained(self.config.precision):
+            outputs = self._forward(self.weights, padded, inside, decide)
         return jax.tree.map(lambda x: np.asarray(x)[:height, :width], outputs)
 
     def _data_settings(self, dataset_path: str | os.PathLike[str], data_root: str) -> ConfigDict:
@@ -186,7 +188,7 @@ class Segmenter:
     def _score_in_batches(self, data: Split, scorer: SceneScorer, keep: Callable[[Sample, Row], None]) -> Evaluation:
         batches = EvaluationBatches(data.samples, data.read, self._padding, len(self._hardware.devices))
         evaluator = Evaluator(self.network, scorer, self._hardware, keep)
-        with Progress("batch", len(batches)) as progress:
+        with Progress("batch", len(batches)) as progress, products_as_trained(self.config.precision):
             return evaluator(self.weights, batches, progress.advance)
 
     def _score_in_turn(self, data: Split, scorer: SceneScorer, keep: Callable[[Sample, Row], None]) -> Evaluation:

@@ -29,6 +29,7 @@ class Objective:
     ohem_keep: float = 0.1
     dice: float = 0.0
     lovasz: float = 0.0
+    cross_entropy: float = 1.0  # `scene_loss` applies this weight, which the auxiliary head does not share.
 
     def terms(self, logits: jax.Array, labels: jax.Array, ignore_index: int, aligned: bool = False) -> dict[str, Term]:
         """Those with a weight, for coarse logits. They share one pass, which upsamples an image at a time."""
@@ -97,6 +98,8 @@ def make_objective(loss: ConfigDict, pixels: np.ndarray) -> Objective:
         raise Refusal(
             f"config.loss.class_weights has {len(loss.class_weights)} weights for {len(pixels)} classes. Give one each."
         )
+    if not (loss.cross_entropy or loss.dice or loss.lovasz or loss.terms):
+        raise Refusal("config.loss.cross_entropy is 0, and nothing replaces it. Add a term to config.loss.terms.")
     weights = loss.class_weights
     if loss.balance:
         weights = BALANCES[loss.balance](pixels / max(pixels.sum(), 1))
@@ -107,4 +110,5 @@ def make_objective(loss: ConfigDict, pixels: np.ndarray) -> Objective:
         ohem_keep=loss.ohem_keep,
         dice=loss.dice,
         lovasz=loss.lovasz,
+        cross_entropy=loss.cross_entropy,
     )

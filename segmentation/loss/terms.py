@@ -53,6 +53,7 @@ def scene_loss(
     outputs = Outputs(model.forward(rows["image"], mode), rows["mask"], ignore_index, model.align_corners)
     fused = objective.terms(outputs.coarse_logits, rows["mask"], ignore_index, outputs.align_corners)
     pieces = {name: use(TERMS[name]) for name in fused}
+    pieces["cross_entropy"] = use(TERMS["cross_entropy"], weight=objective.cross_entropy)
     if model.auxiliary_weight:
         pieces["auxiliary"] = use(TERMS["auxiliary"], weight=model.auxiliary_weight)
     terms = compute_terms(pieces, outputs, rows, fused=fused, objective=objective)

@@ -32,6 +32,7 @@ def checked(model: StoredModel) -> StoredModel:
 
 def _check_config(config: dict[str, Any]) -> None:
     require_like(config, {"inference": {}, "data": {"label_map": "", "max_unusable": 0.0, "dev_fraction": 0.0}})
+    require_like(config, {"precision": ""})
     for name in "path", "root":
         json_checks.require_text_or_null(config["data"], name, "data")
     _check_inference(config["inference"])

@@ -262,6 +262,41 @@ def test_a_wrong_model_and_a_tokeniser_that_loses_the_spaces_name_their_lines(tm
         task_of(tiny(tmp_path, tokens__kind=use(Words)))
 
 
+class RoundsDown(asr.Encoder):
+    subsampling = 2
+
+    def __init__(self, *, bins, symbols, rngs):
+        self.output = Dense(bins, symbols, rngs=rngs)
+
+    def lower(self, features, frames, mode):
+        x = features[:, ::2]
+        return x, asr.within(frames // 2, x.shape[1])
+
+    def upper(self, x, mask, mode):
+        return x
+
+
+def test_a_mask_that_rounds_down_is_refused(tmp_path):
+    with pytest.raises(Refusal, match=f"{line_of(RoundsDown)}: RoundsDown returned a mask"):
+        task_of(tiny(tmp_path, model__name=use(RoundsDown)))
+
+
+def test_a_users_term_can_replace_ctc(tmp_path):
+    with pytest.raises(Refusal, match="nothing replaces it"):
+        task_of(tiny(tmp_path, loss__ctc=0.0))
+    config = tiny(tmp_path, loss__ctc=0.0)
+    config.loss.terms = {"frames": use(lambda outputs, rows: Term(outputs.mask.sum(), 1), weight=0.5)}
+    task, _ = task_of(config)
+    weights = {}
+
+    def loss(model, rows, mode):
+        weights.update({name: term.weight for name, term in SpeechTask.loss(task, model, rows, mode).terms.items()})
+
+    task.loss = loss
+    trace_loss(task)
+    assert weights == {"ctc": 0, "frames": 0.5}
+
+
 PIECES = """
 import asr
 from common.layers import Dense

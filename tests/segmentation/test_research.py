@@ -363,6 +363,25 @@ def test_full_size_logits_are_made_only_for_a_term_that_reads_them(config):
     assert makes_them({"mine": plain_cross_entropy}) and not makes_them({"mine": weighted_features})
 
 
+def test_a_users_term_can_replace_the_cross_entropy(config):
+    config.loss.cross_entropy = 0.0
+    with pytest.raises(Refusal, match="nothing replaces it"):
+        make_task(config)
+    config.loss.terms = {"mine": use(plain_cross_entropy, weight=0.5)}
+    training = make_task(config)
+    rows = {"image": jnp.zeros((1, 8, 8, 3), jnp.uint8), "mask": jnp.zeros((1, 8, 8), int)}
+    terms = training.loss(training.build_model(nnx.Rngs(0)), rows, Mode()).terms
+    assert {name: term.weight for name, term in terms.items()} == {"cross_entropy": 0, "mine": 0.5}
+
+
+def test_the_manuals_backbone_takes_keels_head(config):
+    exec(toy.manual_code("docs/research.md", "class Plain"), globals() | {"config": config})
+    config.model.name = "unet"
+    build = make_task(config).build_model
+    logits = jax.eval_shape(lambda: build(nnx.Rngs(0))(jnp.zeros((1, 33, 47, 3)), Mode()))
+    assert logits.shape[:3] == (1, 33, 47)
+
+
 class ChannelsFirst(Head):
     def __call__(self, features, mode):
         return self.out(features[0]).transpose(0, 3, 1, 2)

@@ -144,11 +144,11 @@ for seed in 0, 1:
 """
 
 
-def test_a_program_fits_twice_as_a_job_of_two_processes(tmp_path):
+def run_as_job(program, folder, status):
     job = {"OMPI_COMM_WORLD_SIZE": "2", "JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free_port()}"}
     processes = [
         subprocess.Popen(
-            [sys.executable, "-c", SWEEP, tmp_path],
+            [sys.executable, "-c", program, folder],
             env=os.environ | job | {"OMPI_COMM_WORLD_RANK": str(rank), "JAX_NUM_CPU_DEVICES": "1"},
             cwd=ROOT,
             stdout=subprocess.PIPE,
@@ -158,10 +158,34 @@ def test_a_program_fits_twice_as_a_job_of_two_processes(tmp_path):
         for rank in range(2)
     ]
     try:
-        logs = finish(processes, 0, 0)
+        return finish(processes, status, status)
     finally:
         for process in processes:
             process.kill()
+
+
+def test_a_program_fits_twice_as_a_job_of_two_processes(tmp_path):
+    logs = run_as_job(SWEEP, tmp_path, 0)
     errors = [[line for line in log.splitlines() if line.startswith("error ")] for log in logs]
     assert errors[0] == errors[1] and len(set(errors[0])) == 2
     assert logs[0].count("2 processes") == 2 and "Trained for" not in logs[1]
+
+
+SIGNALLED = """
+import os, signal, sys
+import common
+from tests import toy
+
+def make_task(config, examples):
+    if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+        signal.raise_signal(signal.SIGTERM)
+    return toy.Task(config, examples)
+
+config = toy.get_config()
+config.update(workdir=sys.argv[1], platform="cpu")
+common.fit(config, make_task)
+"""
+
+
+def test_a_signal_to_one_process_of_a_program_before_step_1_ends_both_with_75(tmp_path):
+    assert "Traceback" not in "".join(run_as_job(SIGNALLED, tmp_path, 75))

@@ -11,7 +11,7 @@ from jaxlib import xla_client
 
 from common import cluster
 from common.hardware import accelerators, devices
-from common.io.errors import is_out_of_memory
+from common.io.errors import Refusal, is_out_of_memory
 
 
 @pytest.fixture
@@ -35,6 +35,25 @@ def start(monkeypatch):
         for name in "XLA_FLAGS", "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION":
             os.environ.pop(name, None)
         yield run
+
+
+def test_a_later_run_keeps_to_the_gpus_of_the_first_and_is_told_of_flags_that_came_too_late(start, monkeypatch, caplog):
+    picked = []
+    start("gpu")
+    monkeypatch.setattr(devices, "_gpus_kept", [1, 3])
+    monkeypatch.setattr(devices, "backends_are_initialized", lambda: True)
+    device = SimpleNamespace(platform="gpu", compute_capability="9.0")
+    monkeypatch.setattr(devices, "_job_devices", lambda _, chosen: picked.append(list(chosen)) or [device])
+    devices.start("gpu", chosen=(3, 1))
+    devices.start("gpu", chosen=(3,))
+    assert picked == [[], [1]] and not caplog.text
+    with pytest.raises(Refusal, match=r"config.devices=\(1, 3\)"):
+        devices.start("gpu", chosen=(0,))
+
+    monkeypatch.setattr(devices, "_gpu_flags_read", [])
+    del os.environ["XLA_FLAGS"]
+    devices.start("gpu", chosen=(1,))
+    assert "already started" in caplog.text
 
 
 @pytest.mark.parametrize(("platform", "processes", "cached"), [("gpu", 1, True), ("gpu", 2, False), ("tpu", 2, True)])

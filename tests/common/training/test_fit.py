@@ -14,12 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import common
 from common import ArrayBatches, Losses, Refusal, Stopped, Task, use
 from common.config.pieces import Piece
 from common.data.transforms import apply_transforms
 from common.io.console import log
+from common.runs import journal
 from common.training import trial
 from common.training.terms import add_terms
 from configs import base
@@ -247,3 +249,70 @@ def test_a_transform_that_workers_cannot_get_is_named():
     piece: Piece = use(locked)
     with pytest.raises(Refusal, match=f"{place(locked)}: locked can't be pickled"):
         trial.require_picklable({"augment.transforms.0": piece})
+
+
+class FlaxNorm(Sine):
+    def build_model(self, rngs):
+        return nnx.Sequential(nnx.BatchNorm(1, momentum=0.5, rngs=rngs), nnx.Linear(1, 1, rngs=rngs))
+
+
+def test_flaxs_batch_norm_is_scored_with_the_running_statistics_that_are_stored(config, caplog):
+    run = common.fit(config, FlaxNorm)
+    assert "Flax's BatchNorm" in caplog.text
+    dev = wave(64, seed=1)
+    one_by_one = np.concatenate([run.model(x[None])[0] for x in dev["x"]])
+    assert run.metrics["error"] == pytest.approx(np.abs(one_by_one - dev["y"]).mean(), rel=1e-5)
+    assert run.model.layers[0].var[...] > 1.5  # It starts at 1, and the data's is 3.
+
+
+def test_flaxs_dropout_is_refused_with_what_to_use(config):
+    class FlaxDropout(Sine):
+        def build_model(self, rngs):
+            return nnx.Sequential(nnx.Linear(1, 1, rngs=rngs), nnx.Dropout(0.1, rngs=rngs))
+
+    with pytest.raises(Refusal, match=r"random key in layers\.1.*common\.layers\.dropout"):
+        common.fit(config, FlaxDropout)
+
+
+def test_the_manual_shows_the_example_task_as_it_is():
+    assert toy.manual_code("docs/research.md", "class Sine") in (ROOT / "examples/own_task.py").read_text()
+
+
+def test_a_runs_model_is_its_own_after_the_workdir_has_trained_on(config):
+    first = common.fit(config, Sine)
+    config.total_step = 16
+    assert common.fit(config, Sine).best_step == 16
+    dev = wave(64, seed=1)
+    assert np.abs(first.model(dev["x"])[:, 0] - dev["y"]).mean() == pytest.approx(first.metrics["error"], rel=1e-5)
+
+
+def test_a_signal_after_the_last_step_still_stops_the_program(config, monkeypatch):
+    read_back = journal.read_back
+    monkeypatch.setattr(journal, "read_back", lambda *given: signal.raise_signal(signal.SIGTERM) or read_back(*given))
+    with pytest.raises(common.Stopped, match="is finished"):
+        common.fit(config, Sine)
+
+
+def test_a_fault_in_the_loader_saves_the_steps_before_it(config):
+    class Failing(common.ArrayBatches):
+        def plan(self, index):
+            if index == 6 and Path(config.workdir, "config.json").exists():
+                raise Refusal("my transform failed.")
+            return super().plan(index)
+
+    def make_task(config, examples):
+        task = Sine(config, examples)
+        task.batches = Failing(wave(512, seed=0), 16)
+        return task
+
+    with pytest.raises(Refusal, match="my transform failed"):
+        common.fit(config, make_task)
+    assert max(toy.saved_steps(Path(config.workdir))) == 6
+
+
+def test_a_name_can_replace_a_piece_and_the_fields_beside_it_keep_their_types(config):
+    config.optimizer.name = use(lion, decay=0.1)
+    config.optimizer.name = "sgd"
+    config.optimizer.no_decay = "*.bias"
+    with pytest.raises(Refusal, match=r"config.optimizer.no_decay must be a list"):
+        common.fit(config, Sine)
