@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from common.config.declarations import rules_of
 from common.config.editing import Given, require
-from common.config.recipes import LENGTHS
+from common.config.recipes import LENGTHS, edited
 from common.data.examples import ExampleIndex
 from common.data.plans import Batches
 from common.io.console import count, log
@@ -36,7 +36,7 @@ def configure(config: ConfigDict, given: Mapping[str, Given]) -> None:
     if not config.data.path:
         log.info("No --dataset_path, so this is the demo: synthetic street scenes in the Cityscapes layout.")
         config.data.path = str(demo.make_demo())
-        if given.keys().isdisjoint(LENGTHS):
+        if {*given, *edited(config)}.isdisjoint(LENGTHS):
             config.total_step = demo.DEMO_STEPS
     if "augment.crop_size" in given and "augment.crop_width" not in given and config.augment.crop_width:
         log.info("Note: the crop is square. Give config.augment.crop_width too for any other shape.")

@@ -2,6 +2,7 @@
 
 # ruff: noqa: I001  # The sorter takes a module that is no longer on disk for a third party's.
 from types import SimpleNamespace
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +16,8 @@ from common.layers import Dense
 from common.mode import Mode
 from common.stored import open_model
 from common.task import Losses, Plan, Term
+from configs import deeplab
+from segmentation import models
 
 LINE_RECIPE = """
 from configs import base
@@ -145,3 +148,33 @@ def test_a_recipe_of_the_release_builds_its_own_model(tmp_path):
 
     assert logits.shape == (2, 3, 5)
     assert mask.tolist() == [[True, True, True], [True, False, False]]
+
+
+def test_a_constant_can_be_patched_under_its_old_name():
+    from asr.audio import files
+
+    usual = files.MAX_SECONDS
+    with mock.patch("asr.audio.MAX_SECONDS", 5):
+        assert files.MAX_SECONDS == 5
+    assert usual == files.MAX_SECONDS
+
+
+def test_a_backbone_with_a_global_view_is_told_of_padding_by_position():
+    told = []
+
+    class Global(nnx.Module):
+        channels, global_view = (3,), True
+
+        def __init__(self, output_stride, *, rngs):
+            pass
+
+        def __call__(self, x, mode, valid):
+            told.append(valid)
+            return [x]
+
+    with mock.patch.dict(models.BACKBONES, mine=Global):
+        fields = dict(deeplab.get_config().model, name="mlp", backbone="mine", width=2)
+        model = models.SegmentationModel(**fields, classes=2, rngs=nnx.Rngs(0))
+    inside = np.ones((1, 4, 4), bool)
+    model(np.zeros((1, 4, 4, 3)), Mode(), inside)
+    assert told[-1] is inside

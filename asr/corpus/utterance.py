@@ -29,7 +29,7 @@ class Utterance:
     command: bool = False
     digest: str = ""  # Of the samples, once checked.
     fault: Finding | None = None  # Why it can't be used. It stays in its list so that it is counted.
-    # Those of the line's other fields that the recipe names. They are no part of its identity.
+    # Those of the line's other fields that the recipe names.
     extra: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
 
     @property
@@ -37,9 +37,10 @@ class Utterance:
         return Clip(self.file, self.offset, self.length, self.channel, self.command)
 
     @property
-    def identity(self) -> list[str | float]:
+    def identity(self) -> list[Any]:
         """What makes it the same example when a run resumes."""
-        return [self.text, self.offset, round(self.duration, 2)]
+        identity = [self.text, self.offset, round(self.duration, 2)]
+        return [*identity, sorted(self.extra.items())] if self.extra else identity
 
     def read(self, sample_rate: int) -> np.ndarray:
         """Mono float32 samples [time]. Raises `BadFile`."""

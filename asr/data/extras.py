@@ -45,7 +45,7 @@ class ExtraFields:
     def arrays(self, utterance: Utterance) -> Row:
         arrays = {}
         for name in self.names:
-            value = _value(utterance, name)
+            value = _value(utterance, name, name in self.ids)
             layout = self.layouts[name]
             array = np.array(self.ids[name][value] if name in self.ids else value, layout.dtype)
             if f"{name}_count" in self.layouts and f"{name}_count" not in self.names:
@@ -78,7 +78,8 @@ def survey_fields(
     for name in names:
         if name in RESERVED:
             raise Refusal(f"config.data.extra_fields names {name!r}, which Keel's rows have already. Rename the field.")
-        values = [_value(utterance, name) for utterance in utterances]
+        is_numbered = all(isinstance((utterance.extra or {}).get(name), int) for utterance in utterances)
+        values = [_value(utterance, name, as_text=not is_numbered) for utterance in utterances]
         _require_one_kind(name, values, utterances)
         if isinstance(values[0], str):
             ids[name] = {text: number for number, text in enumerate(sorted(set(values)))}
@@ -101,8 +102,9 @@ def survey_fields(
     return ExtraFields(names, layouts, ids)
 
 
-def _value(utterance: Utterance, name: str) -> Any:
-    if name == SPEAKER and utterance.speaker:
+def _value(utterance: Utterance, name: str, as_text: bool) -> Any:
+    """Every form of corpus may have a speaker, which is text unless the lines all give whole numbers."""
+    if name == SPEAKER and as_text and utterance.speaker:
         return utterance.speaker
     if not utterance.extra or name not in utterance.extra:
         raise Refusal(

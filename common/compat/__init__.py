@@ -5,6 +5,7 @@ adapter for an old signature comes first there. `RENAMED` gives an old name's ne
 Nothing is imported until an old name is used.
 """
 
+import collections
 import importlib
 import importlib.abc
 import importlib.machinery
@@ -20,6 +21,7 @@ MODULES = engine_paths.MODULES | speech_paths.MODULES | segmentation_paths.MODUL
 RENAMED = engine_paths.RENAMED | speech_paths.RENAMED | segmentation_paths.RENAMED
 
 _ROOT = Path(__file__).parents[2]
+_replaced: dict[tuple[str, str], list[Any]] = collections.defaultdict(list)  # Earlier values, by old module and name.
 
 
 def install() -> None:
@@ -70,7 +72,15 @@ class _OldModule(ModuleType):
             super().__setattr__(name, value)
         else:
             module, new_name = _home(self.__name__, name)
+            _replaced[self.__name__, name].append(getattr(module, new_name))
             setattr(module, new_name, value)
+
+    def __delattr__(self, name: str) -> None:
+        """`mock.patch` undoes its change in this way."""
+        if _replaced[self.__name__, name]:
+            setattr(*_home(self.__name__, name), _replaced[self.__name__, name].pop())
+        else:
+            super().__delattr__(name)
 
     def __dir__(self) -> list[str]:
         return sorted({*vars(self), *_public_names(self.__name__)})

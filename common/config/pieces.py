@@ -142,6 +142,8 @@ def shown(name: str) -> str:
 
 def require_recordable(piece: Piece) -> None:
     for name, value in piece.arguments.items():
+        if _holds_piece(value):
+            raise piece.mistake(f"is given another piece in {name}. Call that function from inside it instead.")
         try:
             _encode(value)
         except (TypeError, ValueError) as error:
@@ -170,6 +172,12 @@ def blaming(pieces: Iterable[Piece]) -> Iterator[None]:
                 cause = str(error).strip().partition("\n")[0]
                 raise Refusal(f"{where}: {type(error).__name__}: {cause}") from error
         raise
+
+
+def _holds_piece(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return any(map(_holds_piece, value)) if isinstance(value, list | tuple) else isinstance(value, Piece)
 
 
 def _encode(value: Any) -> str:

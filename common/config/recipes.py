@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 
 from common.config import classes, trust
 from common.config.changes import differences
-from common.config.declarations import PACKAGED, Code, OpenSection, fields_of, rules_of
+from common.config.declarations import PACKAGED, Code, OpenSection, declarations_of, defaults, fields_of, rules_of
 from common.config.editing import Given, require
 from common.config.pieces import Piece, require_recordable, use
 from common.config.upgrades import upgraded
@@ -69,6 +69,8 @@ def from_program(config: ConfigDict, task: str = "") -> tuple[ConfigDict, dict[s
         raise Refusal(f"this config is for {config.task or 'no task'}, not {task}.")
     config = copy.deepcopy(config)
     _paths_to_text(config)
+    if not config.is_locked:
+        _refuse_near_misses(config)
     _name_own_task(config)
     _complete(config, Path())
     given = edited(config)
@@ -82,7 +84,6 @@ def from_program(config: ConfigDict, task: str = "") -> tuple[ConfigDict, dict[s
 def settle(config: ConfigDict, given: Mapping[str, Given]) -> None:
     """The last step in making a run's config. It refuses one that can't be run."""
     _make_pieces(config)
-    _refuse_misspelt(config)
     _require_types(config)
     require(config, rules_of(config))
     for piece in pieces_in(config).values():
@@ -153,12 +154,16 @@ def _complete(config: ConfigDict, recipe: Path) -> None:
     with config.ignore_type():
         for field in {"name", "backbone"} & set(config.get("model", ())):
             config.model[field] = classes.class_name(config.model[field], recipe)
+    _refuse_misspelt(config)
     _add_missing(config, upgraded(config.to_dict()))
+    usual = defaults(declarations_of(config)).to_dict()
+    usual.pop("model", None)  # Its fields are the arguments of whichever class it names.
+    _add_missing(config, usual)
     _make_pieces(config)
 
 
 def _add_missing(config: ConfigDict, whole: dict[str, Any]) -> None:
-    """For a recipe that was copied from one of Keel's before that had all its fields."""
+    """For a section that was assigned in part, or a recipe that was copied before Keel's had all its fields."""
     with config.unlocked():
         for name, value in whole.items():
             if name not in config:
@@ -225,12 +230,20 @@ def _require_types(config: ConfigDict) -> None:
 
 def _refuse_misspelt(config: ConfigDict) -> None:
     """A locked config refuses a misspelt field, but not inside a section that is assigned whole."""
-    declared = fields_of(config)
     present = {name for name, _ in fields(config)}
-    missing = [name for name, field in declared.items() if name not in present and field.default != {}]
-    for name in sorted(present - declared.keys()):
-        section, _, leaf = name.rpartition(".")
-        siblings = [one.rpartition(".")[2] for one in missing if one.rpartition(".")[0] == section]
-        near = difflib.get_close_matches(leaf, siblings, n=1, cutoff=0.75)
+    missing = [name for name, field in fields_of(config).items() if name not in present and field.default != {}]
+    _refuse_names_like(config, missing, likeness=0.75)
+
+
+def _refuse_near_misses(config: ConfigDict) -> None:
+    """A config that is left unlocked, for the fields of a user's own task, takes a misspelt one too."""
+    _refuse_names_like(config, list(fields_of(config)), likeness=0.9)
+
+
+def _refuse_names_like(config: ConfigDict, declared: list[str], likeness: float) -> None:
+    for name in sorted(dict(fields(config)).keys() - fields_of(config).keys()):
+        section, dot, leaf = name.rpartition(".")
+        siblings = [one.rpartition(".")[2] for one in declared if one.rpartition(".")[0] == section]
+        near = difflib.get_close_matches(leaf, siblings, n=1, cutoff=likeness)
         if near:
-            raise Refusal(f"there is no field config.{name}. Did you mean config.{section}.{near[0]}?")
+            raise Refusal(f"there is no field config.{name}. Did you mean config.{section}{dot}{near[0]}?")

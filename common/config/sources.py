@@ -1,20 +1,26 @@
 """Finds where a user's function or class was written, and hashes its source."""
 
+import dis
 import hashlib
 import inspect
 import site
 import sys
 import sysconfig
 import traceback
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 _KEEL = [Path(__file__).parents[2] / package for package in ("asr", "common", "configs", "segmentation")]
 _LIBRARIES = [
     Path(folder) for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 ]
+
+
+# A function keeps the text that it first had, since its file may be edited while the program runs.
+_TEXTS: weakref.WeakKeyDictionary[FunctionType, bytes] = weakref.WeakKeyDictionary()
 
 
 def is_keels(file: str) -> bool:
@@ -89,18 +95,37 @@ def _functions(code: Any) -> list[FunctionType]:
 
 
 def _text(function: FunctionType) -> bytes:
+    if function not in _TEXTS:
+        _TEXTS[function] = inspect.getsource(function).encode() if _is_in_its_file(function) else _bytecode(function)
+    return _TEXTS[function]
+
+
+def _is_in_its_file(function: FunctionType) -> bool:
+    """False for one that was typed at a prompt, or whose file has been edited since it was imported."""
+    code = function.__code__
     try:
-        return inspect.getsource(function).encode()
-    except OSError:  # Typed at a prompt.
-        blocks = list(_blocks(function.__code__))
-        constants = [value for block in blocks for value in block.co_consts if _is_constant(value)]
-        return repr([constants, [(block.co_code, block.co_names) for block in blocks]]).encode()
+        lines, _ = inspect.findsource(function)
+        if not is_users(code.co_filename):
+            return True
+        return code in _blocks(compile("".join(lines), code.co_filename, "exec", dont_inherit=True))
+    except (OSError, SyntaxError, ValueError):
+        return False
+
+
+def _bytecode(function: FunctionType) -> bytes:
+    blocks = list(_blocks(function.__code__))
+    constants = [value for block in blocks for value in block.co_consts if _is_constant(value)]
+    return repr([constants, [(block.co_code, block.co_names) for block in blocks]]).encode()
 
 
 def _read_by(function: FunctionType) -> dict[str, Any]:
     """The globals that it names, what it closes over, and its parameters' defaults."""
-    names = {name for block in _blocks(function.__code__) for name in block.co_names if not name.startswith("__")}
-    read = {name: value for name, value in function.__globals__.items() if name in names}
+    blocks = list(_blocks(function.__code__))
+    loaded = {one.argval for block in blocks for one in dis.get_instructions(block) if one.opname == "LOAD_GLOBAL"}
+    attributes = {name for block in blocks for name in block.co_names if not name.startswith("__")}
+    read = {name: value for name, value in function.__globals__.items() if name in loaded & attributes}
+    for module in [value for value in read.values() if isinstance(value, ModuleType)]:
+        read |= _members(module, attributes)
     read |= {name: one.default for name, one in inspect.signature(function).parameters.items()}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
@@ -108,6 +133,18 @@ def _read_by(function: FunctionType) -> dict[str, Any]:
         except ValueError:  # Not assigned yet.
             continue
     return {f"{function.__name__}.{name}": value for name, value in read.items()}
+
+
+def _members(module: ModuleType, names: set[str]) -> dict[str, Any]:
+    """Those with these `names` of a user's module, and of its submodules."""
+    file = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), "")
+    if not (file and is_users(file)):
+        return {}
+    members = {f"{module.__name__}.{name}": value for name, value in vars(module).items() if name in names}
+    for name, value in list(members.items()):
+        if isinstance(value, ModuleType) and value.__name__ == name:
+            members |= _members(value, names)
+    return members
 
 
 def _blocks(block: CodeType) -> Iterator[CodeType]:

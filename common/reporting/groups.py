@@ -13,7 +13,8 @@ from common.reporting.runs import Run
 
 Settings = dict[str, Any]  # By dotted name.
 
-STEPS = "steps"  # The run's length, whichever fields set it.
+STEPS = "steps"  # The run's length, unless that is set in epochs.
+TASK = "(task)"  # A user's own class of Task, with a hash of its source.
 EXAMPLES = "data.(examples)"  # The digest of its examples, since a corpus may change under one name.
 
 _NO_SETTINGS = "seed", "batch_devices", *RECORDS
@@ -104,7 +105,13 @@ def _experiment(run: Run) -> Settings:
         is_free = change_of(name, declarations) is Change.FREE and name not in _FREE_BUT_CHANGES_RESULTS
         if not is_free and name.split(".")[0] not in _NO_SETTINGS:
             experiment[name] = value
-    return experiment | {STEPS: run.total_steps, EXAMPLES: str(run.model.get("examples"))[:12]}
+    if run.config.get("total_step") or run.total_steps == run.config.get("min_step"):
+        experiment[STEPS] = run.total_steps
+    else:  # An epoch's steps may depend on the seed.
+        experiment["num_epoch"] = run.config.get("num_epoch")
+    if run.model.get("task_class"):
+        experiment[TASK] = run.model["task_class"]
+    return experiment | {EXAMPLES: str(run.model.get("examples"))[:12]}
 
 
 def _is_implied(name: str, experiments: Sequence[Settings]) -> bool:

@@ -72,6 +72,12 @@ def describe(config: ConfigDict) -> dict[str, Any]:
     return {"versions": {"python": platform.python_version(), **package_versions()}, "git": git}
 
 
+def task_class(task: object) -> str:
+    """The name of a user's own class of Task, with a hash of its source. Empty for one of Keel's."""
+    kind = type(task)
+    return "" if sources.is_keels(sources.definition(kind)[0]) else f"{kind.__name__} {sources.source_hash(kind)[:12]}"
+
+
 def _checkout(folder: Path, files: list[Path]) -> dict[str, Any]:
     """The `commit` of the repository that holds `folder`, and whether it is `dirty`.
 

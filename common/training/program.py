@@ -67,6 +67,7 @@ class Program:
         config = self._config
         frozen = f" to train, with {', '.join(map(str, config.freeze))} frozen" if config.freeze else ""
         epochs = self.total_steps / len(self._task.batches)
+        why = ", by config.min_step" if not config.total_step and self.total_steps == config.min_step else ""
         return [
             f"Devices: {self._hardware}",
             *self._task.summary,
@@ -74,5 +75,5 @@ class Program:
             f"Model: {shown(config.model.name)}, {self.network.size:,} parameters{frozen}",
             *(f"Custom: config.{name} = {piece!r}" for name, piece in pieces_in(config).items()),
             f"Global batch: {self._task.sizing.global_batch}",
-            f"Length: {count(self.total_steps, 'step')}, {epochs:.3g} epochs",
+            f"Length: {count(self.total_steps, 'step')}, {epochs:.3g} epochs{why}",
         ]

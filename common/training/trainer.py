@@ -22,7 +22,7 @@ from common.io.console import Progress, log
 from common.io.errors import Refusal, Stopped
 from common.layers.network import Weights
 from common.reporting.reporter import Reporter
-from common.runs import averaging, journal, succession
+from common.runs import averaging, journal, provenance, succession
 from common.runs.checkpoint import OWES_EVALUATION, Checkpoints
 from common.runs.state import State
 from common.runs.workdir import Workdir
@@ -63,6 +63,10 @@ class Trainer:
         self.workdir = workdir
         self.total_steps = optim.run_length(config, len(task.batches))
         workdir.check_same_run(dict(task.assets), self.total_steps)
+        self._task_class = provenance.task_class(task)
+        began_with = workdir.stored.get("task_class", self._task_class)
+        if began_with != self._task_class:
+            log.warning(f"{config.workdir} was trained by the task {began_with}, and this one is {self._task_class}.")
         program = Program(task, config, hardware)
         self.network = program.network
         self.optimizer = program.optimizer
@@ -278,6 +282,7 @@ class Trainer:
             "total_steps": self.total_steps,
             "memory": self.memory.to_json(),
             "kept": dict(self.task.kept),
+            **({"task_class": self._task_class} if self._task_class else {}),
         }
 
     def _loader(self) -> Loader:

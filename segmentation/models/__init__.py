@@ -190,6 +190,8 @@ def _takes_only_two(head: Any) -> bool:
 def _run_backbone(
     backbone: Any, own: Piece | None, x: jax.Array, mode: Mode, inside: jax.Array | None
 ) -> Sequence[jax.Array]:
+    if getattr(backbone, "global_view", False):  # It takes `inside` by position, under any name.
+        return backbone(x, mode, inside)
     options = {"inside": inside} if _has_parameter(type(backbone), "__call__", "inside") else {}
     if own:
         checks.require_call(

@@ -53,6 +53,8 @@ class Embedding(nnx.Module):
 class Dinov2(nnx.Module):
     """Every patch attends to every other, so it asks for `inside`, to leave the padding out."""
 
+    global_view = True
+
     def __init__(
         self,
         output_stride: int,

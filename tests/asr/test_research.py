@@ -203,7 +203,7 @@ def test_a_transform_that_the_rows_cannot_serve_is_refused_at_the_start(tmp_path
         task_of(tiny(tmp_path, augment__transforms=[use(transform)]))
 
 
-def test_a_manifests_fields_reach_the_rows_and_leave_the_examples_identity_alone(tmp_path):
+def test_a_manifests_fields_reach_the_rows_and_are_part_of_the_examples_identity(tmp_path):
     clips = [
         clip | {"snr": n + 0.5, "room": "cbab"[n], "tags": [7] * n, "stress": [n] * len(clip["text"])}
         for n, clip in enumerate(CLIPS[:4])
@@ -222,13 +222,20 @@ def test_a_manifests_fields_reach_the_rows_and_leave_the_examples_identity_alone
 
     indexes = ExampleIndex(), ExampleIndex()
     SpeechTask(config, indexes[0])
-    config.data.extra_fields = ()
+    manifest(tmp_path / "clips.jsonl", [clip | {"snr": -clip["snr"]} for clip in clips])
     SpeechTask(config, indexes[1])
-    assert indexes[0].digest == indexes[1].digest
+    assert indexes[0].digest != indexes[1].digest
 
     for fault, cause in [({"snr": None}, "has no 'snr'"), ({"snr": "n/a"}, "has snr='n/a'")]:
         with pytest.raises(Refusal, match=f"clips.jsonl:3 {cause}"):
             task_of(tiny(tmp_path, [*clips[:2], clips[2] | fault], data__extra_fields=names))
+
+
+def test_speakers_that_are_numbers_keep_them(tmp_path):
+    numbers = {clip["audio_filepath"]: number for clip, number in zip(CLIPS, [10, 2, 0], strict=False)}
+    clips = [clip | {"speaker": numbers[clip["audio_filepath"]]} for clip in CLIPS[:3]]
+    plan, rows = first_rows(task_of(tiny(tmp_path, clips, data__extra_fields=["speaker"]))[0])
+    assert {item.file: row["speaker"] for item, row in zip(plan.items, rows, strict=True)} == numbers
 
 
 def test_a_tables_cells_are_read_as_numbers_where_they_are_numbers(tmp_path):

@@ -80,7 +80,7 @@ def test_the_mean_and_spread_are_numpys_in_the_json_the_text_and_the_page(keel, 
 
 def test_hardware_logging_and_records_make_no_other_group(seeds, variant, compare):
     elsewhere = dict(devices=[0, 1], platform="gpu", batch_devices=2, log_every=1, loader={"workers": 3})
-    other = variant("other", 1, versions={"jax": "0.1"}, git={"commit": "abc"}, total_step=0, num_epoch=2, **elsewhere)
+    other = variant("other", 1, versions={"jax": "0.1"}, git={"commit": "abc"}, num_epoch=2, **elsewhere)
     comparison = compare(seeds[0], other, f"{other}/", other / ".." / "other")
     (group,) = comparison.groups
     assert (group.seeds, group.settings) == ([0, 1], {})
@@ -178,3 +178,9 @@ def test_a_task_with_no_scorer_is_compared_by_its_last_loss(compare, tmp_path):
 def test_a_wrong_call_is_refused(tmp_path, runs, output, message):
     with pytest.raises(Refusal, match=message):
         common.compare(runs, tmp_path / output)
+
+
+def test_seeds_whose_epochs_differ_in_steps_are_one_group_and_other_tasks_are_not(variant, compare):
+    by_epochs = [variant(f"e{n}", n, {"total_steps": 8 + n}, total_step=0, num_epoch=1) for n in range(2)]
+    assert len(compare(*by_epochs).groups) == 1
+    assert len(compare(variant("a"), variant("b", 1, {"task_class": "Other 0"})).groups) == 2

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from flax import nnx
 
 import common
 from common import ArrayBatches, Losses, Refusal, Stopped, Task, use
+from common.config import recipes
 from common.config.pieces import Piece
 from common.data.transforms import apply_transforms
 from common.io.console import log
@@ -316,3 +318,23 @@ def test_a_name_can_replace_a_piece_and_the_fields_beside_it_keep_their_types(co
     config.optimizer.no_decay = "*.bias"
     with pytest.raises(Refusal, match=r"config.optimizer.no_decay must be a list"):
         common.fit(config, Sine)
+
+
+def test_a_misspelt_field_of_an_unlocked_config_is_refused(config):
+    config.learning_rte = 0.5
+    with pytest.raises(Refusal, match=r"Did you mean config.learning_rate\?"):
+        common.fit(config, Sine)
+
+
+def test_a_section_that_is_assigned_in_part_gets_the_other_defaults_and_no_misspelt_field(config):
+    config.optimizer = dict(name="lion")
+    assert recipes.from_program(config)[0].optimizer.clip_norm == 5
+    config.average = dict(emma=0.9, best=1)
+    with pytest.raises(Refusal, match=r"Did you mean config.average.ema\?"):
+        recipes.from_program(config)
+
+
+def test_another_task_in_the_same_workdir_gets_a_warning(config, caplog):
+    common.fit(config, Sine)
+    common.fit(config, WithTerms)
+    assert re.search("trained by the task Sine .*, and this one is WithTerms", caplog.text)
