@@ -85,6 +85,15 @@ def _quiet_again():
     log.handlers, log.propagate = [], True
 
 
+@pytest.fixture(autouse=True)
+def _room_to_compile():
+    """Each compiled kernel takes memory maps. Linux allows a process 65,530, and past that XLA hangs."""
+    yield
+    if Path("/proc/self/maps").read_bytes().count(b"\n") > 25_000:
+        sys.modules["jax"].clear_caches()
+        gc.collect()
+
+
 @pytest.fixture(scope="session")
 def transformers():
     pytest.importorskip("torch")

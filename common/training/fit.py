@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 from ml_collections import ConfigDict
 
 from common import cluster
@@ -78,6 +79,7 @@ def fit(
     with (
         showing_messages(),
         devices.leaving_settings_alone(),
+        _freeing_compiled_code(),
         trust.trusting(trust_code),
         _ending_the_job(),
         os_errors.as_refusals(),
@@ -215,6 +217,15 @@ def _join_cluster(platform: str) -> None:
 def _leave_cluster() -> None:
     with cluster.leaving(0, ""):
         pass
+
+
+@contextlib.contextmanager
+def _freeing_compiled_code() -> Iterator[None]:
+    """JAX would keep every run's steps. On a CPU each takes thousands of memory maps, and Linux allows 65,530."""
+    try:
+        yield
+    finally:
+        jax.clear_caches()
 
 
 @contextlib.contextmanager

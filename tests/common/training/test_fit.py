@@ -1,5 +1,6 @@
 """`fit` from a program: what it returns, what it leaves alone, and the pieces that it takes."""
 
+import gc
 import json
 import logging
 import os
@@ -338,3 +339,13 @@ def test_another_task_in_the_same_workdir_gets_a_warning(config, caplog):
     common.fit(config, Sine)
     common.fit(config, WithTerms)
     assert re.search("trained by the task Sine .*, and this one is WithTerms", caplog.text)
+
+
+def test_the_runs_of_a_sweep_leave_no_compiled_step_behind(config, tmp_path):
+    counts = []
+    for seed in range(2):
+        config.update(seed=seed, workdir=str(tmp_path / str(seed)))
+        common.fit(config, Sine)
+        gc.collect()
+        counts.append(len(jax.devices()[0].client.live_executables()))
+    assert counts[1] <= counts[0]
