@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -56,7 +57,8 @@ def test_each_family_compiles_for_a_gpu(family, tmp_path):
     assert "__cudnn$conv" in module
     assert "__cublas" in module and "gemm_fusion_dot" not in module
     assert ("all-reduce" in module) == row.target.endswith("x8")
-    assert " conditional(" not in module, "a CPU's fence reached the GPU"
+    # A CPU's fence has two branches. Choosing by platform leaves one, which XLA keeps around a collective.
+    assert not re.search(r"branch_computations=\{[^}]*,|true_computation=", module), "a CPU's fence reached the GPU"
     has_bfloat16 = row.target != "t4"
     assert ("bfloat16" in log) == ("bf16[" in module) == has_bfloat16
 

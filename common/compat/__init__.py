@@ -40,7 +40,8 @@ def _home(old: str, name: str) -> tuple[ModuleType, str]:
     """The module that has `old.name` now, and its name there."""
     new_name = RENAMED.get(f"{old}.{name}", name)
     # `from package import submodule` asks for the attribute first, and must not be given another module's import.
-    if not name.startswith("__") and not _is_on_disk(f"{old}.{name}"):
+    is_submodule = f"{old}.{name}" in MODULES or _is_on_disk(f"{old}.{name}")
+    if not name.startswith("__") and not is_submodule:
         for module in map(importlib.import_module, MODULES[old]):
             if new_name in vars(module):
                 return module, new_name
