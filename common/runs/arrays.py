@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -18,9 +20,24 @@ from common.layers.network import Arrays
 with leaving_logging_alone():
     import orbax.checkpoint as ocp
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 _PLAIN_PATH = re.compile(r"[\w/.=,+-]+", re.ASCII)
 
 
+def _off_the_main_thread(function: Callable[P, T]) -> Callable[P, T]:
+    """A signal's handler may raise anywhere in the main thread, and asyncio's loops don't survive that quietly."""
+
+    @functools.wraps(function)
+    def run(*arguments: P.args, **options: P.kwargs) -> T:
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(function, *arguments, **options).result()
+
+    return run
+
+
+@_off_the_main_thread
 def save_arrays(folder: Path, arrays: Arrays) -> None:
     handler = _WaitingHandler()
     try:
@@ -31,6 +48,7 @@ def save_arrays(folder: Path, arrays: Arrays) -> None:
             raise handler.failed_writes[0]
 
 
+@_off_the_main_thread
 def load_arrays(folder: Path) -> Arrays:
     with _plainly_named(folder) as name, _orbax(_WaitingHandler()) as orbax:
         return orbax.restore(name, args=ocp.args.PyTreeRestore())
