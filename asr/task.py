@@ -287,6 +287,7 @@ class SpeechTask(Task):
             per=config.loss_per,
             batch=batch,
             ctc=config.loss.ctc,
+            ctc_form=config.loss.ctc_form,
             inter_ctc=config.loss.inter_ctc,
             consistency=config.loss.consistency,
             attention=config.hybrid.attention,

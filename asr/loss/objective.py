@@ -27,6 +27,7 @@ def speech_loss(
     batch: int = 1,
     *,
     ctc: float = 1.0,
+    ctc_form: str = "auto",
     inter_ctc: float = 0.0,
     consistency: float = 0.0,
     attention: float = 0.0,
@@ -55,7 +56,7 @@ def speech_loss(
     }
     names = [name for name, weight in weights.items() if weight or name == "ctc"]  # CTC is logged at any weight.
     own = {name: use(TERMS[name], weight=float(weights[name])) for name in names}
-    settings = {"per": per, "batch": batch, "label_smoothing": label_smoothing}
+    settings = {"per": per, "batch": batch, "form": ctc_form, "label_smoothing": label_smoothing}
     computed = compute_terms(own, outputs, rows, model=model, mode=mode, **settings)
     return Losses(add_terms(computed, terms, outputs, rows, model=model, mode=mode), counts)
 

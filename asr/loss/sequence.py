@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from asr.loss.forward_backward import negative_log_likelihood
 from asr.models.encoder import within
+from common.ops.shapes import by_platform
 
 
 def alignable(frames: jax.Array, labels: jax.Array, label_count: jax.Array) -> jax.Array:
@@ -14,25 +16,35 @@ def alignable(frames: jax.Array, labels: jax.Array, label_count: jax.Array) -> j
 
 
 def ctc_loss(
-    logits: jax.Array, frames: jax.Array, labels: jax.Array, label_count: jax.Array, blank: int = 0
+    logits: jax.Array, frames: jax.Array, labels: jax.Array, label_count: jax.Array, blank: int = 0, form: str = "auto"
 ) -> jax.Array:
     """(rows,) negative log-likelihoods in nats, in float32.
 
     logits is (rows, frames, symbols) and labels is (rows, labels), both padded at the end with
     anything. A row that is not `alignable` gets no loss and no gradient, where optax would give it
-    a loss near 1e5 and a real gradient.
+    a loss near 1e5 and a real gradient. `form` is `config.loss.ctc_form`.
     """
     usable = alignable(frames, labels, label_count)
     has_frame = within(jnp.where(usable, frames, 0), logits.shape[1])
     has_label = within(jnp.where(usable, label_count, 0), labels.shape[1])
     # optax masks by multiplying, which would let a NaN in the padding spread.
     logits = jnp.where(has_frame[..., None], logits.astype(jnp.float32), 0)
-    # It also looks labels up with a matrix product, which accelerators would round to 16 bits.
-    with jax.default_matmul_precision("highest"):
-        losses = optax.ctc_loss(
-            logits, 1.0 - has_frame, jnp.where(has_label, labels, blank), 1.0 - has_label, blank_id=blank
-        )
-    return jnp.where(usable, losses, 0)
+    labels = jnp.where(has_label, labels, blank)
+
+    def by_optax() -> jax.Array:
+        # It looks labels up with a matrix product, which accelerators would round to 16 bits.
+        with jax.default_matmul_precision("highest"):
+            return optax.ctc_loss(logits, 1.0 - has_frame, labels, 1.0 - has_label, blank_id=blank)
+
+    def in_closed_form() -> jax.Array:
+        return negative_log_likelihood(jax.nn.log_softmax(logits), has_frame, labels, has_label.sum(1), blank)
+
+    forms = {
+        "auto": lambda: by_platform(logits, cuda=in_closed_form, default=by_optax),
+        "optax": by_optax,
+        "closed": in_closed_form,
+    }
+    return jnp.where(usable, forms[form](), 0)
 
 
 def attention_loss(

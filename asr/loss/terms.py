@@ -15,15 +15,15 @@ from common.layers.mode import Mode
 from common.task import Rows, Term
 
 
-def ctc(outputs: Outputs, rows: Rows, per: str, batch: int) -> Term:
+def ctc(outputs: Outputs, rows: Rows, per: str, batch: int, form: str) -> Term:
     """In nats. `batch` is the rows of a full global batch, which only Paddle's scaling needs."""
-    return _ctc(outputs.logits, outputs, rows, per, batch)
+    return _ctc(outputs.logits, outputs, rows, per, batch, form)
 
 
-def inter_ctc(outputs: Outputs, rows: Rows, per: str, batch: int) -> Term:
+def inter_ctc(outputs: Outputs, rows: Rows, per: str, batch: int, form: str) -> Term:
     """Intermediate CTC (Lee and Watanabe, 2021): the same loss on the encoder's middle layer."""
     assert outputs.middle_logits is not None
-    return _ctc(outputs.middle_logits, outputs, rows, per, batch)
+    return _ctc(outputs.middle_logits, outputs, rows, per, batch, form)
 
 
 def attention(outputs: Outputs, rows: Rows, model: Any, mode: Mode, per: str, label_smoothing: float) -> Term:
@@ -73,8 +73,8 @@ def disagreement(logits: jax.Array, frames: jax.Array) -> jax.Array:
     return (jnp.exp(other_view) * (other_view - log_probs)).sum((1, 2))
 
 
-def _ctc(logits: jax.Array, outputs: Outputs, rows: Rows, per: str, batch: int) -> Term:
-    losses = ctc_loss(logits, outputs.lengths, rows["labels"], rows["label_count"], outputs.blank)
+def _ctc(logits: jax.Array, outputs: Outputs, rows: Rows, per: str, batch: int, form: str) -> Term:
+    losses = ctc_loss(logits, outputs.lengths, rows["labels"], rows["label_count"], outputs.blank, form)
     if per == "paddle":
         # Only the gradient is scaled. The engine takes a mean, which `batch` turns into Paddle's sum.
         value = jax.lax.stop_gradient(losses)

@@ -25,6 +25,7 @@ class Cell(NamedTuple):
     parts: tuple[int, ...]  # The gates in each product.
     carries: int = 1
     biased: bool = False  # Whether a bias follows the input's BatchNorm.
+    unroll: int = 1  # Frames in each turn of the loop.
 
     @property
     def gates(self) -> int:
@@ -123,7 +124,9 @@ def _forward(cell: Cell, inputs: jax.Array, kernel: jax.Array, real: jax.Array) 
 
         return _update(cell, real, x, times, carry), (products, carry, operands[1:])
 
-    last, (products, carries, operands) = jax.lax.scan(step, _zeros(cell, inputs, kernel), (real, inputs))
+    last, (products, carries, operands) = jax.lax.scan(
+        step, _zeros(cell, inputs, kernel), (real, inputs), unroll=cell.unroll
+    )
     outputs = jnp.concatenate([carries[0][1:], last[0][None]]).astype(inputs.dtype)
     return outputs, (kernel, real, inputs, products, carries, operands)
 
@@ -143,7 +146,9 @@ def _backward(cell: Cell, saved: tuple, d_outputs: jax.Array) -> tuple:
         return d_carry, (dx, [d.astype(kernel.dtype) for d in d_products])
 
     frames = d_outputs, real, inputs, products, carries
-    _, (d_inputs, d_products) = jax.lax.scan(step, _zeros(cell, inputs, kernel), frames, reverse=True)
+    _, (d_inputs, d_products) = jax.lax.scan(
+        step, _zeros(cell, inputs, kernel), frames, reverse=True, unroll=cell.unroll
+    )
     pairs = zip([carries[0], *operands], d_products, strict=True)
     d_parts = [jnp.einsum("tdri,tdro->dio", operand.astype(kernel.dtype), d) for operand, d in pairs]
     return d_inputs, jnp.concatenate(d_parts, -1), None

@@ -7,6 +7,9 @@ from flax import nnx
 from asr.models.cells import Cell, recur
 from common.layers import BatchNorm, Dense, random_kernel
 from common.layers.mode import Mode
+from common.ops.shapes import by_platform
+
+_GPU_UNROLL = 8
 
 
 class Bidirectional(nnx.Module):
@@ -34,6 +37,21 @@ class Bidirectional(nnx.Module):
 
 def scan_both_ways(cell: Cell, projected: jax.Array, kernel: jax.Array, mask: jax.Array) -> jax.Array:
     """projected is (rows, frames, 2 * gates * width), and kernel is (2, width, gates * width)."""
+    arguments = cell, projected, kernel, mask
+    return by_platform(projected, cuda=lambda: _unrolled(*arguments), default=lambda: _both_ways(*arguments))
+
+
+def _unrolled(cell: Cell, projected: jax.Array, kernel: jax.Array, mask: jax.Array) -> jax.Array:
+    """On a GPU the host drives each turn of a loop, and a turn's bookkeeping takes more kernels than its arithmetic."""
+    frames = mask.shape[1]
+    # With frames left over from the last turn, the scan would copy all that it keeps for the gradient.
+    to_whole_turns = [(0, 0), (0, -frames % _GPU_UNROLL)]
+    projected = jnp.pad(projected, [*to_whole_turns, (0, 0)])
+    mask = jnp.pad(mask, to_whole_turns)
+    return _both_ways(cell._replace(unroll=_GPU_UNROLL), projected, kernel, mask)[:, :frames]
+
+
+def _both_ways(cell: Cell, projected: jax.Array, kernel: jax.Array, mask: jax.Array) -> jax.Array:
     forward, reverse = jnp.split(projected.swapaxes(0, 1), 2, -1)
     real = mask.T[..., None]
     inputs = jnp.stack([forward, jnp.flip(reverse, 0)], 1)

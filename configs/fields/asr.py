@@ -46,6 +46,13 @@ FIELDS: Declarations = {
     ),
     "loss": Section("CTC, and the terms beside it."),
     "loss.ctc": Field(1.0, "Multiplies CTC's weight. At 0, your own terms replace it.", NOT_NEGATIVE, before=1.0),
+    "loss.ctc_form": Field(
+        "auto",
+        "How training computes CTC, which changes only rounding. auto is closed on a GPU, and optax elsewhere.",
+        one_of("auto", "optax", "closed"),
+        before="auto",
+        change=Change.FREE,
+    ),
     "loss.inter_ctc": Field(
         0.0, "Intermediate CTC: the share of the loss, as 0.3, that is on the middle layer.", BELOW_ONE, before=0.0
     ),

@@ -17,14 +17,19 @@ def collapse(path, blank):
     return tuple(symbol for symbol, _ in itertools.groupby(path) if symbol != blank)
 
 
-@jax.jit(static_argnums=4)
-def losses_and_gradient(logits, frames, labels, counts, blank=0):
-    losses, backward = jax.vjp(lambda x: ctc_loss(x, frames, labels, counts, blank), logits)
+@pytest.fixture(params=["auto", "closed"])
+def form(request):
+    return request.param
+
+
+@jax.jit(static_argnums=(4, 5))
+def losses_and_gradient(logits, frames, labels, counts, blank, form):
+    losses, backward = jax.vjp(lambda x: ctc_loss(x, frames, labels, counts, blank, form), logits)
     return losses, backward(jnp.ones_like(losses))[0]
 
 
 @pytest.mark.parametrize("blank", [0, 2])
-def test_loss_gradient_and_alignability_equal_brute_force_enumeration(blank):
+def test_loss_gradient_and_alignability_equal_brute_force_enumeration(blank, form):
     """Every transcript of up to 4 labels against every length of up to 5 frames, padded with rubbish."""
     letters = [symbol for symbol in range(SYMBOLS) if symbol != blank]
     texts = [text for size in range(5) for text in itertools.product(letters, repeat=size)]
@@ -47,12 +52,12 @@ def test_loss_gradient_and_alignability_equal_brute_force_enumeration(blank):
 
     assert 0 < sum(possible) < len(cases)
     assert alignable(frames, labels, counts).tolist() == possible
-    actual = losses_and_gradient(logits, frames, labels, counts, blank)
+    actual = losses_and_gradient(logits, frames, labels, counts, blank, form)
     np.testing.assert_allclose(actual[0], expected, atol=1e-4)
     np.testing.assert_allclose(actual[1], gradient, atol=1e-4)
 
 
-def test_1100_labels_give_pytorchs_gradient():
+def test_1100_labels_give_pytorchs_gradient(form):
     torch = pytest.importorskip("torch")
     rng = np.random.default_rng(0)
     logits, labels = rng.standard_normal((1, 1500, 29), np.float32), rng.integers(1, 29, (1, 1100))
@@ -60,9 +65,23 @@ def test_1100_labels_give_pytorchs_gradient():
     log_probs = theirs.log_softmax(-1).transpose(0, 1)
     loss = torch.nn.functional.ctc_loss(log_probs, torch.tensor(labels), [1500], [1100], reduction="sum")
     loss.backward()
-    losses, gradient = losses_and_gradient(logits, np.array([1500]), labels, np.array([1100]))
+    losses, gradient = losses_and_gradient(logits, np.array([1500]), labels, np.array([1100]), 0, form)
     assert losses[0] == pytest.approx(loss.item(), rel=1e-5)
     assert_close(gradient, theirs.grad.numpy(), 5e-3)
+
+
+@pytest.mark.parametrize(("frames", "labels", "sharpness"), [(67, 20, 1), (67, 20, 30), (9, 1, 3), (1, 1, 3)])
+def test_the_closed_form_equals_optaxs_under_any_weights_of_the_rows(frames, labels, sharpness):
+    rng = np.random.default_rng(0)
+    logits = sharpness * rng.standard_normal((8, frames, 4), np.float32)
+    targets = rng.integers(frames + 1, size=8), rng.integers(1, 4, (8, labels)), rng.integers(labels + 1, size=8)
+    weights = rng.standard_normal(8, np.float32)
+
+    def value_and_gradient(form):
+        losses, backward = jax.vjp(jax.jit(lambda x: ctc_loss(x, *targets, 0, form)), logits)
+        return losses, backward(weights)
+
+    assert_close(value_and_gradient("closed"), value_and_gradient("optax"), 2e-4)
 
 
 def test_bfloat16_logits_give_a_float32_loss():

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from asr.models.cells import CELLS
 from asr.models.positions import ATTENTIONS
+from asr.models.recurrent import scan_both_ways
 from asr.models.wav2vec2 import Strided
 from common.layers.transformer import SelfAttention
 from common.ops import conv, resize, upsample
@@ -56,6 +58,21 @@ def test_wav2vec2s_convolutions(as_on_a_gpu, size, stride):
     expected = value_and_gradient(layer, x)
     as_on_a_gpu()
     assert_close(value_and_gradient(layer, x), expected, 1e-5)
+
+
+@pytest.mark.parametrize("cell", CELLS.values(), ids=CELLS)
+def test_unrolled_recurrence(as_on_a_gpu, cell):
+    rng = np.random.default_rng(0)
+    projected = rng.standard_normal((3, 19, 2 * cell.gates * 4), np.float32)
+    kernel = rng.standard_normal((2, 4, cell.gates * 4), np.float32) / 2
+    mask = np.arange(19) < np.array([19, 9, 0])[:, None]
+
+    def run():
+        return value_and_gradient(lambda operands: scan_both_ways(cell, *operands, mask), (projected, kernel))
+
+    expected = run()
+    as_on_a_gpu()
+    assert_close(run(), expected, 1e-5)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
