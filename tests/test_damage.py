@@ -22,10 +22,10 @@ from asr.inference import recognizer
 from asr.text.vocabulary import Vocabulary
 from common import report
 from common.cli import command
-from common.exporting.folders import read_weights
 from common.io.errors import Refusal
 from common.runs import averaging
 from common.runs.checkpoint import Checkpoint, Checkpoints
+from common.runs.stored import read_weights
 from segmentation import predict
 from segmentation import train as train_scenes
 from tests import toy
