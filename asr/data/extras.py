@@ -5,6 +5,7 @@ for each label it is padded as the labels are, and if it varies otherwise, to th
 """
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -82,6 +83,7 @@ def survey_fields(
         values = [_value(utterance, name, as_text=not is_numbered) for utterance in utterances]
         _require_one_kind(name, values, utterances)
         if isinstance(values[0], str):
+            _refuse_decimals_as_text(name, values, utterances)
             ids[name] = {text: number for number, text in enumerate(sorted(set(values)))}
             layouts[name] = Layout(np.dtype(np.int32))
             continue
@@ -128,6 +130,13 @@ def _require_one_kind(name: str, values: Sequence[Any], utterances: Sequence[Utt
                 f"{_place(utterance)} has {name}={value!r:.60}, but {_place(utterances[0])} has {kind(values[0])} "
                 "there. Give an extra field one kind of value on every line."
             )
+
+
+def _refuse_decimals_as_text(name: str, values: Sequence[str], utterances: Sequence[Utterance]) -> None:
+    """Text becomes ids, which "1.5" is surely not meant for."""
+    for value, utterance in zip(values, utterances, strict=True):
+        if name != SPEAKER and re.fullmatch(r"\s*[-+]?\d*[.,]\d+\s*", value):
+            raise Refusal(f"{_place(utterance)} has {name}={value!r}, which is text. Write it as a plain number.")
 
 
 def _numbers(name: str, value: Any, utterance: Utterance) -> np.ndarray:

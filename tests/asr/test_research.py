@@ -231,6 +231,12 @@ def test_a_manifests_fields_reach_the_rows_and_are_part_of_the_examples_identity
             task_of(tiny(tmp_path, [*clips[:2], clips[2] | fault], data__extra_fields=names))
 
 
+def test_decimals_in_quotes_are_not_taken_for_ids(tmp_path):
+    clips = [clip | {"snr": "1.5"} for clip in CLIPS[:2]]
+    with pytest.raises(Refusal, match=r"clips.jsonl:1 has snr='1.5', which is text"):
+        task_of(tiny(tmp_path, clips, data__extra_fields=["snr"]))
+
+
 def test_speakers_that_are_numbers_keep_them(tmp_path):
     numbers = {clip["audio_filepath"]: number for clip, number in zip(CLIPS, [10, 2, 0], strict=False)}
     clips = [clip | {"speaker": numbers[clip["audio_filepath"]]} for clip in CLIPS[:3]]
