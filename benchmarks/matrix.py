@@ -56,6 +56,8 @@ OPTIONS = [
     ("deeplab.py", "h100x16", "model.name=mlp model.auxiliary=0.4 loss.dice=1 loss.lovasz=1"),
     ("deeplab.py", "t4", "model.name=unet model.backbone=resnet34 deterministic=true"),
     ("dinov2_camvid.py", "a100", "model.name=deeplabv3plus freeze="),
+    ("conformer.py", "l4x8", "sharding=optimizer average.ema=0.999"),
+    ("wav2vec2.py", "l4x8", "sharding=weights"),
 ]
 
 
@@ -134,6 +136,8 @@ def as_line(result: dict[str, Any]) -> str:
     plan = ["remat"] if result["remat"] else []
     if result["micro_batches"] > 1:
         plan.append(f"{result['micro_batches']} micro-batches")
+    if result["sharding"] != "none":
+        plan.append(f"sharded {result['sharding']}")
     cells += [f"{result['peak_bytes'] / 1e9:.2f}", ", ".join(plan)]
     cells += [f"{result[name]:,}" if "launches" in result else "" for name in ("launches", "cudnn_convolutions")]
     return f"| {' | '.join(cells)} |"

@@ -79,6 +79,8 @@ def _memory_plan(plan: Mapping[str, Any]) -> str:
     measures = ["1 micro-batch" if micro_batches == 1 else f"{micro_batches:,} micro-batches"]
     if plan["remat"]:
         measures.append("rematerialising")
+    if plan.get("sharding", "none") != "none":
+        measures.append(f"sharding={plan['sharding']}")
     if plan["eval_share"] < 1:
         measures.append("smaller evaluation batches")
     sizes = f"about {format_size(plan['need'])} a device, of {format_size(plan['available'])}"

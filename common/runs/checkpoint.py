@@ -3,8 +3,8 @@
 `weights/` and `optimizer/` are flat dictionaries of named arrays, so reading one needs neither the
 classes that wrote it nor the same devices. With a moving average, `weights/` holds that, and `live/` what
 training goes on from. `checkpoint.json` has the format, their checksums and the trainer's notes. If the run's
-settings have changed since, `config.json` has those of its time. Only one process reads or writes them, since
-every process has the whole state.
+settings have changed since, `config.json` has those of its time. Only one process reads or writes them, and
+they hold whole arrays however the state is sharded.
 """
 
 import contextlib

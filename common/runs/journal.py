@@ -57,7 +57,7 @@ def read_back(workdir: Workdir, task: str, network: Network, step: int) -> dict[
 class Journal:
     """A context manager for the training loop's output: the logs and the checkpoints.
 
-    On any process but the leader, its methods do nothing.
+    On any process but the leader, its methods write nothing.
     """
 
     def __init__(self, workdir: Workdir, config: ConfigDict, step: int, owes_evaluation: bool) -> None:
@@ -122,14 +122,25 @@ class Journal:
         better = sum(score > notes["score"] for score in self._scores)
         return better < self._config.average.best
 
-    @cluster.leader_only
     def save(self, state: State, notes: dict[str, Any]) -> None:
-        """Starts to write a checkpoint, unless no step has been taken since the last one."""
+        """Starts to write a checkpoint, unless no step has been taken since the last one.
+
+        If the state is sharded over several processes, all must call it, since each sends the leader its part.
+        """
         if int(state.step) == self._saved_step:
+            return
+        spread = sharding.spans_processes(state)
+        if not cluster.is_leader():
+            if spread:
+                cluster.gather(None)
+                sharding.help_to_host(state)
+            self._saved_step = int(state.step)
             return
         self._workdir.lock.check(look=True)
         self._writers.flush()  # The lines up to a checkpoint are never written again.
         self._checkpoints.wait()  # So that the host holds one copy of the state, not two.
+        if spread:
+            cluster.gather(None)  # The others wait here, since the devices' collectives would time out on a slow disk.
         state = sharding.to_host(state)
         moments = {stage: value for stage, value in state.optimizer.items() if stage != AVERAGE}
         items = {"weights": state.averaged.named(), "optimizer": dict(named_leaves(moments))}
@@ -140,6 +151,11 @@ class Journal:
         self._rank(int(state.step), notes)
         self._saved_time = time.monotonic()
         self._saved_step = int(state.step)
+
+    @cluster.leader_only
+    def finish_saving(self) -> None:
+        """Waits until the last checkpoint is written."""
+        self._checkpoints.wait()
 
     @cluster.leader_only
     def amend(self, step: int, notes: dict[str, Any]) -> None:

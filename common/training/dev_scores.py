@@ -17,15 +17,19 @@ from common.runs.journal import Journal
 from common.runs.workdir import Workdir
 from common.task import Scorer
 from common.training.evaluation import Evaluation, Evaluator
+from common.training.memory.layout import Layout
 
 
 class DevScores:
     """A score is always that of a whole set. Each method returns notes for a checkpoint: `metrics` and `score`."""
 
-    def __init__(self, scorer: Scorer, evaluator: Evaluator, loader: Loader, heed_stop: Callable[[], None]) -> None:
+    def __init__(
+        self, scorer: Scorer, evaluator: Evaluator, layout: Layout, loader: Loader, heed_stop: Callable[[], None]
+    ) -> None:
         """`heed_stop()` is called after each batch, and may raise to end the evaluation."""
         self._scorer = scorer
         self._evaluator = evaluator
+        self._layout = layout
         self._loader = loader
         self._heed_stop = heed_stop
         self._first = next(iter(loader.dev_sets))  # The set that ranks the checkpoints.
@@ -55,7 +59,7 @@ class DevScores:
             log.warning(f"{fault} {otherwise}")
         if not cluster.from_leader(lambda: bool(mean)):  # It also waits, however long the leader takes.
             return {}
-        weights = sharding.from_leader(sharding.to_host(like).replacing(mean))
+        weights = self._layout.from_leader(sharding.to_host(like).replacing(mean))
         return self._notes(self._evaluate(weights, self._first).metrics)
 
     def _evaluate(self, weights: Weights, name: str, worst: Worst | None = None) -> Evaluation:

@@ -44,6 +44,7 @@ def rehearse(name: str, configure: Callable[[], ConfigDict], make_task: MakeTask
         "memory_bytes": target.memory_bytes,
         "micro_batches": fit.plan.micro_batches,
         "remat": fit.plan.remat,
+        "sharding": fit.plan.sharding,
         "spare_bytes": fit.room.size - fit.need,
     }
     if isinstance(target.chip, Gpu):
@@ -59,6 +60,7 @@ def _plan(target: Target, config: ConfigDict, make_task: MakeTask) -> tuple["Fit
     from common.hardware.devices import GPU_POOL, choose_numerics, set_gpu_compiler_flags
     from common.runs.logs import tracking
     from common.training import memory, trial
+    from common.training.memory.layout import Layout
     from common.training.program import Program
 
     tracking.require_wandb(config)
@@ -76,8 +78,9 @@ def _plan(target: Target, config: ConfigDict, make_task: MakeTask) -> tuple["Fit
 
     pool = target.memory_bytes * (GPU_POOL if isinstance(target.chip, Gpu) else 1)
     room = Room(int(memory.HEADROOM * pool), f"one {target.chip.name}, less a margin")
-    planner = memory.Planner(task, config, hardware, program.shapes, elsewhere=room)
     if config.init_from_pretrained_model:
+        most_sharded = Layout(hardware.devices, "weights" if target.chips > 1 else "none")
+        memory.Planner(task, config, hardware, program.shapes, room, most_sharded)  # Refuses before any is read.
         zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), program.network.shapes)
         task.warm_start(zeros, config.init_from_pretrained_model)  # Refuses weights that don't fit the model.
 
@@ -89,7 +92,13 @@ def _plan(target: Target, config: ConfigDict, make_task: MakeTask) -> tuple["Fit
         largest[plan] = max(largest.get(plan, compiled), compiled, key=memory.step_bytes)
         return compiled
 
-    fit = planner.fit(compile_step, lambda batch: program.evaluator.compile(program.shapes.weights, batch), None)
+    def attempt(layout: Layout, is_last: bool) -> "Fit":
+        planner = memory.Planner(task, config, hardware, program.shapes, room, layout, advises=is_last)
+        program.lay_out(layout)
+        largest.clear()
+        return planner.fit(compile_step, lambda batch: program.evaluator.compile(program.shapes.weights, batch), None)
+
+    fit = memory.least_sharded(attempt, config, hardware.devices)
     return fit, largest[fit.plan.remat, fit.plan.micro_batches].as_text()
 
 

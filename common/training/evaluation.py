@@ -33,9 +33,14 @@ class Evaluator:
     """Runs a model over a set and scores it. It keeps its compiled steps from one evaluation to the next."""
 
     def __init__(
-        self, network: Network, scorer: Scorer, hardware: Hardware, keep: Callable[[Any, Row], None] | None = None
+        self,
+        network: Network,
+        scorer: Scorer,
+        hardware: Hardware,
+        keep: Callable[[Any, Row], None] | None = None,
+        shards: sharding.Shards | None = None,
     ) -> None:
-        """`keep(item, output)` is called with each example's outputs."""
+        """`keep(item, output)` is called with each example's outputs. With `shards`, the weights are kept sharded."""
 
         def infer(weights: Weights, batch: Batch) -> Rows:
             rows, real, _ = jax.tree.map(lambda x: x[0], batch)
@@ -44,10 +49,20 @@ class Evaluator:
         self._scorer = scorer
         self._devices = hardware.devices
         self._keep = keep
-        self._infer = sharding.parallel_rows(infer, hardware.devices)
+        self._shards = shards
+        if shards:
+            self._infer = shards.parallel_rows(infer, network.shapes)
+        else:
+            self._infer = sharding.parallel_rows(infer, hardware.devices)
 
     def compile(self, weights: Weights, batch: Batch) -> Any:
         """The inference step, compiled for this batch's shape."""
+        if self._shards:
+            weights = jax.tree.map(
+                lambda x, placed: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed),
+                weights,
+                self._shards.of(weights),
+            )
         return self._infer.lower(weights, batch).compile()  # type: ignore[attr-defined]
 
     def __call__(
@@ -69,7 +84,10 @@ class Evaluator:
         worst: Worst | None = None,
     ) -> Evaluation:
         """Scores batches that the caller loads."""
-        weights = sharding.replicate(weights, self._devices)
+        if self._shards:
+            weights = sharding.place(weights, self._shards.of(weights))
+        else:
+            weights = sharding.replicate(weights, self._devices)
         totals: Sums = collections.defaultdict(int)
         lines = []
         broken = []

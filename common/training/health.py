@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from common.data.plans import Plan
+from common.hardware import sharding
 from common.io.console import log
 from common.io.errors import Refusal
 from common.layers.network import Arrays
@@ -64,9 +65,9 @@ class Health:
         return self._diverged > 0
 
     def check_weights(self, step: int, params: Arrays) -> None:
-        """Ends the run if a weight is huge or NaN."""
+        """Ends the run if a weight is huge or NaN. Of sharded weights, each process checks its own part."""
         for name, array in params.items():
-            largest = float(np.abs(np.asarray(array)).max(initial=0))
+            largest = float(np.abs(sharding.local_values(array)).max(initial=0))
             if not largest <= _LARGEST_WEIGHT:  # NaN fails too.
                 raise _diverged(step, f"{name} has reached {largest:.2g}")
 

@@ -8,7 +8,6 @@ from ml_collections import ConfigDict
 
 from common.config.pieces import shown
 from common.config.values import pieces_in
-from common.hardware import sharding
 from common.hardware.devices import Hardware
 from common.io.console import count, log
 from common.layers.network import Network, Weights
@@ -16,6 +15,7 @@ from common.runs.state import State
 from common.task import Scorer, Task
 from common.training import optim
 from common.training.evaluation import Evaluator
+from common.training.memory.layout import Layout
 from common.training.step import LossFunction, initial_state, make_train_step
 
 
@@ -26,7 +26,6 @@ class Program:
         self._task = task
         self._config = config
         self._hardware = hardware
-        self._train_steps: dict[bool, Any] = {}
         self.total_steps = optim.run_length(config, len(task.batches))
         self.network = Network(task.build_model, config.freeze, config.freeze_statistics)
         self.network.require_layers(config.slow.layers if config.slow.rate != 1 else (), "config.slow.layers")
@@ -37,8 +36,14 @@ class Program:
             )
         rows = statistics.fmean(shape.rows for shape in task.sizing.shapes)
         self.optimizer = optim.make_optimizer(config, self.total_steps, len(task.batches), rows)
-        self.evaluator = Evaluator(self.network, task.scorer or Scorer(), hardware)
         self.shapes: State = jax.eval_shape(self.initial_state, self.network.shapes)
+        self.lay_out(Layout(hardware.devices))
+
+    def lay_out(self, layout: Layout) -> None:
+        """Makes the steps anew, for state that is placed by `layout`."""
+        self.layout = layout
+        self.evaluator = Evaluator(self.network, self._task.scorer or Scorer(), self._hardware, shards=layout.shards)
+        self._train_steps: dict[bool, Any] = {}
 
     def initial_state(self, weights: Weights) -> State:
         return initial_state(weights, self.optimizer, self._config.average.ema)
@@ -59,8 +64,9 @@ class Program:
             remat,
             self._config.average.ema,
             self._task.teach,
+            self.layout,
         )
-        return sharding.parallel_step(step, self._hardware.devices)
+        return self.layout.parallel_step(step, self.shapes)
 
     def summary(self, findings: list[str]) -> list[str]:
         """The lines that open a run's log, with those of the data check's `findings`."""

@@ -8,16 +8,22 @@ import jax.numpy as jnp
 import optax
 
 from common.data.batches import Batch
-from common.hardware.sharding import AXIS
+from common.hardware.sharding import AXIS, Shards
 from common.layers.mode import Mode
 from common.layers.network import Arrays, Network, Weights, within
 from common.runs import averaging
 from common.runs.state import AVERAGE, State
 from common.task import Losses, Rows
+from common.training.memory.layout import Layout
 from common.training.optim import Optimizer, global_norm
 
 LossFunction = Callable[[Any, Rows, Mode], Losses]
 Teaching = Callable[[Any, Rows, Mode], Rows]
+Forward = Callable[[Weights, Batch], tuple[Losses, Arrays]]  # It also returns the new statistics.
+Pooled = tuple[Arrays, jax.Array, Arrays, Arrays]  # The global batch's gradients, loss, terms and counts.
+
+# With sharded weights, the backward pass does these again. Their results would be whole copies of the weights.
+_NOT_KEPT = "all_gather", "convert_element_type", "reshape", "transpose"
 
 
 class Report(NamedTuple):
@@ -48,16 +54,23 @@ def make_train_step(
     remat: bool = False,
     ema: float = 0.0,
     teach: Teaching | None = None,
+    layout: Layout | None = None,
 ) -> Callable[[State, Batch], tuple[State, Report]]:
     """The step for `sharding.parallel_step`. It sees a batch's (micro-batches, rows) on one device.
 
     `teach(teacher, rows, mode)` runs first, with the averaged weights and no gradient, and adds its arrays to the rows.
-    """
 
-    def train_step(state: State, batch: Batch) -> tuple[State, Report]:
-        key = jax.random.fold_in(jax.random.key(seed), state.step)
-        if teach:
-            teacher = network.bind(state.averaged)
+    If the `layout` has shards, the step is for its own `parallel_step`. Only the gradients are then taken device by
+    device. The update is written for whole arrays and divided by XLA, so it is right for any optimiser.
+    """
+    shards = layout.shards if layout else None
+    shards_weights = bool(layout and layout.level == "weights")
+
+    def gradients(inputs: tuple[jax.Array, Weights, Weights | None], batch: Batch) -> tuple[Pooled, Arrays]:
+        step, weights, averaged = inputs
+        key = jax.random.fold_in(jax.random.key(seed), step)
+        if teach and averaged:
+            teacher = network.bind(shards.gather(averaged, network.shapes) if shards else averaged)
             taught = jax.lax.map(lambda part: teach(teacher, part.rows, Mode(dtype=dtype, real=part.real)), batch)
             batch = batch._replace(rows=batch.rows | taught)
 
@@ -66,9 +79,30 @@ def make_train_step(
             losses = loss(model, part.rows, Mode(True, dtype, part.real, key, part.row_numbers, AXIS, remat))
             return losses, network.weights_of(model).stats
 
-        (grads, value, terms, counts), stats = _gradients(forward, state.weights, batch)
-        # Keel's BatchNorm has pooled its statistics already, and Flax's has not.
-        stats |= {name: jax.lax.pmean(stats[name], AXIS) for name in stats if within(name, network.flax_norms)}
+        if shards and shards_weights:
+            (grads, *sums), stats = _gradients(_gathering(forward, network, shards), weights, batch)
+        elif shards:
+            (grads, *sums), stats = _gradients(forward, weights, batch, lambda x: shards.sum_to_shards(x, x))
+        else:
+            unpooled, stats = _gradients(forward, weights, batch)
+            return _pooled(unpooled), _pooled_statistics(stats, network)
+        pooled = shards.sum_rest(grads, network.shapes.params), *_pooled(sums)
+        return pooled, stats if shards_weights else _pooled_statistics(stats, network)
+
+    def train_step(state: State, batch: Batch) -> tuple[State, Report]:
+        inputs = state.step, state.weights, state.averaged if teach else None
+        differentiate = gradients
+        if layout and shards:
+            placed = layout.shardings(state)
+            spread = shards.of(state.weights)
+            given = placed.step, placed.weights, spread if teach else None
+            returned = (spread.params, *[shards.everywhere] * 3), placed.weights.stats
+            differentiate = shards.on_each_device(gradients, given, returned)
+            # Each device updates only its own shard of the weights, even if it holds them all.
+            params = jax.lax.with_sharding_constraint(state.weights.params, spread.params)
+            state = state._replace(weights=state.weights._replace(params=params))
+
+        (grads, value, terms, counts), stats = differentiate(inputs, batch)
         updates, moments = optimizer.update(grads, state.optimizer, state.weights.params, state.step, value)
         weights = Weights(optax.apply_updates(state.weights.params, updates), stats)
 
@@ -85,10 +119,38 @@ def make_train_step(
     return train_step
 
 
+def _gathering(forward: Forward, network: Network, shards: Shards) -> Forward:
+    """`forward` for sharded weights. Each is gathered for the forward pass, dropped, and gathered for the backward."""
+
+    def gathered(weights: Weights, part: Batch) -> tuple[Losses, Arrays]:
+        whole = shards.gather(weights, network.shapes)
+        losses, stats = forward(whole, part)
+        changed = {name: array for name, array in stats.items() if array is not whole.stats[name]}
+        like = {name: network.shapes.stats[name] for name in changed}
+        return losses, shards.own(_pooled_statistics(changed, network), like)
+
+    def run(weights: Weights, part: Batch) -> tuple[Losses, Arrays]:
+        losses, changed = jax.checkpoint(gathered, policy=_is_kept)(weights, part)
+        return losses, weights.stats | changed
+
+    return run
+
+
+def _is_kept(primitive: Any, *_: Any, **__: Any) -> bool:
+    return primitive.name not in _NOT_KEPT
+
+
+def _pooled_statistics(stats: Arrays, network: Network) -> Arrays:
+    """Keel's BatchNorm has pooled its statistics already, and Flax's has not."""
+    return stats | {name: jax.lax.pmean(stats[name], AXIS) for name in stats if within(name, network.flax_norms)}
+
+
 def _gradients(
-    forward: Callable[[Weights, Batch], tuple[Losses, Arrays]], weights: Weights, batch: Batch
-) -> tuple[tuple[Arrays, jax.Array, Arrays, Arrays], Arrays]:
-    """The global batch's (gradients, loss, terms, counts), and the new statistics.
+    forward: Forward, weights: Weights, batch: Batch, reduce: Callable[[Arrays], Arrays] = lambda grads: grads
+) -> tuple[tuple, Arrays]:
+    """This device's share of the global batch's (gradients, loss, terms, counts), and the new statistics.
+
+    `reduce` is applied to each micro-batch's gradients before they are added up.
 
     Each device differentiates its own totals over the global sizes, and the results are summed
     afterwards. A psum of the loss inside `grad` would count each device's gradient many times.
@@ -107,7 +169,7 @@ def _gradients(
     differentiate = jax.grad(objective, has_aux=True)
     if len(batch.real) == 1:
         grads, (sums, stats) = differentiate(*weights, jax.tree.map(lambda x: x[0], batch), None)
-        return _pooled((grads, *sums)), stats
+        return (reduce(grads), *sums), stats
 
     # The divisors must be known before the first gradient is added. Where they depend only on the
     # labels, as is usual, the compiler drops the network from this extra pass.
@@ -117,10 +179,11 @@ def _gradients(
     def accumulate(carry: tuple[Arrays, Arrays], part: Batch) -> tuple[tuple[Arrays, Arrays], tuple]:
         grads_so_far, stats = carry
         grads, (sums, stats) = differentiate(weights.params, stats, part, sizes)
-        return (optax.tree.add(grads_so_far, grads), stats), sums
+        return (optax.tree.add(grads_so_far, reduce(grads)), stats), sums
 
-    (grads, stats), sums = jax.lax.scan(accumulate, (optax.tree.zeros_like(weights.params), weights.stats), batch)
-    return _pooled((grads, *jax.tree.map(jnp.sum, sums))), stats
+    zeros = optax.tree.zeros_like(jax.eval_shape(reduce, weights.params))
+    (grads, stats), sums = jax.lax.scan(accumulate, (zeros, weights.stats), batch)
+    return (grads, *jax.tree.map(jnp.sum, sums)), stats
 
 
 def _pooled(tree: Any) -> Any:

@@ -1,5 +1,6 @@
 """The one training loop: restore, step, log, evaluate, save."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ from common.training import memory, optim, trial
 from common.training.dev_scores import DevScores
 from common.training.health import Health
 from common.training.log_interval import LogInterval
+from common.training.memory.layout import Layout
 from common.training.program import Program
 
 
@@ -70,23 +72,20 @@ class Trainer:
         program = Program(task, config, hardware)
         self.network = program.network
         self.optimizer = program.optimizer
-        self.evaluator = program.evaluator
         self.health = Health(config.max_skipped_steps)
         self.broken = BrokenFiles(task.findings, config.data.max_unusable, self._write_findings)
         where = f"Workdir: {config.workdir}"
         log.info("\n".join([*program.summary(task.findings.summary()), where]))
         self.reporter = Reporter(task, config.workdir, [*program.summary([]), where], self.total_steps)
 
-        planner = memory.Planner(task, config, hardware, program.shapes)
-        self.state, self._notes = self._first_state(program)
+        self.state: State
+        self._notes: dict[str, Any]
+        self.memory = self._plan_memory(program, hardware)
+        self.layout = program.layout
+        self.evaluator = program.evaluator
         self.health.restore(self._notes.get("health", {}))
         self._stop = StopRequest()
         self._owes_evaluation = False  # True while one is under way.
-        self.memory = planner.fit(
-            lambda remat, batch: program.train_step(remat).lower(self.state, batch).compile(),
-            lambda batch: self.evaluator.compile(self.state.weights, batch),
-            workdir.stored.get("memory"),
-        )
         self.train_step = program.train_step(self.memory.plan.remat)
         self.dev_sets = task.dev_sets(len(self.devices), self.memory.plan.eval_share) if task.scorer else {}
         self._try_pieces(program)
@@ -130,6 +129,29 @@ class Trainer:
         used = cluster.from_leader(lambda: bool(averaging.winning_steps(self.workdir.path, best)))
         return {"steps": sorted(steps), "metrics": notes["metrics"], "used": used}
 
+    def _plan_memory(self, program: Program, hardware: Hardware) -> memory.Fit:
+        """Makes the memory plan, and leaves `self.state` on the devices in the layout that it chose."""
+        stored = self.workdir.stored.get("memory")
+        is_placed = False
+
+        def attempt(layout: Layout, is_last: bool) -> memory.Fit:
+            nonlocal is_placed
+            planner = memory.Planner(self.task, self.config, hardware, program.shapes, layout=layout, advises=is_last)
+            program.lay_out(layout)
+            if is_placed:
+                self.state = sharding.to_host(self.state)  # The devices have room for only one.
+            else:
+                self.state, self._notes = self._first_state(program)
+            self.state = layout.place(self.state)
+            is_placed = True
+            return planner.fit(
+                lambda remat, batch: program.train_step(remat).lower(self.state, batch).compile(),
+                lambda batch: program.evaluator.compile(self.state.weights, batch),
+                stored,
+            )
+
+        return memory.least_sharded(attempt, self.config, self.devices, stored)
+
     def _try_pieces(self, program: Program) -> None:
         """Tries the user's own loss terms, transforms and other pieces on one batch, to find mistakes early."""
         pieces = pieces_in(self.config)
@@ -142,9 +164,9 @@ class Trainer:
         on_host = jax.tree.map(np.copy, sharding.to_host(self.state))
         self.state = on_host  # The devices have room for only one.
         with self._loader() as loader, loader.training(range(first, first + 1)) as batches:
-            attempt = trial.Trial(self.task, program, self.memory.plan.remat, on_host, self.devices)
+            attempt = trial.Trial(self.task, program, self.memory.plan.remat, on_host)
             attempt.run(pieces, next(batches).placed)
-        self.state = sharding.replicate(on_host, self.devices)
+        self.state = self.layout.place(on_host)
 
     def _train(self, record: journal.Journal, loader: Loader) -> bool:
         """Returns whether the run is complete. Whatever ends it early for want of time or data, it saves first."""
@@ -155,6 +177,7 @@ class Trainer:
             with interval.paused():
                 self._save(record, interval, {OWES_EVALUATION: True} if self._owes_evaluation else {})
             if isinstance(cause, DataLost):
+                cluster.from_leader(record.finish_saving)  # The first process to raise ends the others at once.
                 raise
             return False
         return True
@@ -181,7 +204,8 @@ class Trainer:
                 stopping = self._should_stop()
                 logs = self._due(step, config.log_every)
                 evaluates = self._due(step, config.eval_every, config.eval_epochs)
-                saves = self._due(step, config.checkpoint_every, config.checkpoint_epochs) or record.save_is_overdue()
+                saves = self._due(step, config.checkpoint_every, config.checkpoint_epochs)
+                saves = saves or self._agreed(record.save_is_overdue())
                 if not (stopping or logs or evaluates or saves):
                     continue
                 with interval.paused():
@@ -194,7 +218,7 @@ class Trainer:
                     notes = self._evaluate(step, record, loader) if evaluates else {}
                     # Weights that give non-finite steps must not push the good checkpoints out.
                     worthwhile = (saves or record.improves(notes)) and not self.health.diverging
-                    if worthwhile or stopping or step == self.total_steps:
+                    if self._agreed(worthwhile) or stopping or step == self.total_steps:
                         self._save(record, interval, notes)
                     if "metrics" in notes:
                         self.reporter.refresh(step, notes["metrics"], record.best)
@@ -206,6 +230,8 @@ class Trainer:
         try:
             return next(batches)
         except Refusal:
+            if sharding.spans_processes(self.state):
+                raise  # The fault may be this process's alone, and then the others would never send their shards.
             with interval.paused():
                 self._save(record, interval, {})
             raise
@@ -214,6 +240,10 @@ class Trainer:
         """Whether something that is done every so many `steps` or `epochs` falls on `step`. All do on the last."""
         periods = steps, epochs * len(self.task.batches)
         return step == self.total_steps or any(every > 0 and step % every == 0 for every in periods)
+
+    def _agreed(self, saves: bool) -> bool:
+        """Only the leader knows when a checkpoint is due. Sharded state takes every process to save, so it tells them."""
+        return cluster.from_leader(lambda: saves) if self.layout.shards else saves
 
     def _should_stop(self) -> bool:
         """Whether any process was asked to stop."""
@@ -299,13 +329,13 @@ class Trainer:
 
     def _dev_scores(self, loader: Loader) -> DevScores:
         assert self.task.scorer, "only a scored run has dev scores"
-        return DevScores(self.task.scorer, self.evaluator, loader, self._heed_stop)
+        return DevScores(self.task.scorer, self.evaluator, self.layout, loader, self._heed_stop)
 
     def _write_findings(self) -> None:
         self.workdir.write_report(self.task.findings)
 
     def _first_state(self, program: Program) -> tuple[State, dict[str, Any]]:
-        """The state to start from, on the devices, and its checkpoint's notes if the run resumes.
+        """The state to start from, on the host, and its checkpoint's notes if the run resumes.
 
         The leader makes or reads it, and sends it to the other processes.
         """
@@ -320,9 +350,12 @@ class Trainer:
                 succession.require_steps_to_change(self.workdir, self.config, int(state.step))
             log.info(f"Resuming from step {state.step:,}." if state.step < self.total_steps else "Already trained.")
         else:
-            state = jax.device_get(jax.jit(program.initial_state)(self._first_weights()))
+            weights = self._first_weights()
+            host = jax.local_devices(backend="cpu")[0]  # State that is to be sharded may fit on no one device.
+            with jax.default_device(host) if program.layout.shards else contextlib.nullcontext():
+                state = jax.device_get(jax.jit(program.initial_state)(weights))
         notes = cluster.from_leader(lambda: notes)  # It also waits, however long the leader takes.
-        return sharding.replicate(sharding.from_leader(state), self.devices), notes
+        return program.layout.from_leader(state), notes
 
     def _first_weights(self) -> Weights:
         """Random weights, with those of `config.init_from_pretrained_model` in their place."""

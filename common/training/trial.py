@@ -9,7 +9,6 @@ import numpy as np
 
 from common.config.pieces import Piece
 from common.data.batches import Batch
-from common.hardware import sharding
 from common.layers.mode import Mode
 from common.runs.state import State
 from common.task import Losses, Rows, Task
@@ -34,13 +33,12 @@ def require_picklable(pieces: Mapping[str, Piece]) -> None:
 class Trial:
     """Takes the first step on a copy of the state. If it is not finite, it finds the piece that is to blame."""
 
-    def __init__(self, task: Task, program: Program, remat: bool, state: State, devices: list[jax.Device]) -> None:
+    def __init__(self, task: Task, program: Program, remat: bool, state: State) -> None:
         """`state` is on the host."""
         self._task = task
         self._program = program
         self._remat = remat
         self._state = state
-        self._devices = devices
 
     def run(self, pieces: Mapping[str, Piece], batch: Batch) -> None:
         """`pieces` are by their fields. A step that fails without them is left to the loop, which skips it."""
@@ -72,7 +70,7 @@ class Trial:
         return self._take(self._program.step_for(loss, self._remat), batch)
 
     def _take(self, step: Any, batch: Batch) -> Report:
-        state = sharding.replicate(jax.tree.map(np.copy, self._state), self._devices)  # A step uses its state up.
+        state = self._program.layout.place(jax.tree.map(np.copy, self._state))  # A step uses its state up.
         return jax.device_get(step(state, batch)[1])
 
     @staticmethod

@@ -1,7 +1,7 @@
 """The fields that every task has."""
 
 from common.config.declarations import Change, Code, Declarations, Field, Section
-from common.config.limits import BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHARE
+from common.config.limits import BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHARE, one_of
 from common.hardware.capacity import parse_size
 
 FREE = Change.FREE
@@ -42,9 +42,16 @@ FIELDS: Declarations = {
         1, "Accumulate each batch's gradient in this many parts. BatchNorm sees one at a time.", POSITIVE, change=STEPS
     ),
     "remat": Field(False, "Gradient checkpointing: compute activations again, rather than keep them.", change=STEPS),
+    "sharding": Field(
+        "none",
+        "What is divided among the devices: none, optimizer (its state and the moving average), or the weights too.",
+        one_of("none", "optimizer", "weights"),
+        before="none",
+        change=FREE,
+    ),
     "memory_limit": Field(
         "",
-        "The most that a step may take on one device, as 4GiB. remat and micro_batches are raised to meet it.",
+        "The most that a step may take on one device, as 4GiB. remat, micro_batches and sharding rise to meet it.",
         (lambda text: not text or parse_size(text) > 0, "a size"),
         change=FREE,
     ),

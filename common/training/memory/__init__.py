@@ -1,10 +1,12 @@
 """The memory plan: sizes the compiled steps before the first is taken, and makes them fit or says what would.
 
 A step that is too large is first rematerialised, and then split into more and more micro-batches.
+If that is not enough, the same is tried with the optimiser's state sharded, and then with the weights too.
 """
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +28,7 @@ from common.runs.state import State
 from common.task import Task
 from common.training.memory.available import HEADROOM as HEADROOM
 from common.training.memory.available import measure_rooms
+from common.training.memory.layout import LEVELS, SHARDED, Layout
 from common.training.memory.sizes import largest_plans, part_bytes, step_bytes, tree_bytes
 
 _AIM = 0.9  # The share of the room to aim for, when guessing a size that will fit.
@@ -38,6 +41,11 @@ class MemoryPlan(NamedTuple):
     remat: bool
     micro_batches: int
     eval_share: float = 1.0  # Of the task's usual evaluation batch.
+    sharding: str = "none"
+
+
+class TooLarge(Refusal):
+    """No plan fits under one layout of the state."""
 
 
 class Fit(NamedTuple):
@@ -49,6 +57,7 @@ class Fit(NamedTuple):
     training_need: int  # The same for training alone.
     workers: int  # For the loader.
     peak: int = 0  # The compiler's own figure for the largest step, without what lies beside it.
+    asked_sharding: str = "none"  # The config's, which the plan may have gone beyond.
 
     def __str__(self) -> str:
         return f"about {format_size(self.need)} a device, of {self.room}"
@@ -58,7 +67,8 @@ class Fit(NamedTuple):
         return 3 * self.need < self.room.size
 
     def to_json(self) -> dict[str, Any]:
-        return self.plan._asdict() | {"need": self.need, "available": self.room.size}
+        facts = {"need": self.need, "available": self.room.size, "asked_sharding": self.asked_sharding}
+        return self.plan._asdict() | facts
 
     @contextlib.contextmanager
     def explaining(self, sizing: Sizing) -> Iterator[None]:
@@ -77,24 +87,57 @@ class Fit(NamedTuple):
             ) from error
 
 
+def least_sharded(
+    attempt: Callable[[Layout, bool], Fit],
+    config: ConfigDict,
+    devices: Sequence[jax.Device],
+    stored: Mapping[str, Any] | None = None,
+) -> Fit:
+    """The result of the first `attempt(layout, is_last)` that doesn't raise TooLarge, from `config.sharding` on.
+
+    A resumed run starts from the layout of its `stored` plan, unless `config.sharding` has been changed.
+    """
+    first = config.sharding
+    if stored and stored.get("asked_sharding") == first and stored.get("sharding") in LEVELS:
+        first = stored["sharding"]
+    levels = LEVELS[LEVELS.index(first) :] if len(devices) > 1 else LEVELS[:1]
+    for level, following in itertools.pairwise(levels):
+        try:
+            return attempt(Layout(devices, level), False)
+        except TooLarge:
+            log.info(f"No plan fits with sharding={level}. Trying sharding={following}.")
+    return attempt(Layout(devices, levels[-1]), True)
+
+
 class Planner:
     """Chooses the memory plan. Every process runs it, on the same numbers, and so reaches the same plan."""
 
     def __init__(
-        self, task: Task, config: ConfigDict, hardware: Hardware, state: State, elsewhere: Room | None = None
+        self,
+        task: Task,
+        config: ConfigDict,
+        hardware: Hardware,
+        state: State,
+        elsewhere: Room | None = None,
+        layout: Layout | None = None,
+        advises: bool = True,
     ) -> None:
         """Refuses a model whose state alone is too large. Only the shapes of `state` are used.
 
         `elsewhere` is the room on a device of another machine. Nothing is then measured or allocated on this one.
+        If it `advises`, it compiles smaller steps before it refuses, to name a size that fits.
         """
+        self._layout = layout or Layout(hardware.devices)
+        self._advises = advises
         self._elsewhere = elsewhere
         self._peaks: dict[int, int] = {}  # For each need that was worked out, the compiler's part of it.
         self._task = task
         self._sizing = task.sizing
         self._config = config
         self._devices = hardware.devices
-        self._state_bytes = tree_bytes(state)
-        self._gradient_bytes = tree_bytes(state.weights.params)
+        self._state_bytes = self._layout.state_bytes(state)
+        self._gradient_bytes = self._layout.gradient_bytes(state)
+        self._checkpoint_bytes = tree_bytes(state)
         self._most_rows = max(shape.rows for shape in task.sizing.shapes)
         self._workers = config.loader.workers
         if self._workers < 0 and not elsewhere:
@@ -107,9 +150,10 @@ class Planner:
         room = self._room()
         fixed = self._state_bytes + self._gradient_bytes
         if fixed > room.size:
-            raise Refusal(
+            sharded = "even when sharded, " if self._layout.shards else ""
+            raise TooLarge(
                 f"the model's weights, gradients and optimiser state alone need {format_size(fixed)} a device, "
-                f"and there is {room}.\n  Choose a smaller model, or a device with more memory."
+                f"{sharded}and there is {room}.\n  Choose a smaller model, more devices, or a device with more memory."
             )
         self._overflow = 2 * room.size + 1  # Stands for the need of a step that the compiler itself gave up on.
 
@@ -136,7 +180,8 @@ class Planner:
             plan, need = self._fit_training(plan, need, room)
         share, eval_need = self._fit_evaluation(room)
         peak = max(self._peaks.get(one, 0) for one in (need, eval_need))
-        fit = Fit(plan._replace(eval_share=share), max(need, eval_need), room, need, self._workers, peak)
+        plan = plan._replace(eval_share=share, sharding=self._layout.level)
+        fit = Fit(plan, max(need, eval_need), room, need, self._workers, peak, self._config.sharding)
         self._explain(fit, stored)
         if self._devices[0].platform != "cpu" and not self._elsewhere:
             self.compile_every_shape(fit.plan)
@@ -194,7 +239,7 @@ class Planner:
             scale = _AIM * (room.size - self._state_bytes) / (need - self._state_bytes)
             if worst.rows <= len(self._devices):
                 smaller = self._sizing.shrink(worst.blank, scale)
-                raise Refusal(
+                raise TooLarge(
                     f"evaluating {worst.items[0].file} alone, padded to {self._sizing.describe(worst.blank)}, "
                     f"needs {self._format_need(need)} a device, and there is {room}.\n"
                     f"  About {self._sizing.describe(smaller)} would fit. Cut down the largest dev examples, "
@@ -202,7 +247,7 @@ class Planner:
                 )
             share *= min(scale, 0.5)
 
-    def _too_large(self, need: int, room: Room, plan: MemoryPlan) -> Refusal:
+    def _too_large(self, need: int, room: Room, plan: MemoryPlan) -> TooLarge:
         """The refusal of a batch that no plan fits, with a size that the compiler confirms."""
         sizing = self._sizing
         row = sizing.largest
@@ -211,6 +256,8 @@ class Planner:
             f"even the smallest micro-batch of examples of {sizing.describe(row)} "
             f"needs {self._format_need(need)} a device, and there is {room}.\n"
         )
+        if not self._advises:
+            return TooLarge(headline)
         for _ in range(6):
             smaller = sizing.shrink(row, _AIM * (room.size - floor) / max(need - floor, 1))
             share = tree_bytes(smaller) / tree_bytes(row)
@@ -218,12 +265,12 @@ class Planner:
                 break
             smaller_need = self._training_need(plan, smaller)
             if smaller_need <= room.size:
-                return Refusal(f"{headline}  {sizing.describe(smaller)} would fit: add {sizing.flag(smaller)}.")
+                return TooLarge(f"{headline}  {sizing.describe(smaller)} would fit: add {sizing.flag(smaller)}.")
             # The line through the two needs tells how much doesn't depend on the size.
             floor = max(floor, (smaller_need - share * need) / (1 - share))
             row = smaller
             need = smaller_need
-        return Refusal(f"{headline}  No useful size would fit. Choose a smaller model, or find more memory.")
+        return TooLarge(f"{headline}  No useful size would fit. Choose a smaller model, or find more memory.")
 
     def _training_need(self, plan: MemoryPlan, row: Row) -> int:
         """The bytes on each device for training under `plan`, if `row` is the largest example."""
@@ -244,8 +291,10 @@ class Planner:
         return shapes if row is self._sizing.largest else [shapes[-1]._replace(blank=row)]
 
     def _inference_need(self, plan: Plan) -> int:
-        optimizer = self._state_bytes - self._gradient_bytes
-        return self._need(lambda: self._compile_inference(self._blank(plan)), "evaluation", beside=optimizer)
+        beside = self._state_bytes
+        if self._layout.level != "optimizer":  # There, evaluation has a sharded copy of the weights of its own.
+            beside -= self._gradient_bytes
+        return self._need(lambda: self._compile_inference(self._blank(plan)), "evaluation", beside=beside)
 
     def _blank(self, plan: Plan, micro_batches: int = 1) -> Batch:
         """A batch of the plan's shape to compile for. For another machine, its rows are only shapes."""
@@ -293,13 +342,15 @@ class Planner:
         local = sharding.local(self._devices)
         batches = (self._config.loader.prefetch + 2) * len(local) * self._batch_bytes(self._sizing.largest)
         loader = batches + self._workers * workers.BYTES
-        return measure_rooms(local, self._state_bytes, loader, self._resident)
+        return measure_rooms(local, self._checkpoint_bytes, loader, self._resident)
 
     def _explain(self, fit: Fit, stored: Mapping[str, Any] | None) -> None:
         """Logs the plan, and what it changes."""
         plan = fit.plan
         rows = self._most_rows
         log.info(f"Memory: {fit}")
+        if plan.sharding in SHARDED:
+            log.info(f"  Sharding {SHARDED[plan.sharding]} over {len(self._devices)} devices.")
         if plan.remat:
             log.info("  Rematerialising: activations are computed again in the backward pass, not kept.")
         if plan.micro_batches > 1:

@@ -78,6 +78,62 @@ def test_a_signal_to_either_stops_both_at_one_saved_step(start, tmp_path, rank, 
     assert f"Stopped and saved at step {step:,}" in leader
 
 
+def test_state_that_is_sharded_over_two_processes_trains_saves_and_resumes_as_one_process_does(
+    start, toy_train, tmp_path
+):
+    # Only the leader knows that a save is overdue, and which evaluations are the best.
+    flags = "--config.average.ema=0.9", "--config.average.best=2", "--config.checkpoint_every=0", "--config.eval_every=1"
+    toy_train(*flags)
+    overdue = "--config.checkpoint_minutes=1e-9"
+    finish(start(*flags, "--config.sharding=optimizer", "--max_minutes=1e-9"), 75, 75)
+    leader, _ = finish(start(*flags, "--config.sharding=weights", overdue, "--config.eval_every=4"), 0, 0)
+    assert "Resuming from step 1" in leader and "Sharding the weights" in leader and "The mean of its 2" in leader
+    assert toy.saved_steps(tmp_path / "job")[-3:] == [10, 11, 12]
+    toy.assert_close(toy.last_weights(tmp_path / "job"), toy.last_weights(tmp_path / "run"))
+    ours, alone = (toy.metrics_lines(tmp_path / name, "eval")[-1] for name in ("job", "run"))
+    assert ours["marks"] == alone["marks"] and ours["error"] == pytest.approx(alone["error"], rel=1e-4)
+
+
+def test_a_score_that_is_not_among_the_best_is_saved_by_neither_process_of_a_sharded_job(start, toy_train, tmp_path):
+    flags = "--config.checkpoint_every=0", "--config.eval_every=1", "--config.keep_checkpoints=99", "--learning_rate=1"
+    toy_train(*flags)
+    finish(start(*flags, "--config.sharding=optimizer"), 0, 0)
+    assert toy.saved_steps(tmp_path / "job") == toy.saved_steps(tmp_path / "run") != list(range(1, 13))
+
+
+@pytest.mark.parametrize("sharding", ["none", "weights"])
+def test_both_save_before_they_report_lost_data(start, tmp_path, sharding):
+    processes = start(*LONG, toy.write_points(tmp_path / "data"), f"--config.sharding={sharding}")
+    wait_for_steps(tmp_path / "job", processes)
+    (tmp_path / "data").rename(tmp_path / "gone")
+    finish(processes, 2, 2)
+    assert len(toy.saved_steps(tmp_path / "job")) == 1
+
+
+FAULTY = """
+import os, sys
+import common
+from tests import toy
+
+load = toy.Points.load
+loads = iter(range(10**6))
+
+def failing(self, item, rng):
+    if os.environ["OMPI_COMM_WORLD_RANK"] == "0" and next(loads) > 60:
+        raise common.Refusal("the transform failed.")
+    return load(self, item, rng)
+
+toy.Points.load = failing
+config = toy.get_config()
+config.update(workdir=sys.argv[1], platform="cpu", sharding="weights", total_step=1000, eval_every=0)
+common.fit(config, toy.Task)
+"""
+
+
+def test_a_fault_in_one_loader_ends_a_sharded_job_and_leaves_no_process_waiting(tmp_path):
+    assert all("the transform failed." in log for log in run_as_job(FAULTY, tmp_path, 2))
+
+
 @pytest.mark.parametrize("victim", [0, 1])
 def test_the_death_of_either_ends_the_other_with_a_message(start, tmp_path, victim):
     processes = start(*LONG)
