@@ -126,7 +126,9 @@ class Shards:
         """`step(state, batch)` over whole arrays, which XLA divides. The old state's memory is reused for the new."""
         inputs = shardings, self._by_row
         outputs = shardings, self.everywhere
-        return _WithLocalBatch(jax.jit(step, in_shardings=inputs, out_shardings=outputs, donate_argnums=0), self._by_row)
+        return _WithLocalBatch(
+            jax.jit(step, in_shardings=inputs, out_shardings=outputs, donate_argnums=0), self._by_row
+        )
 
     def parallel_rows(self, infer: Callable[..., Any], like: Any) -> Callable[..., Any]:
         """As the function `parallel_rows`, for sharded weights. `infer` is given them whole."""
@@ -164,9 +166,9 @@ class Shards:
 
         return self._map(cut, tree, like)
 
-    def sum_to_shards(self, tree: Tree, like: Any) -> Tree:
+    def sum_to_shards(self, tree: Tree) -> Tree:
         """This device's shards of the sum over the devices. It leaves the arrays that stay whole to `sum_rest`."""
-        return self._map(lambda x, axis: jax.lax.psum_scatter(x, AXIS, scatter_dimension=axis, tiled=True), tree, like)
+        return self._map(lambda x, axis: jax.lax.psum_scatter(x, AXIS, scatter_dimension=axis, tiled=True), tree, tree)
 
     def sum_rest(self, tree: Tree, like: Any) -> Tree:
         """Sums the arrays that stay whole over the devices."""

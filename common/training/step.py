@@ -79,15 +79,15 @@ def make_train_step(
             losses = loss(model, part.rows, Mode(True, dtype, part.real, key, part.row_numbers, AXIS, remat))
             return losses, network.weights_of(model).stats
 
-        if shards and shards_weights:
-            (grads, *sums), stats = _gradients(_gathering(forward, network, shards), weights, batch)
-        elif shards:
-            (grads, *sums), stats = _gradients(forward, weights, batch, lambda x: shards.sum_to_shards(x, x))
-        else:
+        if not shards:
             unpooled, stats = _gradients(forward, weights, batch)
             return _pooled(unpooled), _pooled_statistics(stats, network)
-        pooled = shards.sum_rest(grads, network.shapes.params), *_pooled(sums)
-        return pooled, stats if shards_weights else _pooled_statistics(stats, network)
+        if shards_weights:
+            (grads, *sums), stats = _gradients(_gathering(forward, network, shards), weights, batch)
+        else:
+            (grads, *sums), stats = _gradients(forward, weights, batch, shards.sum_to_shards)
+            stats = _pooled_statistics(stats, network)
+        return (shards.sum_rest(grads, network.shapes.params), *_pooled(sums)), stats
 
     def train_step(state: State, batch: Batch) -> tuple[State, Report]:
         inputs = state.step, state.weights, state.averaged if teach else None

@@ -242,7 +242,7 @@ class Trainer:
         return step == self.total_steps or any(every > 0 and step % every == 0 for every in periods)
 
     def _agreed(self, saves: bool) -> bool:
-        """Only the leader knows when a checkpoint is due. Sharded state takes every process to save, so it tells them."""
+        """Only the leader knows when to save. It tells the others if the state is sharded, since they must help."""
         return cluster.from_leader(lambda: saves) if self.layout.shards else saves
 
     def _should_stop(self) -> bool:

@@ -9,10 +9,13 @@ import pytest
 
 from asr import demo
 from asr.task import SpeechTask
+from common.data.batches import assemble
 from common.data.examples import ExampleIndex
 from common.hardware.devices import Hardware
 from common.layers.network import Network
 from common.training.evaluation import Evaluator
+from common.training.memory.layout import Layout
+from common.training.program import Program
 from configs import ds2
 from tests import toy
 
@@ -77,6 +80,18 @@ def test_bfloat16_keeps_the_loss_and_the_weights_in_float32(config):
     )
     assert {leaf.dtype for leaf in jax.tree.leaves((half[0].loss, half[1], half[2].weights))} == {np.dtype("float32")}
     assert half[0].loss != full[0].loss and half[0].loss == pytest.approx(full[0].loss, rel=0.02)
+
+
+def test_sharding_the_weights_changes_nothing(config):
+    config.update(remat=True, micro_batches=2)
+    task = SpeechTask(config, ExampleIndex())
+    report, gradients, _ = toy.one_step(task, config, 4)
+    program = Program(task, config, Hardware(jax.devices()))
+    program.lay_out(Layout(jax.devices(), "weights"))
+    state = program.layout.place(jax.device_get(program.initial_state(toy.some_weights(program.network))))
+    batch = assemble(task.batches, 0, jax.devices(), 2, config.seed).placed
+    state, sharded = jax.device_get(program.train_step(True)(state, batch))
+    toy.assert_close((sharded.loss, state.optimizer["moments"].trace), (report.loss, gradients), 2e-4)
 
 
 def test_rematerialising_changes_nothing(config):

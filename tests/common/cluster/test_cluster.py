@@ -82,7 +82,12 @@ def test_state_that_is_sharded_over_two_processes_trains_saves_and_resumes_as_on
     start, toy_train, tmp_path
 ):
     # Only the leader knows that a save is overdue, and which evaluations are the best.
-    flags = "--config.average.ema=0.9", "--config.average.best=2", "--config.checkpoint_every=0", "--config.eval_every=1"
+    flags = (
+        "--config.average.ema=0.9",
+        "--config.average.best=2",
+        "--config.checkpoint_every=0",
+        "--config.eval_every=1",
+    )
     toy_train(*flags)
     overdue = "--config.checkpoint_minutes=1e-9"
     finish(start(*flags, "--config.sharding=optimizer", "--max_minutes=1e-9"), 75, 75)

@@ -51,6 +51,11 @@ def test_the_plan_is_made_against_the_chips_memory(toy_train, stand_in, monkeypa
     assert (target["peak_bytes"], target["remat"]) == (2**30, True)
 
 
+def test_a_step_that_fits_only_when_sharded_is_planned_so(toy_train, stand_in, monkeypatch):
+    monkeypatch.setattr(memory, "step_bytes", lambda compiled: 2**30 if "all-gather" in compiled.as_text() else 2**40)
+    assert toy_train("--target=v5ex4", "--json").json["target"]["sharding"] == "optimizer"
+
+
 def test_a_job_that_cannot_fit_is_refused(toy_train, stand_in, monkeypatch):
     monkeypatch.setattr(memory, "step_bytes", lambda compiled: 15 * 2**30)  # Within the chip, but not the margin.
     assert "one TPU v5e, less a margin" in toy_train("--target=v5ex4", status=2).err
@@ -111,7 +116,8 @@ sys.exit(command.run(toy.train.main, toy.train.FLAGS, ""))
     assert not (tmp_path / "run/lock.json").exists()
 
 
-def test_shapes_that_were_compiled_ahead_are_not_compiled_again(toy_train, monkeypatch):
+@pytest.mark.parametrize("sharding", ["none", "optimizer", "weights"])
+def test_shapes_that_were_compiled_ahead_are_not_compiled_again(toy_train, monkeypatch, sharding):
     fit = memory.Planner.fit
     names = []
     compile_module = jax._src.compiler.compile_or_get_cached
@@ -128,9 +134,10 @@ def test_shapes_that_were_compiled_ahead_are_not_compiled_again(toy_train, monke
 
     monkeypatch.setattr(memory.Planner, "fit", as_on_an_accelerator)
     monkeypatch.setattr(jax._src.compiler, "compile_or_get_cached", spy)
-    toy_train()
+    toy_train(f"--config.sharding={sharding}")
     planned = names.index("planned")
     assert names[planned - 1] not in names[planned:]
+    assert not [name for name in names[planned:] if "train_step" in name]
 
 
 def test_launches_of_a_worked_module():

@@ -81,7 +81,12 @@ def three_steps(config, level):
 
 @pytest.mark.parametrize(
     ("optimizer", "micro_batches", "remat"),
-    [("sgd", 1, False), ("lamb", 2, True), ("muon", 1, True), (use(optax.adafactor, min_dim_size_to_factor=2), 2, False)],
+    [
+        ("sgd", 1, False),
+        ("lamb", 2, True),
+        ("muon", 1, True),
+        (use(optax.adafactor, min_dim_size_to_factor=2), 2, False),
+    ],
     ids=["sgd", "lamb", "muon", "adafactor"],
 )
 def test_sharding_changes_only_rounding(optimizer, micro_batches, remat):
@@ -116,7 +121,7 @@ def test_a_run_resumes_under_each_layout_and_ends_as_an_unbroken_one(toy_train, 
     assert "Sharding the weights" in toy_train(ema, "--config.sharding=weights").err
     toy.assert_close(toy.last_weights(tmp_path / "run"), toy.last_weights(tmp_path / "unbroken"))
     for ours, unbroken in zip(*(toy.untimed_lines(tmp_path / name) for name in ("run", "unbroken")), strict=True):
-        assert ours == pytest.approx(unbroken, rel=1e-4)
+        assert ours == {name: pytest.approx(x, rel=1e-4) if isinstance(x, float) else x for name, x in unbroken.items()}
 
 
 def test_one_device_has_nothing_to_shard(toy_train):
