@@ -126,9 +126,7 @@ class Shards:
         """`step(state, batch)` over whole arrays, which XLA divides. The old state's memory is reused for the new."""
         inputs = shardings, self._by_row
         outputs = shardings, self.everywhere
-        return _WithLocalBatch(
-            jax.jit(step, in_shardings=inputs, out_shardings=outputs, donate_argnums=0), self._by_row
-        )
+        return _WithLocalBatch(jax.jit(step, in_shardings=inputs, out_shardings=outputs, donate_argnums=0), self._mesh)
 
     def parallel_rows(self, infer: Callable[..., Any], like: Any) -> Callable[..., Any]:
         """As the function `parallel_rows`, for sharded weights. `infer` is given them whole."""
@@ -139,7 +137,7 @@ class Shards:
         shardings = self.of(like)
         each = self.on_each_device(own_rows, shardings, self._by_row)
         jitted = jax.jit(each, in_shardings=(shardings, self._by_row), out_shardings=self._by_row)
-        return _WithLocalBatch(jitted, self._by_row, returns_rows=True)
+        return _WithLocalBatch(jitted, self._mesh, returns_rows=True)
 
     def on_each_device(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
         """`function(tree, batch)` as pmap would run it, on a device's own shards and rows. The others are shardings."""
@@ -206,16 +204,17 @@ def place(tree: Tree, shardings: Any) -> Tree:
 class _WithLocalBatch:
     """Calls a jitted `function(tree, batch)` as a pmap is called: with only this process's part of the batch."""
 
-    def __init__(self, function: Any, by_row: NamedSharding, returns_rows: bool = False) -> None:
+    def __init__(self, function: Any, mesh: Mesh, returns_rows: bool = False) -> None:
         self._function = function
-        self._by_row = by_row
+        self._mesh = mesh
+        self._by_row = NamedSharding(mesh, PartitionSpec(AXIS))
         self._returns_rows = returns_rows
 
     def __call__(self, tree: Any, batch: Any) -> Any:
         outputs = self._function(tree, jax.tree.map(self._global, batch))
         if not self._returns_rows:
             return outputs
-        return multihost_utils.global_array_to_host_local_array(outputs, self._by_row.mesh, self._by_row.spec)
+        return multihost_utils.global_array_to_host_local_array(outputs, self._mesh, self._by_row.spec)
 
     def lower(self, tree: Any, batch: Any) -> Any:
         return self._function.lower(tree, jax.tree.map(self._global, batch))
@@ -223,7 +222,7 @@ class _WithLocalBatch:
     def _global(self, x: Any) -> Any:
         if not isinstance(x, jax.Array):  # A batch for another machine, which covers all its devices.
             return x
-        shape = self._by_row.mesh.size, *x.shape[1:]
+        shape = self._mesh.size, *x.shape[1:]
         return jax.make_array_from_single_device_arrays(shape, self._by_row, [s.data for s in x.addressable_shards])
 
 
