@@ -488,3 +488,10 @@ def test_the_example(scenes, tmp_path, capsys):
     assert f"The worst image is {scenes}" in capsys.readouterr().out
     line = toy.metrics_lines(tmp_path, "train")[0]
     assert 0 < line["loss_focal"] < line["loss_cross_entropy"]
+
+
+def test_sharded_weights_change_only_rounding(config, tmp_path):
+    config.total_step = 2
+    plain = segmentation.fit(config)
+    config.update(workdir=str(tmp_path / "sharded"), sharding="weights")
+    assert segmentation.fit(config).metrics["loss"] == pytest.approx(plain.metrics["loss"], rel=1e-4)
