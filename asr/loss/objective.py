@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from asr.loss.outputs import Outputs
 from asr.loss.sequence import alignable
-from asr.loss.terms import TERMS
+from asr.loss.terms import TERMS, ctc_of_heads
 from asr.models.encoder import emitted, runs_in_halves
 from common.config.pieces import Piece, use
 from common.layers.mode import Mode
@@ -56,8 +56,9 @@ def speech_loss(
     }
     names = [name for name, weight in weights.items() if weight or name == "ctc"]  # CTC is logged at any weight.
     own = {name: use(TERMS[name], weight=float(weights[name])) for name in names}
-    settings = {"per": per, "batch": batch, "form": ctc_form, "label_smoothing": label_smoothing}
-    computed = compute_terms(own, outputs, rows, model=model, mode=mode, **settings)
+    head_losses = ctc_of_heads(outputs, rows, ctc_form)
+    settings = {"per": per, "batch": batch, "label_smoothing": label_smoothing}
+    computed = compute_terms(own, outputs, rows, model=model, mode=mode, head_losses=head_losses, **settings)
     return Losses(add_terms(computed, terms, outputs, rows, model=model, mode=mode), counts)
 
 

@@ -1,5 +1,7 @@
 """Each row's loss: CTC, guarded against the ways in which `optax.ctc_loss` fails silently, and cross-entropy."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -45,6 +47,28 @@ def ctc_loss(
         "closed": in_closed_form,
     }
     return jnp.where(usable, forms[form](), 0)
+
+
+def ctc_loss_of_heads(
+    heads: Sequence[jax.Array], frames: jax.Array, labels: jax.Array, label_count: jax.Array, blank: int, form: str
+) -> list[jax.Array]:
+    """`ctc_loss` of each of several heads' logits. The closed form runs them as one batch, so in one loop."""
+
+    def of_head(logits: jax.Array) -> jax.Array:
+        return ctc_loss(logits, frames, labels, label_count, blank, form)
+
+    def apart() -> list[jax.Array]:
+        return [of_head(logits) for logits in heads]
+
+    def together() -> list[jax.Array]:
+        return list(jax.vmap(of_head)(jnp.stack(heads)))
+
+    can_stack = len(heads) > 1 and all(logits.shape == heads[0].shape for logits in heads)
+    if form == "optax" or not can_stack:
+        return apart()
+    if form == "closed":
+        return together()
+    return by_platform(heads[0], cuda=together, default=apart)
 
 
 def attention_loss(

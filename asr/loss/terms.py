@@ -3,27 +3,33 @@
 `per` is `config.loss_per`: "label" divides by the labels, and the other two by the utterances.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from asr.loss.outputs import Outputs
-from asr.loss.sequence import attention_loss, ctc_loss
+from asr.loss.sequence import attention_loss, ctc_loss_of_heads
 from asr.models.encoder import within
 from common.layers.mode import Mode
 from common.task import Rows, Term
 
 
-def ctc(outputs: Outputs, rows: Rows, per: str, batch: int, form: str) -> Term:
-    """In nats. `batch` is the rows of a full global batch, which only Paddle's scaling needs."""
-    return _ctc(outputs.logits, outputs, rows, per, batch, form)
+def ctc_of_heads(outputs: Outputs, rows: Rows, form: str) -> list[jax.Array]:
+    """(rows,) CTC losses of the last layer, and then of the middle one if it was read."""
+    heads = [logits for logits in (outputs.logits, outputs.middle_logits) if logits is not None]
+    return ctc_loss_of_heads(heads, outputs.lengths, rows["labels"], rows["label_count"], outputs.blank, form)
 
 
-def inter_ctc(outputs: Outputs, rows: Rows, per: str, batch: int, form: str) -> Term:
+def ctc(outputs: Outputs, rows: Rows, head_losses: Sequence[jax.Array], per: str, batch: int) -> Term:
+    """In nats, from `ctc_of_heads`. `batch` is the rows of a full global batch, which only Paddle's scaling needs."""
+    return _ctc(head_losses[0], outputs, rows, per, batch)
+
+
+def inter_ctc(outputs: Outputs, rows: Rows, head_losses: Sequence[jax.Array], per: str, batch: int) -> Term:
     """Intermediate CTC (Lee and Watanabe, 2021): the same loss on the encoder's middle layer."""
-    assert outputs.middle_logits is not None
-    return _ctc(outputs.middle_logits, outputs, rows, per, batch, form)
+    return _ctc(head_losses[1], outputs, rows, per, batch)
 
 
 def attention(outputs: Outputs, rows: Rows, model: Any, mode: Mode, per: str, label_smoothing: float) -> Term:
@@ -73,8 +79,7 @@ def disagreement(logits: jax.Array, frames: jax.Array) -> jax.Array:
     return (jnp.exp(other_view) * (other_view - log_probs)).sum((1, 2))
 
 
-def _ctc(logits: jax.Array, outputs: Outputs, rows: Rows, per: str, batch: int, form: str) -> Term:
-    losses = ctc_loss(logits, outputs.lengths, rows["labels"], rows["label_count"], outputs.blank, form)
+def _ctc(losses: jax.Array, outputs: Outputs, rows: Rows, per: str, batch: int) -> Term:
     if per == "paddle":
         # Only the gradient is scaled. The engine takes a mean, which `batch` turns into Paddle's sum.
         value = jax.lax.stop_gradient(losses)

@@ -7,7 +7,7 @@ import pytest
 from scipy.special import log_softmax, logsumexp
 
 from asr.decoding import greedy
-from asr.loss.sequence import alignable, ctc_loss
+from asr.loss.sequence import alignable, ctc_loss, ctc_loss_of_heads
 from tests.toy import assert_close
 
 FRAMES, SYMBOLS = 5, 3
@@ -82,6 +82,32 @@ def test_the_closed_form_equals_optaxs_under_any_weights_of_the_rows(frames, lab
         return losses, backward(weights)
 
     assert_close(value_and_gradient("closed"), value_and_gradient("optax"), 2e-4)
+
+
+@pytest.mark.parametrize("frames", [(11, 11), (11, 13)])
+def test_each_of_several_heads_has_optaxs_loss_and_gradient(frames):
+    rng = np.random.default_rng(0)
+    heads = [rng.standard_normal((4, size, 4), np.float32) for size in frames]
+    targets = np.array([11, 7, 2, 0]), rng.integers(1, 4, (4, 3)), np.array([3, 2, 3, 0])
+    weights = list(rng.standard_normal((2, 4), np.float32))
+
+    def value_and_gradient(function):
+        losses, backward = jax.vjp(jax.jit(function), heads)
+        return losses, backward(weights)
+
+    expected = value_and_gradient(lambda heads: [ctc_loss(logits, *targets, 0, "optax") for logits in heads])
+    assert_close(value_and_gradient(lambda heads: ctc_loss_of_heads(heads, *targets, 0, "closed")), expected)
+
+
+@pytest.mark.parametrize(
+    ("platform", "form", "together"),
+    [("cuda", "auto", True), ("cpu", "closed", True), ("cpu", "auto", False), ("cuda", "optax", False)],
+)
+def test_heads_are_one_batch_in_the_closed_form(platform, form, together):
+    targets = np.array([11, 7, 9]), np.ones((3, 2), int), np.array([2, 1, 0])
+    losses = jax.jit(lambda heads: ctc_loss_of_heads(heads, *targets, 0, form))
+    text = jax.export.export(losses, platforms=[platform])([np.zeros((3, 11, 4), np.float32)] * 2).mlir_module()
+    assert ("tensor<2x3x11x4xf32>" in text) == together
 
 
 def test_bfloat16_logits_give_a_float32_loss():
