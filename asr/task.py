@@ -42,6 +42,7 @@ from common.io.console import clock, count, log
 from common.io.errors import Refusal
 from common.layers.mode import Mode
 from common.layers.network import Weights
+from common.layers.transformer import keep_scores
 from common.runs.stored import StoredModel
 from common.runs.workdir import read_model_file
 from common.task import Losses, Rows, Task
@@ -108,13 +109,16 @@ class SpeechTask(Task):
             self.finish = RecipeDecoder(config, self._data.texts, first_dev_set, self.vocabulary).store
 
     def build_model(self, rngs: nnx.Rngs) -> models.Encoder:
-        return models.build_model(
+        model = models.build_model(
             **self._config.model,
             hybrid=self._config.hybrid,
             bins=self._frontend.bins,
             symbols=len(self.vocabulary),
             rngs=rngs,
         )
+        if not self._config.recompute_scores:
+            keep_scores(model)
+        return model
 
     def loss(self, model: Any, rows: Rows, mode: Mode) -> Losses:
         return self._loss(model, rows, mode)

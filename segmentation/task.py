@@ -17,6 +17,7 @@ from common.io.console import count, log
 from common.io.errors import Refusal
 from common.layers.mode import Mode
 from common.layers.network import Weights
+from common.layers.transformer import keep_scores
 from common.task import Losses, Rows, Task
 from segmentation import demo
 from segmentation.data.batches import EvaluationBatches, Padding, TrainingBatches
@@ -84,7 +85,10 @@ class SegmentationTask(Task):
         try_ignored_labels(self._own_terms, self.build_model, batches.largest, classes, ignore_index)
 
     def build_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        return SegmentationModel(**self._model, classes=len(self.labels.names), rngs=rngs)
+        model = SegmentationModel(**self._model, classes=len(self.labels.names), rngs=rngs)
+        if not self._config.recompute_scores:
+            keep_scores(model)
+        return model
 
     def loss(self, model: Any, rows: Rows, mode: Mode) -> Losses:
         return scene_loss(model, rows, mode, self.labels.ignore_index, self._objective, self._own_terms)

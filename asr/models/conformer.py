@@ -10,6 +10,7 @@ from common.io.errors import Refusal, choose
 from common.layers import BatchNorm, Conv, Dense, LayerNorm, Repeated, dropout, random_kernel
 from common.layers.mode import Mode
 from common.ops import conv
+from common.ops.recompute import recomputed_on_gpu
 from common.ops.shapes import every
 
 
@@ -38,7 +39,7 @@ class FeedForward(nnx.Module):
         self.contract = Dense(hidden, width, rngs=rngs)
 
     def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
-        return self.contract(jax.nn.silu(self.expand(self.norm(x))))
+        return self.contract(recomputed_on_gpu(jax.nn.silu, self.expand(self.norm(x))))
 
 
 class Convolution(nnx.Module):
@@ -50,9 +51,10 @@ class Convolution(nnx.Module):
         self.project = Dense(width, width, rngs=rngs)
 
     def __call__(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
-        x = jnp.where(mask[..., None], jax.nn.glu(self.gated(self.norm(x))), 0)
+        x = recomputed_on_gpu(jax.nn.glu, self.gated(self.norm(x)))
+        x = jnp.where(mask[..., None], x, 0)
         x = conv.depthwise(x[:, :, None], self.kernel[...].astype(x.dtype), (1, 1), 1)[:, :, 0]
-        return self.project(jax.nn.silu(self.batch_norm(x, mode, mask)))
+        return self.project(recomputed_on_gpu(jax.nn.silu, self.batch_norm(x, mode, mask)))
 
 
 class Attention(nnx.Module):

@@ -6,12 +6,13 @@ import numpy as np
 from flax import nnx
 
 from common.layers import Dense
-from common.layers.transformer import SelfAttention, similarities
+from common.layers.transformer import SelfAttention, recomputable, similarities
 
 
 class RotaryAttention(SelfAttention):
     """RoFormer's (Su et al., 2021): queries and keys turn by an angle that grows with their position."""
 
+    @recomputable
     def scores(self, query: jax.Array, key: jax.Array) -> jax.Array:
         cos, sin = _sinusoids(jnp.arange(query.shape[2]), query.shape[3], query.dtype)
 
@@ -30,6 +31,7 @@ class RelativeAttention(SelfAttention):
         self.distance = Dense(width, width, bias=False, rngs=rngs)
         self.bias = nnx.Param(jnp.zeros((2, heads, 1, width // heads)))  # Of the query: for content, for distance.
 
+    @recomputable
     def scores(self, query: jax.Array, key: jax.Array) -> jax.Array:
         rows, heads, frames, size = query.shape
         content, distance = self.bias[...].astype(query.dtype)

@@ -12,6 +12,7 @@ from flax import nnx
 
 from common.layers.mode import Mode
 from common.ops import conv, norm
+from common.ops.recompute import recomputed_on_gpu
 
 
 def random_kernel(rngs: nnx.Rngs, shape: tuple[int, ...], variance: float) -> nnx.Param:
@@ -142,9 +143,13 @@ class LayerNorm(nnx.Module):
         self.epsilon = epsilon
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        def normalise(centred: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+            gain = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + self.epsilon)
+            return (centred * gain * scale + bias).astype(x.dtype)
+
+        # Centring inside `normalise` would sum the gradients of x in another order, and so change a CPU's results.
         centred = x - x.mean(-1, jnp.float32, keepdims=True)
-        gain = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + self.epsilon)
-        return (centred * gain * self.scale[...] + self.bias[...]).astype(x.dtype)
+        return recomputed_on_gpu(normalise, centred, self.scale[...], self.bias[...])
 
 
 def gelu(x: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """Self-attention and a transformer encoder layer. x is (rows, positions, width)."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,9 @@ from flax import nnx
 from common.io.errors import Refusal
 from common.layers import Dense, LayerNorm, dropout, gelu
 from common.layers.mode import Mode
+from common.ops.recompute import recomputed_on_gpu
+
+Scores = TypeVar("Scores", bound=Callable[..., jax.Array])
 
 
 def similarities(query: jax.Array, key: jax.Array) -> jax.Array:
@@ -16,8 +20,19 @@ def similarities(query: jax.Array, key: jax.Array) -> jax.Array:
     return jnp.matmul(query, key.mT, preferred_element_type=jnp.float32)
 
 
+def recomputable(scores: Scores) -> Scores:
+    """Marks a `scores` method that changes no state, so that a GPU may call it again for the gradient."""
+    vars(scores)["recomputable"] = True
+    return scores
+
+
 class SelfAttention(nnx.Module):
-    """Multi-head self-attention. A subclass may override `scores`, as for relative positions."""
+    """Multi-head self-attention. A subclass may override `scores`, as for relative positions.
+
+    If `scores` is `recomputable`, a GPU keeps no (positions, positions) matrix for the gradient.
+    """
+
+    recompute_scores: bool = True
 
     def __init__(self, width: int, heads: int, *, rngs: nnx.Rngs) -> None:
         if width % heads:
@@ -30,22 +45,37 @@ class SelfAttention(nnx.Module):
 
     def __call__(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
         """`mask` is (rows, positions), and False for padding, which nothing attends to."""
-        query = self.split(self.query(x))
-        key = self.split(self.key(x))
-        value = self.split(self.value(x))
-        scores = self.scores(query, key).astype(jnp.float32) * query.shape[-1] ** -0.5
-        if mask is not None:
-            scores = jnp.where(mask[:, None, None], scores, -1e30)  # Finite, for a row that is all padding.
-        mixed = jax.nn.softmax(scores).astype(x.dtype) @ value
-        return self.out(mixed.swapaxes(1, 2).reshape(x.shape))
+
+        def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+            query = self.split(query)
+            key = self.split(key)
+            value = self.split(value)
+            scores = self.scores(query, key).astype(jnp.float32) * query.shape[-1] ** -0.5
+            if mask is not None:
+                scores = jnp.where(mask[:, None, None], scores, -1e30)  # Finite, for a row that is all padding.
+            mixed = jax.nn.softmax(scores).astype(x.dtype) @ value
+            return mixed.swapaxes(1, 2).reshape(x.shape)
+
+        projected = [self.query(x), self.key(x), self.value(x)]
+        if self.recompute_scores and hasattr(self.scores, "recomputable"):
+            return self.out(recomputed_on_gpu(attend, *projected))
+        return self.out(attend(*projected))
 
     def split(self, x: jax.Array) -> jax.Array:
         """Splits x into heads: (rows, heads, positions, width / heads)."""
         return x.reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2)
 
+    @recomputable
     def scores(self, query: jax.Array, key: jax.Array) -> jax.Array:
         """The attention logits before scaling: (rows, heads, positions, positions) in float32."""
         return similarities(query, key)
+
+
+def keep_scores(model: nnx.Module) -> None:
+    """Makes each attention layer keep its scores for the gradient, on a GPU too."""
+    for _, layer in nnx.iter_modules(model):
+        if isinstance(layer, SelfAttention):
+            layer.recompute_scores = False
 
 
 class TransformerLayer(nnx.Module):

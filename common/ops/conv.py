@@ -82,7 +82,7 @@ def _tuned_on_cpu(
 ) -> jax.Array:
     """`tuned` on a CPU, and `plain` on any other platform."""
 
-    def in_float32() -> jax.Array:  # The tuned forms have many steps, group_channels of which would round.
+    def in_float32() -> jax.Array:  # The tuned forms have many steps, each of which would round.
         return tuned(x.astype(jnp.float32), kernel.astype(jnp.float32), stride, dilation).astype(x.dtype)
 
     return by_platform(x, cpu=in_float32, default=lambda: plain(x, kernel, stride, dilation))

@@ -38,6 +38,12 @@ def _are_convolutions(shapes: Any) -> bool:
 
 
 FIELDS: Declarations = {
+    "recompute_scores": Field(
+        True,
+        "On a GPU, compute attention scores again for the gradient, to save memory. It changes only rounding.",
+        before=True,
+        change=Change.FREE,
+    ),
     "loss_per": Field(
         "label",
         "What CTC is averaged over. With paddle, the value is as with utterance, and the gradient is the batch's sum "

@@ -24,6 +24,12 @@ def _are_scale_ranges(scales: Any) -> bool:
 
 FIELDS: Declarations = {
     "load_classifier": Field(True, "Take a pretrained Keel model's classifier too, if its classes are the same."),
+    "recompute_scores": Field(
+        True,
+        "On a GPU, compute attention scores again for the gradient, to save memory. It changes only rounding.",
+        before=True,
+        change=Change.FREE,
+    ),
     "slow.layers": Field(("backbone",), "The layers that --backbone_rate slows.", before=("backbone",)),
     "data.path": Field(
         "", "The data set's folder, whose layout is detected. With none, training runs the demo.", private=True

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from asr import demo
 from asr.task import SpeechTask
@@ -16,7 +17,7 @@ from common.layers.network import Network
 from common.training.evaluation import Evaluator
 from common.training.memory.layout import Layout
 from common.training.program import Program
-from configs import ds2
+from configs import base, ds2
 from tests import toy
 
 
@@ -42,6 +43,15 @@ def test_one_and_four_devices_give_the_same_loss_gradients_and_statistics(config
     )
     assert one[0].applied and all(np.abs(gradient).max() > 0 for gradient in one[1].values())
     toy.assert_close(four, one, 2e-4)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_recompute_scores_reaches_the_attention_layers(config, recompute):
+    base.set_model(config, "conformer")
+    config.recompute_scores = recompute
+    task = SpeechTask(config, ExampleIndex())
+    model = nnx.eval_shape(lambda: task.build_model(nnx.Rngs(0)))
+    assert {half.blocks.attention.heads.recompute_scores for half in (model.first, model.second)} == {recompute}
 
 
 def test_one_and_four_devices_give_the_same_metrics(config):

@@ -6,6 +6,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from PIL import Image
 from sklearn.metrics import accuracy_score, confusion_matrix, jaccard_score, precision_score, recall_score
 
@@ -66,6 +67,16 @@ def run(keel, scenes, tmp_path_factory):
     flags = f"--dataset_path={scenes}", "--num_classes=3", "--total_step=40", "--learning_rate=0.01"
     keel(train, *FLAGS, *flags, f"--workdir={workdir}")
     return workdir
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_recompute_scores_reaches_the_attention_layers(config, recompute):
+    config.model.backbone = "dinov2"
+    config.model.vit.layers = 2
+    config.recompute_scores = recompute
+    task = SegmentationTask(config, ExampleIndex())
+    model = nnx.eval_shape(lambda: task.build_model(nnx.Rngs(0)))
+    assert {layer.attention.recompute_scores for layer in model.backbone.layers} == {recompute}
 
 
 @pytest.mark.parametrize("index", [0, 1])

@@ -26,14 +26,6 @@ def value_and_gradient(function, x=X):
     return run(x)
 
 
-@pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    def choose(*arguments, default, cuda=None, **_):
-        return (cuda or default)(*arguments)
-
-    return lambda: monkeypatch.setattr(jax.lax, "platform_dependent", choose)
-
-
 @pytest.mark.parametrize("size", [(5, 9), (12, 11), (2, 3), (3, 21), (1, 1)])
 def test_resizing(as_on_a_gpu, size):
     as_on_a_gpu()
