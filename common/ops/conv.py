@@ -1,6 +1,6 @@
 """Convolutions. x is (rows, height, width, channels), and a kernel (height, width, inputs, outputs).
 
-Kernels have odd sides, and group_channels side of x gets dilation * (side // 2) zeros.
+Kernels have odd sides, and each side of x gets dilation * (side // 2) zeros.
 """
 
 import functools
