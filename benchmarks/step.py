@@ -1,6 +1,6 @@
 """Times the trainers' own train step on random data, and with --peer the same model's in PyTorch.
 
-    python -m benchmarks.step --workload=ds2|resnet18|xception [--steps=N] [--peer] [--json]
+    python -m benchmarks.step --workload=ds2|conformer|resnet18|xception [--steps=N] [--peer [--nocompile]] [--json]
 
 A second run finds the step in the compilation cache. Point KEEL_CACHE at an empty folder for a cold one.
 """
@@ -8,6 +8,7 @@ A second run finds the step in the compilation cache. Point KEEL_CACHE at an emp
 import importlib.util
 import sys
 import timeit
+from typing import Any
 
 from absl import flags
 
@@ -21,6 +22,7 @@ FLAGS = command.new_flags()
 flags.DEFINE_enum("workload", None, list(WORKLOADS), "The model and its shapes.", required=True, flag_values=FLAGS)
 flags.DEFINE_integer("steps", 10, "How many to time, after a warm-up.", lower_bound=1, flag_values=FLAGS)
 flags.DEFINE_bool("peer", False, "Alternate with PyTorch, and give the ratio.", flag_values=FLAGS)
+flags.DEFINE_bool("compile", True, "With --peer, also time torch.compile, which takes minutes.", flag_values=FLAGS)
 flags.DEFINE_enum("platform", "cpu", ["cpu", "gpu", "tpu"], "Where to run.", flag_values=FLAGS)
 
 
@@ -40,11 +42,17 @@ def matmul_rate(platform: str) -> float:
     return 2 * 2048**3 / min(timeit.repeat(lambda: (x @ x).block_until_ready(), number=1, repeat=10))
 
 
+def _comparison(peer: str, over: dict[str, Any]) -> str:
+    least, most = over["ratio_spread"]
+    return f"keel / {peer}: {over['ratio']:.2f} in time ({least:.2f} to {most:.2f}), {over['memory_ratio']:.2f} in memory"
+
+
 def main(_: list[str]) -> command.Outcome:
+    peers: tuple[str, ...] = ()
     if FLAGS.peer:
         require_peer(FLAGS.platform)
-    sides = ("keel", "pytorch") if FLAGS.peer else ("keel",)
-    results = time_steps(WORKLOADS[FLAGS.workload], FLAGS.steps, FLAGS.platform, sides)
+        peers = ("pytorch", "torch.compile") if FLAGS.compile else ("pytorch",)
+    results = time_steps(WORKLOADS[FLAGS.workload], FLAGS.steps, FLAGS.platform, ("keel", *peers))
     names = "step_seconds", "compile_seconds", "parameters", "peak_bytes"
     figures = {side: {name: result[name] for name in names} for side, result in results.items()}
     data = {"workload": FLAGS.workload, "platform": FLAGS.platform, **figures["keel"]}
@@ -57,11 +65,10 @@ def main(_: list[str]) -> command.Outcome:
         operations = results["pytorch"]["operations"]
         rate = matmul_rate(FLAGS.platform)
         data |= {"peer": figures["pytorch"], **ratios(results), "floor_seconds": operations / rate}
-        least, most = data["ratio_spread"]
-        lines += [
-            f"ratio: {data['ratio']:.2f} in time ({least:.2f} to {most:.2f}), {data['memory_ratio']:.2f} in memory",
-            f"floor: {operations / rate:.3f} s, for {operations / 1e9:.0f} GFLOP at {rate / 1e9:.0f} GFLOP/s",
-        ]
+        if FLAGS.compile:
+            data["compiled_peer"] = figures["torch.compile"] | ratios(results, "torch.compile")
+        lines += [_comparison(peer, ratios(results, peer)) for peer in peers]
+        lines.append(f"floor: {operations / rate:.3f} s, for {operations / 1e9:.0f} GFLOP at {rate / 1e9:.0f} GFLOP/s")
     return command.Outcome(data, "\n".join(lines))
 
 

@@ -17,7 +17,7 @@ _step: Step  # In a side's process.
 
 
 def time_steps(workload: Workload, steps: int, platform: str, sides: tuple[str, ...]) -> dict[str, dict[str, Any]]:
-    """For each of `sides`, "keel" or "pytorch". The machine's drift hits them alike, since they alternate."""
+    """For each of `sides`: "keel", "pytorch" or "torch.compile". They alternate, so drift hits them alike."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # They may share a GPU.
     with contextlib.ExitStack() as cleanup:
         spawn = multiprocessing.get_context("spawn")
@@ -30,10 +30,10 @@ def time_steps(workload: Workload, steps: int, platform: str, sides: tuple[str, 
     return results
 
 
-def ratios(results: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """Keel's figures over PyTorch's. The spread is the least and the greatest of the pairs of steps."""
+def ratios(results: dict[str, dict[str, Any]], peer: str = "pytorch") -> dict[str, Any]:
+    """Keel's figures over a peer's. The spread is the least and the greatest of the pairs of steps."""
     ours = results["keel"]
-    theirs = results["pytorch"]
+    theirs = results[peer]
     pairs = [one / other for one, other in zip(ours["each"], theirs["each"], strict=True)]
     return {
         "ratio": statistics.median(pairs),
@@ -49,7 +49,7 @@ def _start(side: str, workload: Workload, platform: str) -> dict[str, Any]:
     else:
         from benchmarks.torch_models import torch_step
 
-        _step = torch_step(workload, platform)
+        _step = torch_step(workload, platform, eager=side == "pytorch")
     began = time.perf_counter()
     reports = [_step.run()]
     first = time.perf_counter() - began

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.workloads import BINS, CLASSES, SYMBOLS, Step, Workload, label_count
+from benchmarks.torch_conformer import Conformer
+from benchmarks.workloads import BINS, CLASSES, SYMBOLS, Step, Workload, label_count, recipe
 
 
 def conv_unit(
@@ -136,7 +137,7 @@ class DeepLab(nn.Module):
 
 
 def torch_step(workload: Workload, platform: str, eager: bool = False) -> Step:
-    """On a GPU it gets what Keel has there: cuDNN's autotuning, a fused optimiser and, unless `eager`, a compiler."""
+    """It gets channels last, cuDNN's autotuning, a fused optimiser and, unless `eager`, `torch.compile`."""
     device = "cuda" if platform == "gpu" else "cpu"
     half = workload.precision == "bfloat16"
     torch.backends.cudnn.benchmark = True
@@ -149,7 +150,7 @@ def torch_step(workload: Workload, platform: str, eager: bool = False) -> Step:
         with torch.autocast(device, torch.bfloat16, enabled=half):
             return criterion(model(x))
 
-    forward = torch.compile(loss) if device == "cuda" and not eager else loss
+    forward = loss if eager else torch.compile(loss)
 
     def run() -> list[float]:
         optimizer.zero_grad()
@@ -168,22 +169,34 @@ def _parts(workload: Workload, device: str) -> tuple[Any, torch.optim.Optimizer,
     """The workload's model, optimiser, random input and loss function."""
     batch = workload.batch
     size = workload.size
-    fused = device == "cuda" or None
     model: Any
     if workload.model == "ds2":
         model = DS2(workload.width).to(device)
         x = torch.randn(batch, 1, BINS, size, device=device)
         model.conv.to(memory_format=torch.channels_last)
-        y = torch.randint(1, SYMBOLS, (batch, label_count(size)), device=device)
-        lengths: Any = [-(-size // 3)] * batch, [label_count(size)] * batch
-        adam = torch.optim.Adam(model.parameters(), fused=fused)
-        return model, adam, x, lambda out: F.ctc_loss(out.log_softmax(-1), y, *lengths)
+        return model, torch.optim.Adam(model.parameters(), fused=True), x, _ctc(workload, device)
+    if workload.model == "conformer":
+        config = recipe(workload)
+        model = Conformer(config.model, config.features.mels, SYMBOLS).to(device, memory_format=torch.channels_last)
+        x = torch.randn(batch, 1, size, config.features.mels, device=device)
+        ctc = _ctc(workload, device)
+        share = config.loss.inter_ctc
+        adamw = torch.optim.AdamW(model.parameters(), fused=True)
+        return model, adamw, x, lambda out: share * ctc(out[0]) + (1 - share) * ctc(out[1])
     model = DeepLab(ResNet18() if workload.model == "resnet18" else Xception())
     model.to(device, memory_format=torch.channels_last)
     x = torch.randn(batch, 3, size, size, device=device).to(memory_format=torch.channels_last)
     y = torch.randint(0, CLASSES, (batch, size, size), device=device)
-    sgd = torch.optim.SGD(model.parameters(), 1e-3, 0.9, fused=fused)
+    sgd = torch.optim.SGD(model.parameters(), 1e-3, 0.9, fused=True)
     return model, sgd, x, lambda out: F.cross_entropy(out, y, ignore_index=255)
+
+
+def _ctc(workload: Workload, device: str) -> Callable[[Tensor], Tensor]:
+    """The loss of (frames, batch, symbols) logits against random labels."""
+    batch = workload.batch
+    count = label_count(workload.size)
+    labels = torch.randint(1, SYMBOLS, (batch, count), device=device)
+    return lambda logits: F.ctc_loss(logits.log_softmax(-1), labels, [len(logits)] * batch, [count] * batch)
 
 
 def _direct_operations(model: nn.Module, x: Tensor) -> int:

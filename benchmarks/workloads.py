@@ -24,6 +24,7 @@ class Workload(NamedTuple):
 
 WORKLOADS = {
     "ds2": Workload("ds2", 8, 500),
+    "conformer": Workload("conformer", 16, 800),
     "resnet18": Workload("resnet18", 4, 257),
     "xception": Workload("xception65", 2, 257),
 }
@@ -42,7 +43,7 @@ def label_count(frames: int) -> int:
 
 
 def recipe(workload: Workload) -> ConfigDict:
-    """The task's `:large` recipe, at the peer's shapes. The Conformer has no peer, and is its own recipe's."""
+    """The task's `:large` recipe, at the peer's shapes. The Conformer is the small recipe's own."""
     if workload.model == "conformer":
         return conformer.get_config()
     if workload.model == "ds2":

@@ -53,7 +53,7 @@ def test_each_workload_has_the_parameters_of_its_peer(workload):
     from benchmarks.torch_models import torch_step
 
     build, _, _ = workloads.random_job(workloads.recipe(workload), 2, 33)
-    assert Network(build).size == torch_step(Workload(workload.model, 2, 33), "cpu").parameters
+    assert Network(build).size == torch_step(Workload(workload.model, 2, 33), "cpu", eager=True).parameters
 
 
 @pytest.mark.parametrize(("variant", "millions"), [("", 121), (":medium", 30), (":small", 13)])
