@@ -56,7 +56,7 @@ def _time(step: Step, steps: int) -> dict[str, Any]:
     return {
         "step_seconds": statistics.median(seconds[WARM_UP:]),
         "each": seconds[WARM_UP:],
-        "first_step_seconds": seconds[0],
+        "first_step_seconds": step.compiling + seconds[0],
         "last_loss": loss,
         "parameters": step.parameters,
         "peak_bytes": step.device_peak() or None,

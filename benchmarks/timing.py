@@ -55,7 +55,7 @@ def _start(side: str, workload: Workload, platform: str) -> dict[str, Any]:
     first = time.perf_counter() - began
     reports += [_step.run() for _ in range(WARM_UP - 2)]
     facts = {"parameters": _step.parameters, "operations": _step.operations, "reports": reports}
-    return facts | {"compile_seconds": max(first - _time_one(), 0)}
+    return facts | {"compile_seconds": _step.compiling + max(first - _time_one(), 0)}
 
 
 def _time_one() -> float:

@@ -1,6 +1,7 @@
 """The train steps that are timed, on random data. JAX is imported late, to keep it out of PyTorch's process."""
 
 import functools
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -36,6 +37,7 @@ class Step(NamedTuple):
     device_peak: Callable[[], int]  # In bytes. 0 on a CPU.
     operations: int = 0  # Floating-point ones, where they are counted.
     predicted_peak: Callable[[], int] = lambda: 0  # In bytes, by the compiler. Only Keel has one.
+    compiling: float = 0  # Seconds spent on that before the first step.
 
 
 def label_count(frames: int) -> int:
@@ -101,6 +103,7 @@ def keel_step(workload: Workload, platform: str) -> Step:
     from common.hardware import allocator, devices, sharding
     from common.layers.network import Network
     from common.training import memory, optim
+    from common.training.memory.layout import Layout
     from common.training.step import initial_state, make_train_step
 
     hardware = devices.start(platform, workload.precision, (0,))
@@ -108,11 +111,15 @@ def keel_step(workload: Workload, platform: str) -> Step:
     build, loss, rows = random_job(config, workload.batch, workload.size)
     network = Network(build)
     optimizer = optim.make_optimizer(config, 1000)
-    step = make_train_step(network, loss, optimizer, config.seed, hardware.dtype, config.remat)
+    layout = Layout(hardware.devices)
+    step = make_train_step(network, loss, optimizer, config.seed, hardware.dtype, config.remat, layout=layout)
     parallel = sharding.parallel_step(step, hardware.devices)
-    take_step = allocator.reusing_scratch(parallel) if platform == "cpu" else parallel
     state = sharding.replicate(initial_state(network.initial_weights(config.seed), optimizer), hardware.devices)
     batch = sharding.split(as_batch(rows), hardware.devices)
+    began = time.perf_counter()
+    compiled = parallel.lower(state, batch).compile()  # type: ignore[attr-defined]
+    seconds = time.perf_counter() - began
+    take_step = allocator.reusing_scratch(parallel) if platform == "cpu" else parallel
 
     def run() -> list[float]:
         nonlocal state
@@ -122,7 +129,4 @@ def keel_step(workload: Workload, platform: str) -> Step:
     def device_peak() -> int:
         return (hardware.devices[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
 
-    def predicted_peak() -> int:
-        return memory.step_bytes(parallel.lower(state, batch).compile())  # type: ignore[attr-defined]
-
-    return Step(run, network.size, device_peak, predicted_peak=predicted_peak)
+    return Step(run, network.size, device_peak, predicted_peak=lambda: memory.step_bytes(compiled), compiling=seconds)

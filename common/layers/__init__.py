@@ -12,7 +12,7 @@ from flax import nnx
 
 from common.layers.mode import Mode
 from common.ops import conv, norm
-from common.ops.recompute import recomputed_on_gpu
+from common.ops.recompute import costly, keeping_costly_values, recomputed_on_gpu
 
 
 def random_kernel(rngs: nnx.Rngs, shape: tuple[int, ...], variance: float) -> nnx.Param:
@@ -183,7 +183,8 @@ class Repeated(nnx.Module):
             block = nnx.merge(graph, *weights, copy=True)
             return block(x, *context, mode.branch(number)), nnx.state(block, nnx.Not(nnx.Param))
 
-        x, stats = jax.lax.scan(apply, x, (jnp.arange(self.count), params, stats))
+        body = keeping_costly_values(apply) if mode.platform == "cpu" and not mode.remat else apply
+        x, stats = jax.lax.scan(body, x, (jnp.arange(self.count), params, stats))
         nnx.update(self.blocks, stats)
         return x
 
@@ -193,7 +194,7 @@ def dropout(x: jax.Array, rate: float, mode: Mode, stream: str) -> jax.Array:
     if not mode.training or rate == 0:
         return x
     keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))(mode.row_keys(stream))
-    return jnp.where(keep, x / (1 - rate), 0)
+    return jnp.where(costly(keep), x / (1 - rate), 0)
 
 
 def _pair(value: int | tuple[int, int]) -> tuple[int, int]:

@@ -15,7 +15,7 @@ from common.ops.fence import rematerialised
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["real", "key", "row_numbers"],
-    meta_fields=["training", "dtype", "axis", "remat"],
+    meta_fields=["training", "dtype", "axis", "remat", "platform"],
 )
 @dataclasses.dataclass(frozen=True)
 class Mode:
@@ -28,6 +28,7 @@ class Mode:
     row_numbers: jax.Array | None = None  # (rows,): each row's place in the global batch.
     axis: str | None = None  # Names the devices, for collectives.
     remat: bool = False  # Whether to recompute activations in the backward pass, to save memory.
+    platform: str = ""  # Of a train step, where it is known while tracing.
 
     def run(self, block: Any, *inputs: Any) -> Any:
         """Calls `block(*inputs, self)`, with gradient checkpointing if `remat` is set."""

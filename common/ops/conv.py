@@ -14,6 +14,7 @@ from jax import lax
 
 from common.ops import tiled_conv
 from common.ops.fence import fenced
+from common.ops.recompute import costly
 from common.ops.shapes import by_platform, every
 
 Stride = tuple[int, int]
@@ -83,7 +84,7 @@ def _tuned_on_cpu(
     """`tuned` on a CPU, and `plain` on any other platform."""
 
     def in_float32() -> jax.Array:  # The tuned forms have many steps, each of which would round.
-        return tuned(x.astype(jnp.float32), kernel.astype(jnp.float32), stride, dilation).astype(x.dtype)
+        return costly(tuned(x.astype(jnp.float32), kernel.astype(jnp.float32), stride, dilation).astype(x.dtype))
 
     return by_platform(x, cpu=in_float32, default=lambda: plain(x, kernel, stride, dilation))
 
@@ -107,7 +108,7 @@ def _pad(x: jax.Array, kernel: jax.Array, dilation: int) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _shifted_depthwise(x: jax.Array, kernel: jax.Array, stride: Stride, dilation: int) -> jax.Array:
-    def shifted_sum(padded: jax.Array, kernel: jax.Array) -> jax.Array:
+    def shifted_sum(kernel: jax.Array, padded: jax.Array) -> jax.Array:
         def term(i: int, j: int) -> jax.Array:
             top = i * dilation
             left = j * dilation
@@ -116,7 +117,7 @@ def _shifted_depthwise(x: jax.Array, kernel: jax.Array, stride: Stride, dilation
         return functools.reduce(jnp.add, itertools.starmap(term, np.ndindex(kernel.shape[:2])))
 
     height, width = x.shape[1:3]
-    return fenced(shifted_sum, _pad(x, kernel, dilation), kernel)
+    return fenced(shifted_sum, kernel, _pad(x, kernel, dilation))
 
 
 def _kernel_gradient(x: jax.Array, kernel: jax.Array, dy: jax.Array, stride: Stride, dilation: int) -> jax.Array:

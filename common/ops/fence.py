@@ -13,7 +13,10 @@ from jax import lax
 
 
 def fenced(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)` behind a fence. The first argument must hold floats, and it can't be differentiated."""
+    """`function(*arguments)` behind a fence. It can't be differentiated.
+
+    The first argument must hold floats, and must not start with padding: XLA would know that value, and drop the fence.
+    """
     function = jax.jit(function)  # So that its shapes and its body share one trace.
     shapes = function.eval_shape(*arguments)
     value = jax.tree.leaves(arguments)[0].ravel()[0]

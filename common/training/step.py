@@ -64,6 +64,7 @@ def make_train_step(
     device. The update is written for whole arrays and divided by XLA, so it is right for any optimiser.
     """
     shards = layout.shards if layout else None
+    platform = layout.devices[0].platform if layout else ""
     shards_weights = bool(layout and layout.level == "weights")
 
     def gradients(inputs: tuple[jax.Array, Weights, Weights | None], batch: Batch) -> tuple[Pooled, Arrays]:
@@ -76,7 +77,7 @@ def make_train_step(
 
         def forward(weights: Weights, part: Batch) -> tuple[Losses, Arrays]:
             model = network.bind(weights, training=True)
-            losses = loss(model, part.rows, Mode(True, dtype, part.real, key, part.row_numbers, AXIS, remat))
+            losses = loss(model, part.rows, Mode(True, dtype, part.real, key, part.row_numbers, AXIS, remat, platform))
             return losses, network.weights_of(model).stats
 
         if not shards:
