@@ -14,6 +14,8 @@ from common.layers.mode import Mode
 from common.ops import conv, norm
 from common.ops.recompute import costly, keeping_costly_values, recomputed_on_gpu
 
+_FEW_BLOCKS = 3  # Unrolling more would take too long to compile.
+
 
 def random_kernel(rngs: nnx.Rngs, shape: tuple[int, ...], variance: float) -> nnx.Param:
     """Weights drawn from a uniform distribution with mean 0 and this variance."""
@@ -183,8 +185,11 @@ class Repeated(nnx.Module):
             block = nnx.merge(graph, *weights, copy=True)
             return block(x, *context, mode.branch(number)), nnx.state(block, nnx.Not(nnx.Param))
 
-        body = keeping_costly_values(apply) if mode.platform == "cpu" and not mode.remat else apply
-        x, stats = jax.lax.scan(body, x, (jnp.arange(self.count), params, stats))
+        # On a CPU, stacking values for the gradient is slow. A few blocks are unrolled, and many keep fewer values.
+        tuned = mode.platform == "cpu" and not mode.remat
+        unroll = tuned and self.count <= _FEW_BLOCKS
+        body = keeping_costly_values(apply) if tuned and not unroll else apply
+        x, stats = jax.lax.scan(body, x, (jnp.arange(self.count), params, stats), unroll=unroll)
         nnx.update(self.blocks, stats)
         return x
 

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from common.layers import BatchNorm, Dense, GroupNorm, Repeated, dropout
+from common.layers import BatchNorm, Conv, Dense, DepthwiseConv, GroupNorm, Repeated, dropout
 from common.layers.mode import Mode
 from common.layers.network import Network, Weights
 from common.ops import norm
+from common.training.memory import step_bytes
 from tests.toy import assert_close, some_weights
 
 RNG = np.random.default_rng(0)
@@ -78,21 +79,24 @@ class Block(nnx.Module):
         return x + jnp.tanh(mode.run(self.norm, self.dense(x)))
 
 
-@pytest.mark.parametrize("remat", [False, True])
-def test_repeated_blocks_equal_a_loop(remat):
-    stacked = Network(lambda rngs: Repeated(lambda: Block(rngs), 4))
+@pytest.mark.parametrize(
+    ("count", "remat", "platform"), [(4, False, ""), (4, True, "cpu"), (4, False, "cpu"), (3, False, "cpu")]
+)
+def test_repeated_blocks_equal_a_loop(count, remat, platform):
+    stacked = Network(lambda rngs: Repeated(lambda: Block(rngs), count))
+    mode = Mode(training=True, remat=remat, platform=platform)
     single = Network(Block)
     weights = some_weights(stacked)
     x = np.random.default_rng(0).standard_normal((5, 2, 3), np.float32)
 
     def scanned(params):
         model = stacked.bind(weights._replace(params=params))
-        return jnp.sin(model(x, Mode(training=True, remat=remat))).sum(), list(stacked.weights_of(model).stats.values())
+        return jnp.sin(model(x, mode)).sum(), list(stacked.weights_of(model).stats.values())
 
     def looped(params):
         y = x
         stats = []
-        for n in range(4):
+        for n in range(count):
             parts = (
                 {name.removeprefix("blocks."): a[n] for name, a in part.items()} for part in (params, weights.stats)
             )
@@ -102,6 +106,34 @@ def test_repeated_blocks_equal_a_loop(remat):
         return jnp.sin(y).sum(), [jnp.stack(each) for each in zip(*stats, strict=True)]
 
     assert_close(*(jax.jit(jax.value_and_grad(run, has_aux=True))(weights.params) for run in (scanned, looped)))
+
+
+class Separable(nnx.Module):
+    def __init__(self, rngs):
+        self.depthwise = DepthwiseConv(8, rngs=rngs)
+        self.norm = BatchNorm(8)
+        self.pointwise = Conv(8, 8, rngs=rngs)
+
+    def __call__(self, x, mode):
+        return x + dropout(self.pointwise(jax.nn.silu(self.norm(self.depthwise(x), mode))), 0.2, mode, "block")
+
+
+def test_many_repeated_blocks_keep_less_on_a_cpu_for_the_same_gradient():
+    network = Network(lambda rngs: Repeated(lambda: Separable(rngs), 8))
+    weights = some_weights(network)
+    x = np.random.default_rng(0).standard_normal((2, 24, 24, 8), np.float32)
+
+    def compiled(platform):
+        def loss(params, x):
+            mode = Mode(training=True, key=jax.random.key(0), row_numbers=jnp.arange(2), platform=platform)
+            return jnp.sin(network.bind(weights._replace(params=params))(x, mode)).mean()
+
+        return jax.jit(jax.value_and_grad(loss)).lower(weights.params, x).compile()
+
+    tuned = compiled("cpu")
+    plain = compiled("")
+    assert_close(tuned(weights.params, x), plain(weights.params, x))
+    assert step_bytes(tuned) < 0.8 * step_bytes(plain)
 
 
 @pytest.mark.parametrize(("channels", "groups"), [(64, 32), (728, 28), (304, 38), (48, 24)])

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from common.ops import conv
 from common.ops.fence import rematerialised
 from common.training.memory import step_bytes
 from tests.toy import assert_close
@@ -27,3 +28,12 @@ def test_rematerialising_keeps_the_gradient_and_saves_memory():
     again = compiled(rematerialised)
     assert_close(again(*arguments), kept(*arguments))
     assert step_bytes(again) < step_bytes(kept) / 1.5
+
+
+def test_a_depthwise_convolution_is_not_copied_into_its_consumers():
+    def consumed_twice(x, kernel):
+        y = conv.depthwise(x, kernel, (1, 1), 1)
+        return jnp.exp(y), jnp.sin(y)
+
+    module = jax.jit(consumed_twice).lower(jnp.ones((2, 5, 5, 8)), jnp.ones((3, 3, 1, 8))).compile().as_text()
+    assert module.count(" multiply(") == 9  # One for each tap.
