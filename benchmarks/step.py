@@ -44,7 +44,9 @@ def matmul_rate(platform: str) -> float:
 
 def _comparison(peer: str, over: dict[str, Any]) -> str:
     least, most = over["ratio_spread"]
-    return f"keel / {peer}: {over['ratio']:.2f} in time ({least:.2f} to {most:.2f}), {over['memory_ratio']:.2f} in memory"
+    return (
+        f"keel / {peer}: {over['ratio']:.2f} in time ({least:.2f} to {most:.2f}), {over['memory_ratio']:.2f} in memory"
+    )
 
 
 def main(_: list[str]) -> command.Outcome:

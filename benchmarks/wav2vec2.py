@@ -3,7 +3,7 @@
     python -m benchmarks.wav2vec2 --manifest=LibriSpeech/dev-clean [--json]
 
 The peer takes one clip at a time, as its documentation asks for a model with the group norm. On a CPU that also
-spares it all padding. Keel's side is `asr.evaluate`, with empty caches.
+spares it all padding. Keel's side is `asr.evaluate`, first with empty caches, and then with those that it left.
 """
 
 import json
@@ -43,21 +43,22 @@ def peer() -> dict[str, Any]:
     return {"wer": jiwer.wer([utterance.text.upper() for utterance in utterances], heard)}
 
 
-def timed(*module: str) -> dict[str, float]:
+def timed(cache: str, *module: str) -> dict[str, float]:
     arguments = [sys.executable, "-m", *module, f"--model={FLAGS.model}", f"--manifest={FLAGS.manifest}", "--json"]
-    with tempfile.TemporaryDirectory() as cache:
-        began = time.perf_counter()
-        printed = subprocess.check_output(arguments, env=os.environ | {"KEEL_CACHE": cache})
-        return {"seconds": time.perf_counter() - began, "wer": json.loads(printed)["wer"]}
+    began = time.perf_counter()
+    printed = subprocess.check_output(arguments, env=os.environ | {"KEEL_CACHE": cache})
+    return {"seconds": time.perf_counter() - began, "wer": json.loads(printed)["wer"]}
 
 
 def main(_: list[str]) -> command.Outcome:
     if FLAGS.peer_only:
         return command.Outcome(peer(), "")
-    sides = {
-        "keel": timed("asr.evaluate", "--platform=cpu"),
-        "transformers": timed("benchmarks.wav2vec2", "--peer_only"),
-    }
+    with tempfile.TemporaryDirectory() as cache:
+        sides = {
+            "keel": timed(cache, "asr.evaluate", "--platform=cpu"),
+            "transformers": timed(cache, "benchmarks.wav2vec2", "--peer_only"),
+            "keel_cached": timed(cache, "asr.evaluate", "--platform=cpu"),
+        }
     lines = [f"{side}: WER {one['wer']:.3%} in {one['seconds']:.0f} s" for side, one in sides.items()]
     return command.Outcome(sides, "\n".join(lines))
 
