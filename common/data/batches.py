@@ -1,8 +1,10 @@
 """From plans to padded batches on the devices, read by Grain while the previous step runs."""
 
+import collections
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -100,6 +102,17 @@ def stream(
         )
         with contextlib.closing(iter(dataset.to_iter_dataset(options))) as iterator:
             yield iterator
+
+
+def one_ahead(read: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Future[Any]]:
+    """The future of `read(item)` for each item. A thread reads the next while the caller works on this one."""
+    with ThreadPoolExecutor(1, "loader") as thread:
+        started: collections.deque[Future[Any]] = collections.deque()
+        for item in items:
+            started.append(thread.submit(read, item))
+            if len(started) > 1:
+                yield started.popleft()
+        yield from started
 
 
 def padded_size(size: int, steps_per_doubling: int = 4) -> int:

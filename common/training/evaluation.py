@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from common import cluster
+from common.data import workers
 from common.data.batches import Batch, Loaded, stream
 from common.data.plans import Batches, Row
 from common.hardware import sharding
@@ -72,8 +73,9 @@ class Evaluator:
         after_batch: Callable[[], None] = lambda: None,
         worst: Worst | None = None,
     ) -> Evaluation:
-        """Loads and scores `batches`. `worst` collects the worst examples for the report."""
-        with stream(batches, range(len(batches)), self._devices) as loader:
+        """Loads and scores `batches`, with workers on an accelerator. `worst` collects examples for the report."""
+        count = workers.suitable_count(sharding.local(self._devices), cluster.neighbours())
+        with stream(batches, range(len(batches)), self._devices, workers=count) as loader:
             return self.score(weights, loader, after_batch, worst)
 
     def score(

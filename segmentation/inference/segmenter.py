@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
+from common.data.batches import one_ahead
 from common.data.findings import Finding
 from common.data.plans import Row
 from common.hardware import sharding
@@ -192,13 +193,13 @@ class Segmenter:
             return evaluator(self.weights, batches, progress.advance)
 
     def _score_in_turn(self, data: Split, scorer: SceneScorer, keep: Callable[[Sample, Row], None]) -> Evaluation:
-        """One image at a time, through `predict`. That gives no loss."""
+        """One image at a time, through `predict`, while the next is read. That gives no loss."""
         totals: Sums = collections.defaultdict(int)
         broken = []
         with Progress("image", len(data.samples)) as progress:
-            for sample in data.samples:
+            for sample, read in zip(data.samples, one_ahead(data.read, data.samples), strict=True):
                 try:
-                    image, mask = data.read(sample)
+                    image, mask = read.result()
                 except BadFile as fault:
                     broken.append(fault)
                     continue

@@ -13,6 +13,7 @@ import soundfile
 import soxr
 
 from asr import check, demo, evaluate, train, transcribe
+from common.data import workers
 from common.runs.stored import open_model
 from tests.toy import metrics_lines, on_step
 
@@ -53,6 +54,14 @@ def test_each_dev_set_is_scored_on_its_own(run):
     seen, unseen = metrics_lines(run, "eval")[-2:]
     assert (seen["set"], unseen["set"], seen["step"], unseen["step"]) == ("seen", "unseen", 300, 300)
     assert seen["cer"] < 0.1 < unseen["cer"]
+
+
+def test_evaluate_scores_the_same_through_workers(keel, run, tmp_path, monkeypatch):
+    arguments = evaluate, f"--model={run}", f"--manifest={manifest(tmp_path / 'm.jsonl', CLIPS[6:])}", "--json"
+    alone = keel(*arguments).json
+    monkeypatch.setattr(workers, "suitable_count", lambda *_: 2)  # As on an accelerator.
+    monkeypatch.delattr(workers, "read_here")  # Only a worker can read now.
+    assert keel(*arguments).json == alone
 
 
 def test_evaluate_agrees_with_training_and_with_jiwer_on_the_transcripts(keel, run, tmp_path):

@@ -12,6 +12,7 @@ from sklearn.metrics import accuracy_score, confusion_matrix, jaccard_score, pre
 
 from common.config.editing import set_field
 from common.config.recipes import load_recipe
+from common.data import workers
 from common.data.examples import ExampleIndex
 from common.hardware.devices import Hardware
 from common.layers.network import Network
@@ -116,6 +117,14 @@ def test_an_all_ignored_batch_gives_zero(config, monkeypatch):
     )
     report, gradients, _ = toy.one_step(task, config, 4)
     assert report.applied and report.loss == 0 and not any(gradient.any() for gradient in gradients.values())
+
+
+def test_evaluate_scores_the_same_through_workers(keel, scenes, run, monkeypatch):
+    arguments = evaluate, f"--model={run}", f"--dataset_path={scenes}", "--json"
+    alone = keel(*arguments).json
+    monkeypatch.setattr(workers, "suitable_count", lambda *_: 2)  # As on an accelerator.
+    monkeypatch.delattr(workers, "read_here")  # Only a worker can read now.
+    assert keel(*arguments).json == alone
 
 
 def test_evaluate_equals_scikit_learn_on_the_predicted_files(keel, scenes, run, tmp_path):
