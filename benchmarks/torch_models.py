@@ -177,7 +177,8 @@ def _parts(workload: Workload, device: str) -> tuple[Any, torch.optim.Optimizer,
         return model, torch.optim.Adam(model.parameters(), fused=True), x, _ctc(workload, device)
     if workload.model == "conformer":
         config = recipe(workload)
-        model = Conformer(config.model, config.features.mels, SYMBOLS).to(device, memory_format=torch.channels_last)
+        model = Conformer(config.model, config.features.mels, SYMBOLS)
+        model.to(device, memory_format=torch.channels_last)
         x = torch.randn(batch, 1, size, config.features.mels, device=device)
         ctc = _ctc(workload, device)
         share = config.loss.inter_ctc
@@ -196,7 +197,12 @@ def _ctc(workload: Workload, device: str) -> Callable[[Tensor], Tensor]:
     batch = workload.batch
     count = label_count(workload.size)
     labels = torch.randint(1, SYMBOLS, (batch, count), device=device)
-    return lambda logits: F.ctc_loss(logits.log_softmax(-1), labels, [len(logits)] * batch, [count] * batch)
+
+    def loss(logits: Tensor) -> Tensor:
+        lengths: Any = [len(logits)] * batch, [count] * batch
+        return F.ctc_loss(logits.log_softmax(-1), labels, *lengths)
+
+    return loss
 
 
 def _direct_operations(model: nn.Module, x: Tensor) -> int:

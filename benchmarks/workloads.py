@@ -99,7 +99,7 @@ def as_batch(rows: dict[str, np.ndarray], devices: int = 1, micro_batches: int =
 
 
 def keel_step(workload: Workload, platform: str) -> Step:
-    """Keel's train step for the workload, put together as the trainer does it."""
+    """Keel's train step, put together as the trainer does it. Like the peer's, it keeps no moving average."""
     from common.hardware import allocator, devices, sharding
     from common.layers.network import Network
     from common.training import memory, optim

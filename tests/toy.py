@@ -25,6 +25,7 @@ from common.runs.stored import open_model
 from common.task import Losses, Term
 from common.training import optim
 from common.training.log_interval import LogInterval
+from common.training.memory.layout import Layout
 from common.training.step import initial_state, make_train_step
 from configs import base
 
@@ -157,9 +158,8 @@ def one_step(task, config, devices, index=0, dtype=jnp.float32):
     """(report, gradients, new state) of the real train step on batch `index`."""
     config.optimizer.update(name="sgd", clip_norm=0.0, weight_decay=0.0)  # Its trace is then the gradient.
     network, optimizer, devices = Network(task.build_model), optim.make_optimizer(config, 10), jax.devices()[:devices]
-    step = sharding.parallel_step(
-        make_train_step(network, task.loss, optimizer, config.seed, dtype, config.remat), devices
-    )
+    step = make_train_step(network, task.loss, optimizer, config.seed, dtype, config.remat, layout=Layout(devices))
+    step = sharding.parallel_step(step, devices)
     state = sharding.replicate(initial_state(some_weights(network), optimizer), devices)
     batch = batches.assemble(task.batches, index, devices, config.micro_batches, config.seed).placed
     old, (state, report) = state, step(state, batch)

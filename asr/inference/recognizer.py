@@ -240,8 +240,9 @@ class Recognizer:
         batches = EvaluationBatches(
             utterances, self.frontend, self.vocabulary, self.config.data.buckets, len(devices), share
         )
+        evaluator = Evaluator(self.network, scorer, self._hardware)
         with Progress("batch", len(batches)) as progress, self._precision():
-            return Evaluator(self.network, scorer, self._hardware)(self.weights, batches, progress.advance)
+            return evaluator(self.weights, batches, progress.advance, use_workers=self.config.loader.workers != 0)
 
     def _text_of(self, audio: Clip | np.ndarray) -> str:
         return self.read(self.listen(audio, encoded=True)).text

@@ -111,8 +111,8 @@ class Conformer(Encoder):
         self.subsampling = subsampling
         self.width = width
         self.subsampler = Subsampler(bins, conv_channels, subsampling.bit_length() - 1, width, rngs=rngs)
-        self.first = Repeated(block, layers // 2)
-        self.second = Repeated(block, layers - layers // 2)
+        self.first = Repeated(block, layers // 2, recomputable=True)
+        self.second = Repeated(block, layers - layers // 2, recomputable=True)
         self.output = Dense(width, symbols, rngs=rngs)
 
     def lower(self, features: jax.Array, frames: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:

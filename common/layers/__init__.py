@@ -170,10 +170,12 @@ def use_group_norm(model: nnx.Module) -> None:
 class Repeated(nnx.Module):
     """Blocks of one shape in sequence. Their weights are stacked, and a scan compiles the block once."""
 
-    def __init__(self, make_block: Callable[[], nnx.Module], count: int) -> None:
+    def __init__(self, make_block: Callable[[], nnx.Module], count: int, *, recomputable: bool = False) -> None:
+        """`recomputable` says that a block has no side effect, so that a CPU may run parts again for the gradient."""
         graphs, states = zip(*(nnx.split(make_block()) for _ in range(count)), strict=True)
         self.blocks = nnx.merge(graphs[0], jax.tree.map(lambda *leaves: jnp.stack(leaves), *states))
         self.count = count
+        self.recomputable = recomputable
 
     def __call__(self, x: jax.Array, mode: Mode, *context: jax.Array) -> jax.Array:
         """Each block is called as `block(x, *context, mode)`, and draws random numbers of its own."""
@@ -188,7 +190,7 @@ class Repeated(nnx.Module):
         # On a CPU, stacking values for the gradient is slow. A few blocks are unrolled, and many keep fewer values.
         tuned = mode.platform == "cpu" and not mode.remat
         unroll = tuned and self.count <= _FEW_BLOCKS
-        body = keeping_costly_values(apply) if tuned and not unroll else apply
+        body = keeping_costly_values(apply) if tuned and self.recomputable and not unroll else apply
         x, stats = jax.lax.scan(body, x, (jnp.arange(self.count), params, stats), unroll=unroll)
         nnx.update(self.blocks, stats)
         return x

@@ -72,9 +72,15 @@ class Evaluator:
         batches: Batches,
         after_batch: Callable[[], None] = lambda: None,
         worst: Worst | None = None,
+        use_workers: bool = False,
     ) -> Evaluation:
-        """Loads and scores `batches`, with workers on an accelerator. `worst` collects examples for the report."""
-        count = workers.suitable_count(sharding.local(self._devices), cluster.neighbours())
+        """Loads and scores `batches`. `worst` collects the worst examples for the report.
+
+        With `use_workers`, as many processes read as suit the devices, unless there is only one batch.
+        """
+        count = 0
+        if use_workers and len(batches) > 1:
+            count = workers.suitable_count(sharding.local(self._devices), cluster.neighbours())
         with stream(batches, range(len(batches)), self._devices, workers=count) as loader:
             return self.score(weights, loader, after_batch, worst)
 

@@ -1,6 +1,7 @@
 """The train step: a pure function that each device runs on its share of a batch."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import optax
 
 from common.data.batches import Batch
 from common.hardware.sharding import AXIS, Shards
+from common.io.errors import Refusal
 from common.layers.mode import Mode
 from common.layers.network import Arrays, Network, Weights, within
 from common.runs import averaging
@@ -84,7 +86,8 @@ def make_train_step(
             unpooled, stats = _gradients(forward, weights, batch)
             return _pooled(unpooled), _pooled_statistics(stats, network)
         if shards_weights:
-            (grads, *sums), stats = _gradients(_gathering(forward, network, shards), weights, batch)
+            with _refusing_side_effects():
+                (grads, *sums), stats = _gradients(_gathering(forward, network, shards), weights, batch)
         else:
             (grads, *sums), stats = _gradients(forward, weights, batch, shards.sum_to_shards)
             stats = _pooled_statistics(stats, network)
@@ -135,6 +138,19 @@ def _gathering(forward: Forward, network: Network, shards: Shards) -> Forward:
         return losses, weights.stats | changed
 
     return run
+
+
+@contextlib.contextmanager
+def _refusing_side_effects() -> Iterator[None]:
+    try:
+        yield
+    except NotImplementedError as error:
+        if "Effects not supported" not in str(error):
+            raise
+        raise Refusal(
+            "with sharding=weights, the model and the loss can have no side effect, such as an io_callback.\n"
+            "  Use jax.debug.callback, or --config.sharding=optimizer with enough devices."
+        ) from error
 
 
 def _is_kept(primitive: Any, *_: Any, **__: Any) -> bool:

@@ -190,7 +190,7 @@ class Segmenter:
         batches = EvaluationBatches(data.samples, data.read, self._padding, len(self._hardware.devices))
         evaluator = Evaluator(self.network, scorer, self._hardware, keep)
         with Progress("batch", len(batches)) as progress, products_as_trained(self.config.precision):
-            return evaluator(self.weights, batches, progress.advance)
+            return evaluator(self.weights, batches, progress.advance, use_workers=self.config.loader.workers != 0)
 
     def _score_in_turn(self, data: Split, scorer: SceneScorer, keep: Callable[[Sample, Row], None]) -> Evaluation:
         """One image at a time, through `predict`, while the next is read. That gives no loss."""

@@ -57,7 +57,9 @@ class Xception65(nnx.Module):
         self.stem = nnx.List([ConvUnit(3, 32, 3, 2, rngs=rngs), ConvUnit(32, 64, 3, rngs=rngs)])
         entry = (64, 128, 2), (128, 256, 2), (256, 728, entry_stride)
         self.entry = nnx.List([Block(inputs, [width] * 3, stride, 1, rngs=rngs) for inputs, width, stride in entry])
-        self.middle = Repeated(lambda: Block(728, [728] * 3, 1, middle_dilation, rngs=rngs), _MIDDLE_BLOCKS)
+        self.middle = Repeated(
+            lambda: Block(728, [728] * 3, 1, middle_dilation, rngs=rngs), _MIDDLE_BLOCKS, recomputable=True
+        )
         self.exit = Block(728, (728, 1024, 1024), exit_stride, middle_dilation, rngs=rngs)
         widths = (1024, 1536), (1536, 1536), (1536, 2048)
         self.top = nnx.List([Separable(inputs, outputs, top_dilation, rngs=rngs) for inputs, outputs in widths])

@@ -99,7 +99,7 @@ def least_sharded(
     """
     first = config.sharding
     if stored and stored.get("asked_sharding") == first and stored.get("sharding") in LEVELS:
-        first = stored["sharding"]
+        first = max(first, stored["sharding"], key=LEVELS.index)  # On one device, nothing was sharded.
     levels = LEVELS[LEVELS.index(first) :] if len(devices) > 1 else LEVELS[:1]
     for level, following in itertools.pairwise(levels):
         try:

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.experimental import io_callback
 
 from common.layers import BatchNorm, Conv, Dense, DepthwiseConv, GroupNorm, Repeated, dropout
 from common.layers.mode import Mode
@@ -83,7 +84,7 @@ class Block(nnx.Module):
     ("count", "remat", "platform"), [(4, False, ""), (4, True, "cpu"), (4, False, "cpu"), (3, False, "cpu")]
 )
 def test_repeated_blocks_equal_a_loop(count, remat, platform):
-    stacked = Network(lambda rngs: Repeated(lambda: Block(rngs), count))
+    stacked = Network(lambda rngs: Repeated(lambda: Block(rngs), count, recomputable=True))
     mode = Mode(training=True, remat=remat, platform=platform)
     single = Network(Block)
     weights = some_weights(stacked)
@@ -108,6 +109,28 @@ def test_repeated_blocks_equal_a_loop(count, remat, platform):
     assert_close(*(jax.jit(jax.value_and_grad(run, has_aux=True))(weights.params) for run in (scanned, looped)))
 
 
+@pytest.mark.parametrize(("count", "loops"), [(3, False), (4, True)])
+def test_a_cpu_unrolls_few_blocks_and_runs_a_users_block_once(count, loops):
+    calls = []
+
+    class Logged(Block):
+        def __call__(self, x, mode):
+            io_callback(calls.append, None, jax.lax.stop_gradient(x))
+            return super().__call__(x, mode)
+
+    network = Network(lambda rngs: Repeated(lambda: Logged(rngs), count))
+    weights = some_weights(network)
+
+    def loss(params):
+        return network.bind(weights._replace(params=params))(X, Mode(training=True, platform="cpu")).sum()
+
+    step = jax.jit(jax.grad(loss)).lower(weights.params).compile()
+    jax.block_until_ready(step(weights.params))
+    jax.effects_barrier()
+    assert len(calls) == count
+    assert (" while(" in step.as_text()) == loops
+
+
 class Separable(nnx.Module):
     def __init__(self, rngs):
         self.depthwise = DepthwiseConv(8, rngs=rngs)
@@ -119,7 +142,7 @@ class Separable(nnx.Module):
 
 
 def test_many_repeated_blocks_keep_less_on_a_cpu_for_the_same_gradient():
-    network = Network(lambda rngs: Repeated(lambda: Separable(rngs), 8))
+    network = Network(lambda rngs: Repeated(lambda: Separable(rngs), 8, recomputable=True))
     weights = some_weights(network)
     x = np.random.default_rng(0).standard_normal((2, 24, 24, 8), np.float32)
 

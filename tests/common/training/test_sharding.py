@@ -6,6 +6,8 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.experimental import io_callback
+from ml_collections import ConfigDict
 
 import common
 from common import use
@@ -182,3 +184,20 @@ def test_state_that_is_already_placed_moves_to_the_layout_that_fits(toy_train, m
     monkeypatch.setattr(memory.Planner, "fit", only_the_last_fits)
     assert "Sharding the weights" in toy_train().err
     toy.assert_close(toy.last_weights(tmp_path / "run"), toy.last_weights(tmp_path / "plain"))
+
+
+def test_a_run_from_one_device_is_sharded_as_asked_once_it_has_more():
+    stored = {"asked_sharding": "weights", "sharding": "none"}
+    config = ConfigDict({"sharding": "weights"})
+    assert memory.least_sharded(lambda layout, _: layout.level, config, jax.devices()[:2], stored) == "weights"
+
+
+def test_a_side_effect_under_sharded_weights_is_refused(toy_train, monkeypatch):
+    loss = toy.Task.loss
+
+    def logged(*arguments):
+        io_callback(lambda: None, None)
+        return loss(*arguments)
+
+    monkeypatch.setattr(toy.Task, "loss", logged)
+    assert "no side effect" in toy_train("--config.sharding=weights", "--devices=0,1", status=2).err
