@@ -3,7 +3,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax.experimental import io_callback
 
 from common.layers import BatchNorm, Conv, Dense, DepthwiseConv, GroupNorm, Repeated, dropout
 from common.layers.mode import Mode
@@ -115,7 +114,7 @@ def test_a_cpu_unrolls_few_blocks_and_runs_a_users_block_once(count, loops):
 
     class Logged(Block):
         def __call__(self, x, mode):
-            io_callback(calls.append, None, jax.lax.stop_gradient(x))
+            jax.debug.callback(lambda _: calls.append(1), x)
             return super().__call__(x, mode)
 
     network = Network(lambda rngs: Repeated(lambda: Logged(rngs), count))
