@@ -76,11 +76,9 @@ class Evaluator:
     ) -> Evaluation:
         """Loads and scores `batches`. `worst` collects the worst examples for the report.
 
-        With `use_workers`, as many processes read as suit the devices, unless there is only one batch.
+        With `use_workers`, as many processes read as suit the devices.
         """
-        count = 0
-        if use_workers and len(batches) > 1:
-            count = workers.suitable_count(sharding.local(self._devices), cluster.neighbours())
+        count = workers.suitable_count(sharding.local(self._devices), cluster.neighbours()) if use_workers else 0
         with stream(batches, range(len(batches)), self._devices, workers=count) as loader:
             return self.score(weights, loader, after_batch, worst)
 
