@@ -84,7 +84,7 @@ def test_of_all_timms_architectures_only_those_that_keel_builds_pass(timm, tmp_p
         (tmp_path / "config.json").write_text(json.dumps({"architecture": name}))
         with contextlib.suppress(Refusal):
             passed.add(read_config(str(tmp_path))["architecture"])
-    assert passed == BACKBONES.keys() - {"dinov2"}
+    assert passed == BACKBONES.keys() - {"dinov2", "tiny"}  # Other tests add the tiny one.
 
 
 @pytest.mark.parametrize("size", [(70, 101)])
