@@ -1,6 +1,7 @@
 """The errors that a user can mend, and the commands' exit statuses."""
 
 import difflib
+import importlib.util
 import re
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
@@ -65,6 +66,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if near:
         return f"Did you mean {near[0]}?"
     return f"Choose from: {', '.join(known)}."
+
+
+def require_extra(module: str, extra: str, use: str) -> None:
+    """Refuses `use`, such as "reading a.parquet", if the `module` that one of Keel's extras installs is absent."""
+    if importlib.util.find_spec(module) is None:
+        raise Refusal(f"{use} needs {module}. In Keel's folder, run: pip install '.[{extra}]'")
 
 
 def choose(table: Mapping[str, T], name: str, field: str) -> T:
