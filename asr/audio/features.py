@@ -15,6 +15,7 @@ Statistics = dict[str, list[float]]  # A corpus's `mean` and `std` for each bin.
 _FLOOR = 1e-10
 _RANGE_DB = 80.0  # Anything further below the peak is clamped, so digital silence is no outlier.
 _CEPSTRA = 13
+PREEMPHASIS = 0.97  # NeMo's.
 
 
 class Frontend:
@@ -25,6 +26,7 @@ class Frontend:
         self.sample_rate = sample_rate
         self.window = round(window_ms * sample_rate / 1000)  # In samples, as is the hop.
         self.hop = round(hop_ms * sample_rate / 1000)
+        self.fft_size = self.window
         self._mels = mels
         if min(self.window, self.hop, mels) < 1:
             raise Refusal("config.features needs a window and a hop of a sample or more, and mels above 0.")
@@ -50,9 +52,9 @@ class Frontend:
         return (level - level.mean(0)) / np.maximum(level.std(0), 1.0)
 
     def _power(self, samples: np.ndarray, taper: np.ndarray) -> np.ndarray:
-        """The power spectrogram, as (frames, window // 2 + 1)."""
+        """The power spectrogram, as (frames, fft_size // 2 + 1)."""
         windows = np.lib.stride_tricks.sliding_window_view(samples, self.window)[:: self.hop]
-        spectrum = scipy.fft.rfft(windows * taper)
+        spectrum = scipy.fft.rfft(windows * taper, self.fft_size)
         return np.square(spectrum.real) + np.square(spectrum.imag)
 
     def _banded(self, power: np.ndarray) -> np.ndarray:
@@ -77,7 +79,7 @@ class Frontend:
         # librosa loads its parts on first use, and they look for their caches then.
         numba_cache.make_optional()
         stand_in_for_home()
-        return scipy.sparse.csr_array(librosa.filters.mel(sr=self.sample_rate, n_fft=self.window, n_mels=self._mels))
+        return scipy.sparse.csr_array(librosa.filters.mel(sr=self.sample_rate, n_fft=self.fft_size, n_mels=self._mels))
 
 
 class PaddleFrontend(Frontend):
@@ -105,6 +107,31 @@ class PaddleFrontend(Frontend):
         return ((self.levels(samples) - mean) / std).astype(np.float32)
 
 
+class NemoFrontend(Frontend):
+    """NeMo's log mel features, which Parakeet takes: n samples give n // hop centred frames, and at least two."""
+
+    def __init__(self, kind: str, sample_rate: int, window_ms: float, hop_ms: float, mels: int) -> None:
+        if kind != "mel":
+            raise Refusal("NeMo's features are log mel. Add --config.features.kind=mel.")
+        super().__init__(kind, sample_rate, window_ms, hop_ms, mels)
+        self.fft_size = 1 << (self.window - 1).bit_length()
+
+    def frames(self, seconds: float) -> int:
+        return max(round(seconds * self.sample_rate) // self.hop, 2)
+
+    def levels(self, samples: np.ndarray) -> np.ndarray:
+        """(frames, bins) of the natural logarithm of the power, after pre-emphasis."""
+        samples = _padded_to(samples.astype(np.float32, copy=False), 2 * self.hop)
+        emphasised = np.append(samples[0], samples[1:] - PREEMPHASIS * samples[:-1])
+        left = -(-self.window // 2)
+        power = self._power(np.pad(emphasised, left), np.hanning(self.window).astype(np.float32))
+        return np.log(self._banded(power[: len(samples) // self.hop]) + 2**-24)
+
+    def __call__(self, samples: np.ndarray) -> np.ndarray:
+        level = self.levels(samples).astype(np.float64)
+        return ((level - level.mean(0)) / (level.std(0, ddof=1) + 1e-5)).astype(np.float32)
+
+
 class Waveform(Frontend):
     """A frame for each sample. `waveform` is standardised over the clip, and `raw` is left as it is."""
 
@@ -125,7 +152,7 @@ class Waveform(Frontend):
         return _padded_to(samples.astype(np.float32), self.window)[:, None]
 
 
-_CONVENTIONS = {"librosa": Frontend, "paddle": PaddleFrontend}
+_CONVENTIONS = {"librosa": Frontend, "nemo": NemoFrontend, "paddle": PaddleFrontend}
 
 
 def build_frontend(convention: str, statistics: Statistics | None = None, **options: Any) -> Frontend:

@@ -6,7 +6,7 @@ from typing import Any
 from flax import nnx
 
 from asr.models.attention_decoder import AttentionDecoder
-from asr.models.conformer import Conformer
+from asr.models.conformer import Conformer, FastConformer
 from asr.models.deepspeech2 import DeepSpeech2
 from asr.models.encoder import Encoder, emitted, margin_of, output_frames
 from asr.models.wav2vec2 import Wav2Vec2
@@ -15,7 +15,12 @@ from common.config.pieces import Piece
 
 __all__ = ["MODELS", "Encoder", "build_model", "emitted", "margin_of", "output_frames"]
 
-MODELS: dict[str, Any] = {"deepspeech2": DeepSpeech2, "conformer": Conformer, "wav2vec2": Wav2Vec2}
+MODELS: dict[str, Any] = {
+    "deepspeech2": DeepSpeech2,
+    "conformer": Conformer,
+    "fastconformer": FastConformer,
+    "wav2vec2": Wav2Vec2,
+}
 
 # The fields of `config.hybrid` that shape the attention decoder's weights.
 DECODER_SIZES = ("width", "attention_width", "location_channels", "location_reach")

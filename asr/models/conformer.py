@@ -7,7 +7,7 @@ from flax import nnx
 from asr.models.encoder import Encoder, within
 from asr.models.positions import ATTENTIONS
 from common.io.errors import Refusal, choose
-from common.layers import BatchNorm, Conv, Dense, LayerNorm, Repeated, dropout, random_kernel
+from common.layers import BatchNorm, Conv, Dense, DepthwiseConv, LayerNorm, Repeated, dropout, random_kernel
 from common.layers.mode import Mode
 from common.ops import conv
 from common.ops.recompute import recomputed_on_gpu
@@ -30,6 +30,27 @@ class Subsampler(nnx.Module):
             x = jax.nn.relu(layer(jnp.where(mask[..., None, None], x, 0)) + bias)
             mask = every(mask, 2)
         return self.norm(self.project(x.reshape(*x.shape[:2], -1))), mask
+
+
+class SeparableSubsampler(nnx.Module):
+    """FastConformer's: each convolution after the first is depthwise and then pointwise."""
+
+    def __init__(self, bins: int, channels: int, halvings: int, width: int, *, rngs: nnx.Rngs) -> None:
+        later = range(halvings - 1)
+        self.convs = nnx.List(
+            [Conv(1, channels, 3, 2, rngs=rngs), *(DepthwiseConv(channels, 2, rngs=rngs) for _ in later)]
+        )
+        self.bias = nnx.Param(jnp.zeros((halvings, channels)))
+        self.pointwise = nnx.List([Dense(channels, channels, rngs=rngs) for _ in later])
+        self.project = Dense(channels * -(-bins // 2**halvings), width, rngs=rngs)
+
+    def __call__(self, features: jax.Array, mask: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+        x = features[..., None].astype(mode.dtype)
+        for number, layer in enumerate(self.convs):
+            x = layer(jnp.where(mask[..., None, None], x, 0)) + self.bias[number].astype(x.dtype)
+            x = jax.nn.relu(self.pointwise[number - 1](x) if number else x)
+            mask = every(mask, 2)
+        return self.project(x.reshape(*x.shape[:2], -1)), mask
 
 
 class FeedForward(nnx.Module):
@@ -86,6 +107,8 @@ class Block(nnx.Module):
 
 
 class Conformer(Encoder):
+    subsampler_class: type[Subsampler | SeparableSubsampler] = Subsampler
+
     def __init__(
         self,
         *,
@@ -110,7 +133,7 @@ class Conformer(Encoder):
 
         self.subsampling = subsampling
         self.width = width
-        self.subsampler = Subsampler(bins, conv_channels, subsampling.bit_length() - 1, width, rngs=rngs)
+        self.subsampler = self.subsampler_class(bins, conv_channels, subsampling.bit_length() - 1, width, rngs=rngs)
         self.first = Repeated(block, layers // 2, recomputable=True)
         self.second = Repeated(block, layers - layers // 2, recomputable=True)
         self.output = Dense(width, symbols, rngs=rngs)
@@ -122,3 +145,9 @@ class Conformer(Encoder):
 
     def upper(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
         return self.second(x, mode.branch(1), mask)
+
+
+class FastConformer(Conformer):
+    """Rekesh et al., 2023, as in Parakeet: a Conformer that subsamples cheaply, and mostly by 8."""
+
+    subsampler_class = SeparableSubsampler

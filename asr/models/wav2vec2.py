@@ -1,7 +1,12 @@
-"""wav2vec 2.0 (Baevski et al., 2020): strided convolutions over the samples, then a transformer."""
+"""wav2vec 2.0 (Baevski et al., 2020): strided convolutions over the samples, then a transformer.
 
+HuBERT and XLS-R have the same layers. WavLM adds a relative position bias, and MMS an adapter after each layer.
+"""
+
+import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +15,7 @@ import scipy.fft
 from flax import nnx
 
 from asr.models.encoder import Encoder, emitted, within
+from asr.models.positions import BiasGate, BucketedBias
 from common.io.errors import Refusal
 from common.layers import Dense, LayerNorm, dropout, gelu, random_kernel
 from common.layers.mode import Mode
@@ -136,6 +142,38 @@ class Positions(nnx.Module):
         return x + gelu(conv.grouped_1d(x, self.kernel[...].astype(x.dtype)) + self.bias[...].astype(x.dtype))
 
 
+class Adapter(nnx.Module):
+    """MMS's (Pratap et al., 2023): a small residual MLP, whose weights are a language's own."""
+
+    def __init__(self, width: int, hidden: int, *, rngs: nnx.Rngs) -> None:
+        self.norm = LayerNorm(width)
+        self.contract = Dense(width, hidden, rngs=rngs)
+        self.expand = Dense(hidden, width, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x + self.expand(jax.nn.relu(self.contract(self.norm(x))))
+
+
+class Layer(TransformerLayer):
+    def __init__(
+        self, width: int, heads: int, hidden: int, *, gated: bool, adapter_width: int, rngs: nnx.Rngs, **options: Any
+    ) -> None:
+        super().__init__(width, heads, hidden, **options, rngs=rngs)
+        self.gate = BiasGate(width, heads, rngs=rngs) if gated else None
+        self.adapter = Adapter(width, adapter_width, rngs=rngs) if adapter_width else None
+
+    def __call__(self, x: jax.Array, mask: jax.Array, bias: jax.Array | None, mode: Mode) -> jax.Array:  # type: ignore[override]
+        """`bias` is what `BucketedBias` gives, if the layer is gated."""
+
+        def attend(x: jax.Array) -> jax.Array:
+            if self.gate is None:
+                return self.attention(x, mask)
+            return self.attention(x, mask, functools.partial(self.gate, self.attention.split(x), bias))
+
+        x = self.with_attention(attend, x, mode)
+        return x if self.adapter is None else self.adapter(x)
+
+
 class Wav2Vec2(Encoder):
     """Its layers are a list and not a scan, so that any can be frozen, and then cost no backward pass."""
 
@@ -156,6 +194,10 @@ class Wav2Vec2(Encoder):
         norm_first: bool,
         epsilon: float,
         dropout: float,
+        projection_norm: bool = True,
+        adapter_width: int = 0,
+        relative_buckets: int = 0,
+        relative_distance: int = 800,
         rngs: nnx.Rngs,
     ) -> None:
         if bins != 1:
@@ -165,13 +207,16 @@ class Wav2Vec2(Encoder):
         self.margin = self.extractor.reach - 1
         self.width = width
         channels = convolutions[-1][0]
-        self.projection = nnx.Sequential(LayerNorm(channels, epsilon), Dense(channels, width, rngs=rngs))
+        norm = LayerNorm(channels, epsilon) if projection_norm else jax.nn.identity
+        self.projection = nnx.Sequential(norm, Dense(channels, width, rngs=rngs))
         self.positions = Positions(width, position_size, position_groups, rngs=rngs)
         self.norm = LayerNorm(width, epsilon)
         self.norm_first = norm_first
         self.dropout = dropout
-        options = dict(norm_first=norm_first, epsilon=epsilon, dropout=dropout, rngs=rngs)
-        self.layers = nnx.List([TransformerLayer(width, heads, hidden, **options) for _ in range(layers)])  # type: ignore[arg-type]
+        self.distances = BucketedBias(heads, relative_buckets, relative_distance) if relative_buckets else None
+        options: dict[str, Any] = dict(norm_first=norm_first, epsilon=epsilon, dropout=dropout, rngs=rngs)
+        options |= dict(gated=bool(relative_buckets), adapter_width=adapter_width)
+        self.layers = nnx.List([Layer(width, heads, hidden, **options) for _ in range(layers)])
         self.output = Dense(width, symbols, rngs=rngs)
 
     def lower(self, features: jax.Array, frames: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
@@ -188,6 +233,7 @@ class Wav2Vec2(Encoder):
         return self.output(self.norm(x) if self.norm_first else x)
 
     def _attend(self, layers: range, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
+        bias = None if self.distances is None else self.distances(x.shape[1])
         for number in layers:
-            x = mode.branch(number).run(self.layers[number], x, mask)
+            x = mode.branch(number).run(self.layers[number], x, mask, bias)
         return x

@@ -9,7 +9,12 @@ from common.io.errors import Refusal
 
 RECIPE = "configs/ds2.py"  # The default.
 # The recipe that suits each of Keel's models.
-RECIPES = {"deepspeech2": RECIPE, "conformer": "configs/conformer.py", "wav2vec2": "configs/wav2vec2.py"}
+RECIPES = {
+    "deepspeech2": RECIPE,
+    "conformer": "configs/conformer.py",
+    "fastconformer": "configs/parakeet.py",
+    "wav2vec2": "configs/wav2vec2.py",
+}
 
 # Fields that other settings can leave with nothing to do: when, and why.
 IDLE: dict[str, tuple[Callable[[ConfigDict], bool], str]] = {

@@ -44,7 +44,7 @@ def _read_paddle(spec: str, data: ConfigDict | None, weights: bool) -> StoredMod
 
 
 def _read_huggingface(spec: str, data: ConfigDict | None, weights: bool) -> StoredModel:
-    return huggingface.open_wav2vec2(spec, weights=weights, to_fine_tune=data is not None)
+    return huggingface.open_pretrained(spec, weights=weights, to_fine_tune=data is not None)
 
 
 def _read_keel(spec: str, data: ConfigDict | None, weights: bool) -> StoredModel:

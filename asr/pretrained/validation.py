@@ -72,7 +72,8 @@ def _check_vocabulary(assets: dict[str, Any], kind: str) -> None:
     if assets["tokens"] == SENTENCEPIECE or SENTENCEPIECE in assets:
         require_like(assets, {SENTENCEPIECE: ""}, "assets")
         try:
-            whole = {*subwords.symbols(assets[SENTENCEPIECE]), symbols[blank]} == set(symbols)
+            others = {symbols[blank], subwords.UNKNOWN}  # A pretrained model may have an output for the latter.
+            whole = {*subwords.symbols(assets[SENTENCEPIECE]), *others} == {*symbols, *others}
         except (RuntimeError, ValueError):
             whole = False
         require(whole, f"assets.{SENTENCEPIECE}", "the SentencePiece model of the symbols", assets[SENTENCEPIECE])

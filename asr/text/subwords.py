@@ -3,13 +3,14 @@
 import base64
 import functools
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from common.io.errors import Refusal
 
 SPACE = "▁"  # Starts a piece that starts a word.
+UNKNOWN = "<unk>"
 
 _MOST_SENTENCES = 1_000_000
 
@@ -51,6 +52,25 @@ def read(path: Path) -> str:
     except (RuntimeError, ValueError):
         pass
     raise Refusal(f"{path} is not a SentencePiece model. Name the .model file, or leave out --vocab_path to train one.")
+
+
+def from_scores(scores: Mapping[str, float], *, bpe: bool) -> str:
+    """The model that has these pieces. A unigram model's scores are log-probabilities, and BPE merges the highest."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+
+    model = ModelProto(trainer_spec={"model_type": TrainerSpec.BPE if bpe else TrainerSpec.UNIGRAM})
+    model.pieces.add(piece=UNKNOWN, type=ModelProto.SentencePiece.UNKNOWN)
+    for piece, score in scores.items():
+        model.pieces.add(piece=piece, score=score)
+    return base64.b64encode(model.SerializeToString()).decode()
+
+
+def to_scores(model: str) -> tuple[dict[str, float], bool]:
+    """The arguments of `from_scores`."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+
+    parsed = ModelProto.FromString(base64.b64decode(model))
+    return {one.piece: one.score for one in parsed.pieces}, parsed.trainer_spec.model_type == TrainerSpec.BPE
 
 
 def symbols(model: str) -> list[str]:

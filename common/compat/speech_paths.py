@@ -46,6 +46,7 @@ MODULES = {
 
 RENAMED = {
     "asr.corpus.sounds.read_sounds": "read_untranscribed",
+    "asr.huggingface.open_wav2vec2": "open_pretrained",
     "asr.models.SPELLER_SIZES": "DECODER_SIZES",
     "asr.models.speller.Speller": "AttentionDecoder",
     "asr.objective.spelling": "decoder_loss",

@@ -43,14 +43,19 @@ class SelfAttention(nnx.Module):
         self.out = Dense(width, width, rngs=rngs)
         self.heads = heads
 
-    def __call__(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
-        """`mask` is (rows, positions), and False for padding, which nothing attends to."""
+    def __call__(self, x: jax.Array, mask: jax.Array | None, bias: Callable[[], jax.Array] | None = None) -> jax.Array:
+        """`mask` is (rows, positions), and False for padding, which nothing attends to.
+
+        What `bias` returns is added to the scaled scores. It is a function, so that it is recomputed with them.
+        """
 
         def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
             query = self.split(query)
             key = self.split(key)
             value = self.split(value)
             scores = self.scores(query, key).astype(jnp.float32) * query.shape[-1] ** -0.5
+            if bias is not None:
+                scores += bias()
             if mask is not None:
                 scores = jnp.where(mask[:, None, None], scores, -1e30)  # Finite, for a row that is all padding.
             mixed = jax.nn.softmax(scores).astype(x.dtype) @ value
@@ -94,13 +99,17 @@ class TransformerLayer(nnx.Module):
 
     def __call__(self, x: jax.Array, mask: jax.Array | None, mode: Mode) -> jax.Array:
         """`mask` is (rows, positions), and False for padding."""
+        return self.with_attention(lambda x: self.attention(x, mask), x, mode)
+
+    def with_attention(self, attend: Callable[[jax.Array], jax.Array], x: jax.Array, mode: Mode) -> jax.Array:
+        """The layer, with `attend` as its attention branch."""
 
         def residual(name: str, norm: LayerNorm, branch: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
             y = branch(norm(x) if self.norm_first else x)
             x += dropout(self.scaled(name, y), self.dropout, mode, name)
             return x if self.norm_first else norm(x)
 
-        x = residual("attention", self.attention_norm, lambda x: self.attention(x, mask), x)
+        x = residual("attention", self.attention_norm, attend, x)
         return residual("mlp", self.mlp_norm, lambda x: self.contract(gelu(self.expand(x))), x)
 
     def scaled(self, branch: str, y: jax.Array) -> jax.Array:

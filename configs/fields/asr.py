@@ -183,7 +183,9 @@ FIELDS: Declarations = {
         "standardised over the clip, as one frame each. raw: the same as they are.",
     ),
     "features.convention": Field(
-        "librosa", "librosa: centred frames, standardised over the clip. paddle: whole frames, over the corpus."
+        "librosa",
+        "librosa: centred frames, standardised over the clip. paddle: whole frames, over the corpus. "
+        "nemo: Parakeet's, with pre-emphasis.",
     ),
     "features.sample_rate": Field(16000, "Audio at any other rate is resampled.", up_to(1_000_000)),
     "features.window_ms": Field(25.0, "A frame's length.", zero_to(2000)),
@@ -250,10 +252,25 @@ FIELDS: Declarations = {
     "decoder.joint.ctc_weight": Field(0.5, "CTC's share of the score.", SHARE, before=0.5),
     "decoder.joint.max_length": Field(1.0, "The most labels that a text has for each frame.", UP_TO_ONE, before=1.0),
     "model": Section("The encoder. Its other fields are those of the model that is named."),
-    "model.name": Field("deepspeech2", "deepspeech2, conformer, wav2vec2, or `use(Class)`.", code=Code.INFERENCE),
+    "model.name": Field(
+        "deepspeech2", "deepspeech2, conformer, fastconformer, wav2vec2, or `use(Class)`.", code=Code.INFERENCE
+    ),
 }
 
 _DROPOUT = Field(0.1, "The dropout rate.", BELOW_ONE)
+_CONFORMER: Declarations = {
+    "model.subsampling": Field(4, "Input frames for each output frame.", one_of(2, 4, 8)),
+    "model.conv_channels": Field(32, "Channels of the convolutions that subsample.", _WIDTH),
+    "model.layers": Field(6, "Conformer blocks.", _LAYERS),
+    "model.width": Field(96, "The model's dimension.", _WIDTH),
+    "model.heads": Field(4, "Attention heads.", POSITIVE),
+    "model.hidden": Field(384, "The width of the feed-forward layers.", _WIDTH),
+    "model.kernel_size": Field(
+        15, "Frames in each block's convolution.", (lambda size: size > 0 and size % 2, "odd, and above 0")
+    ),
+    "model.attention": Field("rotary", "The position encoding: rotary or relative."),
+    "model.dropout": _DROPOUT,
+}
 
 MODELS: dict[str, Declarations] = {
     "deepspeech2": {
@@ -275,19 +292,8 @@ MODELS: dict[str, Declarations] = {
         "model.dense_width": Field(0, "The width of a hidden layer before the output. 0 means none.", NOT_NEGATIVE),
         "model.dropout": _DROPOUT,
     },
-    "conformer": {
-        "model.subsampling": Field(4, "Input frames for each output frame.", one_of(2, 4, 8)),
-        "model.conv_channels": Field(32, "Channels of the convolutions that subsample.", _WIDTH),
-        "model.layers": Field(6, "Conformer blocks.", _LAYERS),
-        "model.width": Field(96, "The model's dimension.", _WIDTH),
-        "model.heads": Field(4, "Attention heads.", POSITIVE),
-        "model.hidden": Field(384, "The width of the feed-forward layers.", _WIDTH),
-        "model.kernel_size": Field(
-            15, "Frames in each block's convolution.", (lambda size: size > 0 and size % 2, "odd, and above 0")
-        ),
-        "model.attention": Field("rotary", "The position encoding: rotary or relative."),
-        "model.dropout": _DROPOUT,
-    },
+    "conformer": _CONFORMER,
+    "fastconformer": _CONFORMER,
     "wav2vec2": {
         "model.convolutions": Field(
             ((512, 10, 5), *[(512, 3, 2)] * 4, *[(512, 2, 2)] * 2),
@@ -308,6 +314,14 @@ MODELS: dict[str, Declarations] = {
         "model.hidden": Field(3072, "The width of the feed-forward layers.", _WIDTH),
         "model.norm_first": Field(False, "Pre-norm layers, as in the large models."),
         "model.epsilon": Field(1e-5, "LayerNorm's epsilon.", POSITIVE),
+        "model.projection_norm": Field(True, "A LayerNorm after the extractor, which some HuBERTs lack.", before=True),
+        "model.adapter_width": Field(
+            0, "The width of MMS's language adapter after each layer. 0 means none.", zero_to(MOST_WIDTH), before=0
+        ),
+        "model.relative_buckets": Field(
+            0, "The buckets of WavLM's relative position bias. 0 means none.", zero_to(MOST_WIDTH), before=0
+        ),
+        "model.relative_distance": Field(800, "The frames past which they tell no distance apart.", _WIDTH, before=800),
         "model.dropout": _DROPOUT,
     },
 }

@@ -24,6 +24,7 @@ _SETTINGS_FILES = (
     "config.json",
     "preprocessor_config.json",
     "processor_config.json",
+    "tokenizer.json",
     "tokenizer_config.json",
     "vocab.json",
 )
@@ -62,6 +63,12 @@ def read_weights(source: str) -> dict[str, np.ndarray]:
             raise Refusal(f"{source} lacks {name}, which its {path.name} lists. Copy it again.")
         arrays |= _read_file(shard)
     return arrays
+
+
+def read_extra_weights(source: str, stem: str) -> dict[str, np.ndarray]:
+    """Those of a file beside the model's own, such as an adapter's. Empty if there is none."""
+    path = _locate(source, f"{stem}.safetensors") or _locate(source, f"{stem}.bin")
+    return _read_file(path) if path else {}
 
 
 read_safetensors = read_weights  # Its earlier name.
