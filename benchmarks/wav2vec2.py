@@ -1,9 +1,10 @@
-"""Scores wav2vec 2.0 on a corpus with Keel and with `transformers`, and times each from its start to its exit.
+"""Scores wav2vec 2.0, or another pretrained model, on a corpus with Keel and with `transformers`.
 
-    python -m benchmarks.wav2vec2 --manifest=LibriSpeech/dev-clean [--json]
+    python -m benchmarks.wav2vec2 --manifest=LibriSpeech/dev-clean [--model=nvidia/parakeet-ctc-0.6b] [--json]
 
-The peer takes one clip at a time, as its documentation asks for a model with the group norm. On a CPU that also
-spares it all padding. Keel's side is `asr.evaluate`, first with empty caches, and then with those that it left.
+Each side is timed from its start to its exit, in float32. Keel's is `asr.evaluate`, first with empty caches, and then
+with those that it left. By default the peer takes one clip at a time, as its documentation asks for a model with the
+group norm. With `--peer_batch`, it takes clips of like length together.
 """
 
 import json
@@ -21,6 +22,7 @@ from common.cli import command
 FLAGS = command.new_flags()
 flags.DEFINE_string("manifest", None, "The corpus.", required=True, flag_values=FLAGS)
 flags.DEFINE_string("model", "facebook/wav2vec2-base-960h", "A hub name or folder.", flag_values=FLAGS)
+flags.DEFINE_integer("peer_batch", 1, "Clips that the peer takes at once.", lower_bound=1, flag_values=FLAGS)
 flags.DEFINE_bool("peer_only", False, "Be the peer's process.", flag_values=FLAGS)
 
 
@@ -32,15 +34,19 @@ def peer() -> dict[str, Any]:
 
     from asr.corpus import read_corpus
 
-    model = transformers.Wav2Vec2ForCTC.from_pretrained(FLAGS.model)
-    processor = transformers.Wav2Vec2Processor.from_pretrained(FLAGS.model)
-    utterances = read_corpus(FLAGS.manifest)
+    model = transformers.AutoModelForCTC.from_pretrained(FLAGS.model, dtype=torch.float32)
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(FLAGS.model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(FLAGS.model)
+    clips = sorted(((one.read(16000), one.text) for one in read_corpus(FLAGS.manifest)), key=lambda clip: len(clip[0]))
     heard = []
     with torch.inference_mode():
-        for utterance in utterances:
-            inputs = processor.feature_extractor(utterance.read(16000), sampling_rate=16000, return_tensors="pt")
-            heard += processor.batch_decode(model(inputs.input_values).logits.argmax(-1))
-    return {"wer": jiwer.wer([utterance.text.upper() for utterance in utterances], heard)}
+        for first in range(0, len(clips), FLAGS.peer_batch):
+            batch = [samples for samples, _ in clips[first : first + FLAGS.peer_batch]]
+            inputs = extractor(batch, sampling_rate=16000, padding=True, return_tensors="pt")
+            # Parakeet's `generate` is the best token of each frame, less the padding.
+            best = model.generate(**inputs) if model.can_generate() else model(**inputs).logits.argmax(-1)
+            heard += tokenizer.batch_decode(best)
+    return {"wer": jiwer.wer([text.upper() for _, text in clips], [text.upper() for text in heard])}
 
 
 def timed(cache: str, *module: str) -> dict[str, float]:
@@ -56,7 +62,7 @@ def main(_: list[str]) -> command.Outcome:
     with tempfile.TemporaryDirectory() as cache:
         sides = {
             "keel": timed(cache, "asr.evaluate", "--platform=cpu"),
-            "transformers": timed(cache, "benchmarks.wav2vec2", "--peer_only"),
+            "transformers": timed(cache, "benchmarks.wav2vec2", "--peer_only", f"--peer_batch={FLAGS.peer_batch}"),
             "keel_cached": timed(cache, "asr.evaluate", "--platform=cpu"),
         }
     lines = [f"{side}: WER {one['wer']:.3%} in {one['seconds']:.0f} s" for side, one in sides.items()]

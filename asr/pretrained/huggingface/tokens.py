@@ -11,6 +11,7 @@ from common.io import hub
 from common.io.errors import Refusal, suggest
 
 _PAD = "<pad>"  # Their name for the blank.
+_BAR = "|"  # wav2vec 2.0's space.
 
 
 def read(source: str, theirs: Settings, language: str = "") -> Vocabulary | None:
@@ -25,7 +26,7 @@ def read(source: str, theirs: Settings, language: str = "") -> Vocabulary | None
     if not places:
         return None
     size = len(places) if language else theirs.get("vocab_size", len(places))
-    space = options.get("word_delimiter_token") or "|"
+    space = options.get("word_delimiter_token") or _BAR
     space = space.get("content") if isinstance(space, dict) else space
     spaced = {" " if symbol == space else symbol: place for symbol, place in places.items()}
     blank = theirs.get("pad_token_id") or 0
@@ -33,7 +34,7 @@ def read(source: str, theirs: Settings, language: str = "") -> Vocabulary | None
 
 
 def files(name: str, vocabulary: Vocabulary, *, by_character: bool) -> dict[str, Settings]:
-    """The tokeniser's files. It is wav2vec 2.0's if `by_character`, and if the space is a symbol of its own."""
+    """The tokeniser's files. It is wav2vec 2.0's if `by_character`, and if that can write these symbols."""
     symbols = [spelling.replace(" ", SPACE) for spelling in vocabulary.spellings]
     symbols[vocabulary.blank] = _PAD
     places = {symbol: place for place, symbol in enumerate(symbols)}
@@ -41,11 +42,10 @@ def files(name: str, vocabulary: Vocabulary, *, by_character: bool) -> dict[str,
         raise Refusal(f"two symbols of {name} spell the same, which transformers can't hold. Use --format=onnx.")
     options = {"pad_token": _PAD, "unk_token": UNKNOWN, "clean_up_tokenization_spaces": False}
 
-    if by_character and not any(SPACE in symbol for symbol in places if symbol != SPACE):
-        space = SPACE if "|" in places else "|"
-        places = {space if symbol == SPACE else symbol: place for symbol, place in places.items()}
-        options |= {"tokenizer_class": "Wav2Vec2CTCTokenizer", "word_delimiter_token": space}
-        return {"vocab.json": places, "tokenizer_config.json": options | {"bos_token": None, "eos_token": None}}
+    if by_character and not any(SPACE in symbol or _BAR in symbol for symbol in places if symbol != SPACE):
+        places = {symbol.replace(SPACE, _BAR): place for symbol, place in places.items()}
+        options |= {"tokenizer_class": "Wav2Vec2CTCTokenizer", "bos_token": None, "eos_token": None}
+        return {"vocab.json": places, "tokenizer_config.json": options}
     options["tokenizer_class"] = "ParakeetTokenizer"
     return {"tokenizer.json": _tokenizer(places, vocabulary), "tokenizer_config.json": options}
 

@@ -149,16 +149,18 @@ def test_transformers_runs_what_keel_writes_and_keel_reads_it_back(transformers,
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), again.arrays, model.arrays)
 
 
-@pytest.mark.parametrize("kind", ["characters", "sentencepiece"])
+@pytest.mark.parametrize(("kind", "new"), [("characters", "ß"), ("characters", "|"), ("sentencepiece", "é")])
 @pytest.mark.parametrize("family", ["hubert", "parakeet"])
-def test_the_pipeline_writes_keels_text_in_a_new_vocabulary(transformers, folders, family, kind, tmp_path):
-    texts = [text.replace("e", "é").replace("o", "|") for text in TEXTS]
+def test_the_pipeline_writes_keels_text_in_a_new_vocabulary(transformers, folders, family, kind, new, tmp_path):
+    texts = [text.replace("e", new) for text in TEXTS]
     vocabulary = Vocabulary.from_texts(texts, kind, size=40)
     model = open_model(str(folders[family]))
     output = np.random.default_rng(0).normal(size=(16, len(vocabulary))).astype(np.float32)
     arrays = model.arrays | {"output.kernel": output, "output.bias": np.zeros(len(vocabulary), np.float32)}
     model.config.tokens.kind = kind
-    written(model._replace(arrays=arrays, assets=vocabulary.assets()), tmp_path)
+    model = model._replace(arrays=arrays, assets=vocabulary.assets())
+    arrays["output.bias"] -= their_emissions(transformers, written(model, tmp_path)).mean(0)  # For a varied text.
+    written(model, tmp_path)
 
     best = their_emissions(transformers, tmp_path).argmax(-1)
     expected = vocabulary.decode(best[np.diff(best, prepend=-1) != 0])
