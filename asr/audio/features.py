@@ -12,9 +12,9 @@ from common.io.files import stand_in_for_home
 
 Statistics = dict[str, list[float]]  # A corpus's `mean` and `std` for each bin.
 
-_FLOOR = 1e-10
-_RANGE_DB = 80.0  # Anything further below the peak is clamped, so digital silence is no outlier.
-_CEPSTRA = 13
+FLOOR = 1e-10
+RANGE_DB = 80.0  # Anything further below the peak is clamped, so digital silence is no outlier.
+CEPSTRA = 13
 PREEMPHASIS = 0.97  # NeMo's.
 
 
@@ -30,7 +30,7 @@ class Frontend:
         self._mels = mels
         if min(self.window, self.hop, mels) < 1:
             raise Refusal("config.features needs a window and a hop of a sample or more, and mels above 0.")
-        sizes = {"mel": mels, "linear": self.window // 2 + 1, "mfcc": 3 * min(_CEPSTRA, mels)}
+        sizes = {"mel": mels, "linear": self.window // 2 + 1, "mfcc": 3 * min(CEPSTRA, mels)}
         self.bins = choose(sizes, kind, "features.kind")
 
     def frames(self, seconds: float) -> int:
@@ -42,13 +42,13 @@ class Frontend:
         padded = np.pad(samples.astype(np.float32, copy=False), (left, self.window - left))
         periodic_hann = np.hanning(self.window + 1)[:-1].astype(np.float32)
         power = self._power(padded, periodic_hann)
-        level = 10 * np.log10(np.maximum(self._banded(power), _FLOOR))
-        return self._transformed(np.maximum(level, level.max() - _RANGE_DB))
+        level = 10 * np.log10(np.maximum(self._banded(power), FLOOR))
+        return self._transformed(np.maximum(level, level.max() - RANGE_DB))
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
         """(frames, bins) float32, with each bin standardised over the clip. Silence gives zeros."""
         peak = np.abs(samples).max(initial=0)
-        level = self.levels(samples / peak if peak > _FLOOR else samples)
+        level = self.levels(samples / peak if peak > FLOOR else samples)
         return (level - level.mean(0)) / np.maximum(level.std(0), 1.0)
 
     def _power(self, samples: np.ndarray, taper: np.ndarray) -> np.ndarray:
@@ -59,18 +59,18 @@ class Frontend:
 
     def _banded(self, power: np.ndarray) -> np.ndarray:
         """Applies the mel filters, unless the features are linear."""
-        return power if self.kind == "linear" else (self._filters @ power.T).T
+        return power if self.kind == "linear" else (self.filters @ power.T).T
 
     def _transformed(self, level: np.ndarray) -> np.ndarray:
         """For mfcc, the cepstra with their deltas and delta-deltas. Other kinds are left as they are."""
         if self.kind != "mfcc":
             return level
-        cepstra = scipy.fft.dct(level, norm="ortho")[:, :_CEPSTRA]
+        cepstra = scipy.fft.dct(level, norm="ortho")[:, :CEPSTRA]
         deltas = _deltas(cepstra)
         return np.hstack([cepstra, deltas, _deltas(deltas)])
 
     @functools.cached_property
-    def _filters(self) -> scipy.sparse.csr_array:
+    def filters(self) -> scipy.sparse.csr_array:
         """Sparse, because a dense product would wake BLAS threads that fight the step for cores."""
         import librosa  # It takes a second, which linear features need not pay.
 

@@ -1,16 +1,19 @@
-"""Writes a JAX function as one ONNX file, whose inputs may have free sizes.
+"""Writes a JAX function as an ONNX model, whose inputs may have free sizes.
 
 The function is traced with symbolic shapes, and each primitive becomes ONNX operators. So a model needs no second
 definition. jax2onnx does this too, but holds Orbax to a version that Keel has left behind.
 """
 
 import json
+import math
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import onnx
 from onnx import helper
 
 from common.exporting.to_onnx.graph import Graph
@@ -20,6 +23,7 @@ from common.io.errors import Refusal
 from common.layers.network import Weights
 
 FILE = "model.onnx"
+EXTERNAL_DATA = "model.onnx.data"  # The weights, if they are too large for the file.
 _OPSET = 18
 _IR_VERSION = 8
 _MOST_BYTES = 2**31 - 2**26  # Of weights, in a protocol buffer of at most 2 GiB.
@@ -42,10 +46,6 @@ def write_onnx(
 
     `sizes` has the signature's rounded sizes by name. Each of `notes` is stored as JSON in the model's metadata.
     """
-    size = sum(array.nbytes for array in weights.named().values())
-    if size > _MOST_BYTES:
-        raise Refusal(f"{size / 2**30:.1f} GiB of weights is more than one ONNX file holds. Use --format=safetensors.")
-
     scope = jax.export.SymbolicScope(signature.constraints)
     graph = Graph()
     inputs = {
@@ -71,7 +71,7 @@ def write_onnx(
     results = translate(graph, traced, [*stored, *inputs])
     outputs = []
     for (name, shape), result, array in zip(signature.outputs.items(), results, traced.out_avals, strict=True):
-        graph.nodes.append(helper.make_node("Identity", [result], [name]))
+        graph.output(result, name)
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(array.dtype))
         dimensions = [int(text) if text.isdigit() else text for text in shape.split(", ")]
         outputs.append(helper.make_tensor_value_info(name, kind, dimensions))
@@ -79,5 +79,25 @@ def write_onnx(
     opsets = [helper.make_opsetid("", _OPSET)]
     model = helper.make_model(graph.finish(outputs), opset_imports=opsets, ir_version=_IR_VERSION, producer_name="keel")
     helper.set_model_props(model, {name: json.dumps(value) for name, value in notes.items()})
-    storage.write_file(folder / FILE, model.SerializeToString())
+    save(model, folder)
     return folder / FILE
+
+
+def save(model: onnx.ModelProto, folder: Path) -> None:
+    """Writes `FILE`, and `EXTERNAL_DATA` if it needs that. They replace any earlier model's."""
+    size = sum(
+        math.prod(one.dims) * helper.tensor_dtype_to_np_dtype(one.data_type).itemsize for one in model.graph.initializer
+    )
+    with storage.writing(folder / FILE):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as draft:
+            onnx.save(model, Path(draft, FILE), save_as_external_data=size > _MOST_BYTES, location=EXTERNAL_DATA)
+            for file in files_in(folder):
+                file.unlink()
+            for file in reversed(files_in(Path(draft))):  # The model comes last, so that it never lacks its weights.
+                file.replace(folder / file.name)
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Those of the ONNX model there."""
+    return [folder / name for name in (FILE, EXTERNAL_DATA) if (folder / name).exists()]

@@ -1,4 +1,8 @@
-"""An ONNX graph under construction. Values are referred to by their names."""
+"""An ONNX graph under construction. Values are referred to by their names.
+
+A constant that is cast, reshaped or transposed is another constant. So a weight feeds its operator directly, where a
+quantiser can find it.
+"""
 
 import contextlib
 import functools
@@ -43,7 +47,18 @@ class Graph:
         self._constants[name] = np.asarray(array)
         return name
 
+    def known(self, value: str) -> np.ndarray | None:
+        """The array, if the value is a constant."""
+        return self._constants.get(value)
+
+    def derived(self, value: str, array: np.ndarray) -> str:
+        """A constant that was made from the constant `value`, and is named after it."""
+        return self.constant(array, self.name(value))
+
     def cast(self, value: str, dtype: Any) -> str:
+        if value in self._constants:
+            array = self._constants[value]
+            return value if array.dtype == dtype else self.derived(value, array.astype(dtype))
         return self.op("Cast", value, to=_element_type(dtype))
 
     def sizes(self, sizes: Sequence[Any]) -> str:
@@ -57,10 +72,22 @@ class Graph:
         return self.op("Squeeze", self.sizes([size]))
 
     def reshape(self, value: str, shape: Sequence[Any]) -> str:
+        if value in self._constants and not is_free(*shape):
+            array = self._constants[value]
+            return value if array.shape == tuple(shape) else self.derived(value, array.reshape(shape))
         return self.op("Reshape", value, self.sizes(shape), allowzero=1)
 
     def transpose(self, value: str, order: Sequence[int]) -> str:
-        return value if list(order) == sorted(order) else self.op("Transpose", value, perm=list(map(int, order)))
+        if list(order) == sorted(order):
+            return value
+        if value in self._constants:
+            return self.derived(value, self._constants[value].transpose(order))
+        return self.op("Transpose", value, perm=list(map(int, order)))
+
+    def output(self, value: str, name: str) -> None:
+        """Gives a result the name that users know it by."""
+        self.nodes.append(helper.make_node("Identity", [value], [name]))
+        self._read.add(value)
 
     def add_input(self, name: str, array: Any) -> None:
         """Declares an input, whose free sizes can be used from then on."""

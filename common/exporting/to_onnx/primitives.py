@@ -10,6 +10,7 @@ from onnx import helper
 
 from common.exporting.to_onnx.graph import Graph, declared
 from common.io.errors import Refusal
+from common.ops.shapes import is_free
 
 _ELEMENTWISE = {
     name: name.title() for name in ("add", "sub", "mul", "div", "pow", "max", "min", "and", "or", "xor", "not")
@@ -74,6 +75,13 @@ def _scan(graph: Graph, equation: Any, arguments: list[str], used: list[bool]) -
     body = equation.params["jaxpr"]
     carried = count_unscanned(equation.outvars, body.out_avals)
     fixed = count_unscanned(equation.invars, body.in_avals) - carried
+    is_over_layers = carried and not any(used[carried:]) and not equation.params["reverse"]
+    if is_over_layers and not is_free(equation.params["length"]):
+        carry = _unrolled(
+            graph, equation, arguments[:fixed], arguments[fixed : fixed + carried], arguments[fixed + carried :]
+        )
+        return [name for name, kept in zip(carry, used, strict=False) if kept]
+
     inputs = [declared(graph.name("each"), array) for array in body.in_avals[fixed:]]
     wanted = [True] * carried + used[carried:]
     nodes: list[Any] = []
@@ -92,6 +100,20 @@ def _scan(graph: Graph, equation: Any, arguments: list[str], used: list[bool]) -
     loop = helper.make_graph(nodes, graph.name("body"), inputs, outputs)
     names = graph.ops("Scan", arguments[fixed:], len(outputs), body=loop, num_scan_inputs=scanned, **attributes)
     return [name for name, kept in zip(names[:carried], used, strict=False) if kept] + names[carried:]
+
+
+def _unrolled(graph: Graph, equation: Any, fixed: list[str], carry: list[str], stacks: list[str]) -> list[str]:
+    """The last carry of a scan over stacked layers, each of which gets weights of its own."""
+    wanted = [number < len(carry) for number in range(len(equation.outvars))]
+
+    def row(stack: str, number: int) -> str:
+        array = graph.known(stack)
+        return graph.op("Gather", stack, graph.scalar(number)) if array is None else graph.derived(stack, array[number])
+
+    for number in range(equation.params["length"]):
+        rows = [row(stack, number) for stack in stacks]
+        carry = translate(graph, equation.params["jaxpr"], [*fixed, *carry, *rows], wanted)
+    return carry
 
 
 def _split(graph: Graph, equation: Any, x: str, used: list[bool]) -> list[str]:

@@ -112,7 +112,7 @@ print(Frontend("mel", 16000, 25, 10, 40)(np.ones(1600)).shape)
 
 
 @pytest.mark.parametrize(
-    "use", ["import asr.decoding.search", "import asr.decoding.alignment", "features.Frontend(*mel)._filters"]
+    "use", ["import asr.decoding.search", "import asr.decoding.alignment", "features.Frontend(*mel).filters"]
 )
 def test_whatever_brings_in_numba_makes_its_cache_optional_first(use):
     program = f"""
