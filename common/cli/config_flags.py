@@ -177,12 +177,22 @@ def define_model_flags(values: flags.FlagValues, *, runs_it: bool = True) -> Non
     _define_trust(values)
 
 
-def define_export_flags(values: flags.FlagValues) -> None:
-    """Defines the flags of an `export` command."""
+def define_export_flags(values: flags.FlagValues, **own_formats: str) -> None:
+    """Defines the flags of an `export` command. `own_formats` says what each of the task's own formats is."""
     define_model_flags(values, runs_it=False)
     flags.DEFINE_string("output_dir", None, "The folder to write in.", required=True, flag_values=values)
-    about = "safetensors, a folder that --model reads, or onnx, the one file model.onnx."
-    flags.DEFINE_enum("format", "safetensors", ["safetensors", "onnx"], about, flag_values=values)
+    formats = {"safetensors": "a folder that --model reads", "onnx": "the file model.onnx", **own_formats}
+    about = " ".join(f"{name} is {what}." for name, what in formats.items())
+    flags.DEFINE_enum("format", "safetensors", list(formats), about, flag_values=values)
+    about = "Quantise the ONNX model, and report its size, speed and score beside float32's."
+    flags.DEFINE_enum("quantize", None, ["int8"], about, flag_values=values)
+
+
+def require_flag(values: flags.FlagValues, name: str, value: str, *dependents: str) -> None:
+    """Refuses any of the `dependents` that would have no effect, because `--name` is not `value`."""
+    for dependent in dependents:
+        if values[dependent].value and values[name].value != value:
+            raise Refusal(f"--{dependent} has no effect without --{name}={value}. Add that, or leave it out.")
 
 
 def start_hardware(values: flags.FlagValues) -> "Hardware":

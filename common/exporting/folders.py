@@ -28,21 +28,34 @@ Writer = Callable[[str, Path], list[Path]]  # (--model, the folder) -> the files
 
 def export(model: str, output_dir: str, kind: str, as_folder: Writer, as_onnx: Writer) -> Outcome:
     """Runs an `export` command with the task's two writers. It replaces an earlier export, and no other file."""
+    folder = claim_folder(output_dir, kind)
+    devices.start("cpu")
+    write = as_onnx if kind == "onnx" else as_folder
+    return outcome(kind, folder, write(model, folder))
+
+
+def claim_folder(output_dir: str, kind: str) -> Path:
+    """Refuses a folder where an export in the format `kind` would replace, or be mixed with, another model's files."""
     folder = storage.open_path(output_dir)
     if not isinstance(folder, Path):
         raise Refusal(f"--output_dir={output_dir} is not on disk. Export to a folder, and copy that.")
-    taken = [name for name in (MODEL, CONFIG, WEIGHTS, "decoder", "checkpoints") if (folder / name).exists()]
-    if kind != "onnx" and taken and not is_export(folder):
-        raise Refusal(f"{folder} holds a {taken[0]} that is not an export's. Choose another --output_dir.")
+    if kind == "safetensors":
+        taken = [name for name in (MODEL, CONFIG, WEIGHTS, "decoder", "checkpoints") if (folder / name).exists()]
+        if taken and not is_export(folder):
+            raise Refusal(f"{folder} holds a {taken[0]} that is not an export's. Choose another --output_dir.")
+    elif kind != "onnx" and folder.is_dir() and any(folder.iterdir()):
+        raise Refusal(f"{folder} is not empty, and {kind} would read what is there. Choose another --output_dir.")
     claim_output(folder / MODEL, [], "--output_dir")
-    devices.start("cpu")
+    return folder
+
+
+def outcome(kind: str, folder: Path, files: Sequence[Path]) -> Outcome:
+    """What an `export` command prints."""
     if kind == "onnx":
-        files = [str(file) for file in as_onnx(model, folder)]
-        text = f"Wrote {files[0]}. docs/export.md says what it takes."
+        text = f"Wrote {' and '.join(map(str, files))}. docs/export.md says what it takes."
     else:
-        files = [str(file) for file in as_folder(model, folder)]
         text = f"The model is --model={folder}"
-    return Outcome({"format": kind, "output_dir": str(folder), "files": files}, text)
+    return Outcome({"format": kind, "output_dir": str(folder), "files": list(map(str, files))}, text)
 
 
 def write_export(

@@ -16,6 +16,8 @@ from onnx import helper, numpy_helper
 
 from common.ops.shapes import evaluate, is_free
 
+_UNNAMED = "constant"
+
 
 class Graph:
     def __init__(self) -> None:
@@ -43,7 +45,7 @@ class Graph:
         return names
 
     def constant(self, array: Any, name: str = "") -> str:
-        name = name or self.name("constant")
+        name = name or self.name(_UNNAMED)
         self._constants[name] = np.asarray(array)
         return name
 
@@ -127,6 +129,11 @@ class Graph:
             functions = plain | {"floordiv": floordiv}
             self._sizes[str(size)] = evaluate(size, self._sizes.__getitem__, lambda n: self.sizes([n]), functions)
         return self._sizes[str(size)]
+
+
+def weights_in(graph: onnx.GraphProto) -> set[str]:
+    """The constants that come from the model's weights. The others are fixed, such as a filter bank."""
+    return {tensor.name for tensor in graph.initializer if not tensor.name.startswith(f"{_UNNAMED}_")}
 
 
 def declared(name: str, array: Any) -> onnx.ValueInfoProto:

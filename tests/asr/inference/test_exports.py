@@ -1,11 +1,17 @@
 """ONNX models that take audio, in onnxruntime, against Keel's own features and outputs. The weights are random."""
 
+import json
+import shutil
+
+import jiwer
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import soundfile
 
 import asr
+from asr import export
 from asr.audio.features import build_frontend
 from asr.inference import exporting, recognizer
 from asr.inference.graph_features import features_of
@@ -63,3 +69,57 @@ def test_weights_past_the_limit_lie_beside_the_file_until_a_smaller_model_replac
     apart = onnxruntime.InferenceSession(files[0]).run(None, BATCH)
     assert exporting.as_onnx(folder, tmp_path / "onnx", audio_input=True) == list((tmp_path / "onnx").iterdir())
     np.testing.assert_equal(onnxruntime.InferenceSession(files[0]).run(None, BATCH), apart)
+
+
+@pytest.mark.parametrize(("family", "audio_input"), [("deepspeech2", False), ("parakeet", True), ("wavlm", True)])
+def test_int8_stays_near_float32_and_both_are_scored_as_jiwer_does(keel, tmp_path, family, audio_input):
+    folder = random_model(tmp_path / "model", *FAMILIES[family], ASSETS, recognizer.restore)
+    model = asr.load(folder)
+    soundfile.write(tmp_path / "a.wav", CLIPS[0], 16000, "FLOAT")
+    (tmp_path / "m.jsonl").write_text(json.dumps({"audio_filepath": "a.wav", "text": "ab c ba"}))
+    flags = f"--model={folder}", f"--output_dir={tmp_path / 'int8'}", "--format=onnx", f"--audio_input={audio_input}"
+    told = keel(export, *flags, "--quantize=int8", f"--manifest={tmp_path / 'm.jsonl'}", "--json").json
+    (file,) = (tmp_path / "int8").iterdir()
+    assert told["files"] == [str(file)] and told["int8"]["bytes"] == file.stat().st_size
+
+    graph = onnx.load(file).graph
+    assert {"MatMulInteger"} == {node.op_type for node in graph.node} & {"MatMulInteger", "ConvInteger"}
+    session = onnxruntime.InferenceSession(file)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["symbols"]) == ASSETS["symbols"]
+    given = CLIPS[0] if audio_input else model.frontend(CLIPS[0])
+    inputs = {graph.input[0].name: given[None], "lengths": np.array([len(given)], np.int32)}
+    log_probs, frames = session.run(None, inputs)
+    rounded = log_probs[0, : frames[0]]
+    exact = model.emissions(CLIPS[0])
+    assert 0 < np.abs(rounded - exact).mean() < 0.1 * exact.std()
+    for form, emissions in ("float32", exact), ("int8", rounded):
+        assert told[form]["cer"] == pytest.approx(jiwer.cer("ab c ba", model.decode(emissions)))
+
+
+def test_with_no_corpus_int8_is_only_timed(keel, tmp_path):
+    folder = random_model(tmp_path / "model", *FAMILIES["deepspeech2"], ASSETS, recognizer.restore)
+    result = keel(export, f"--model={folder}", f"--output_dir={tmp_path}", "--format=onnx", "--quantize=int8", "--json")
+    assert result.json["int8"].keys() == result.json["float32"].keys() == {"bytes", "seconds"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--audio_input"], "--audio_input has no effect without --format=onnx"),
+        (["--quantize=int8", "--format=transformers"], "--quantize has no effect without --format=onnx"),
+        (["--format=onnx", "--manifest=m.jsonl"], "--manifest has no effect without --quantize=int8"),
+    ],
+)
+def test_a_flag_with_no_effect_is_refused(keel, tmp_path, flags, message):
+    assert message in keel(export, "--model=m", f"--output_dir={tmp_path}", *flags, status=2).err
+
+
+def test_a_folder_for_transformers_opens_in_keel_and_replaces_nothing(keel, tmp_path):
+    folder = random_model(tmp_path / "model", "wav2vec2", WAV2VEC2, ASSETS, recognizer.restore)
+    flags = f"--model={folder}", f"--output_dir={tmp_path / 'out'}", "--format=transformers"
+    keel(export, *flags)
+    expected = asr.load(folder).emissions(CLIPS[0])
+    np.testing.assert_allclose(asr.load(tmp_path / "out").emissions(CLIPS[0]), expected, atol=1e-4)
+    assert "is not empty" in keel(export, *flags, status=2).err
+    shutil.rmtree(tmp_path / "out")
+    keel(export, *flags)
