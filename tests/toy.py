@@ -20,7 +20,7 @@ from common.data.plans import Plan
 from common.hardware import sharding
 from common.io.errors import BadFile
 from common.layers import BatchNorm, Dense, dropout
-from common.layers.network import Network
+from common.layers.network import Network, replace_weights
 from common.runs.stored import open_model
 from common.task import Losses, Term
 from common.training import optim
@@ -141,6 +141,9 @@ class Task(common.Task):
 
     def dev_sets(self, devices, share=1.0):
         return {"dev": self.dev}
+
+    def warm_start(self, weights, source):
+        return replace_weights(weights, open_model(source, "toy").arrays, source)
 
 
 class train:

@@ -27,6 +27,7 @@ class Encoder(nnx.Module):
     width: int  # Of the hidden frames.
     output: Dense  # The last layer. Fine-tuning moves its columns to fit another vocabulary.
     speller: AttentionDecoder | None = None  # The stored weights of the attention decoder are under this name.
+    task_layers = "output", "speller"  # LoRA trains these whole.
 
     def __call__(self, features: jax.Array, frames: jax.Array, mode: Mode) -> jax.Array:
         """(rows, frames, bins) with each row's true length -> (rows, frames / subsampling, symbols) logits."""

@@ -40,6 +40,11 @@ def replicate(tree: Tree, devices: Sequence[jax.Device]) -> Tree:
     return jax.tree.map(lambda x: jax.device_put(jax.device_put(x, everywhere), everywhere, may_alias=False), tree)
 
 
+def share(tree: Tree, devices: Sequence[jax.Device]) -> Tree:
+    """`tree` on every device, only to be read. An array that is there already is not copied."""
+    return jax.device_put(tree, _sharding(devices))
+
+
 def split(tree: Tree, devices: Sequence[jax.Device]) -> Tree:
     """Sends each device its entry along the first axis."""
     return jax.device_put(tree, _sharding(devices, AXIS))

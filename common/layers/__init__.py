@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from common.layers.mode import Mode
+from common.layers.mode import Mode, copies_no_weights
 from common.ops import conv, norm
 from common.ops.recompute import costly, keeping_costly_values, recomputed_on_gpu
 
@@ -170,6 +170,8 @@ def use_group_norm(model: nnx.Module) -> None:
 class Repeated(nnx.Module):
     """Blocks of one shape in sequence. Their weights are stacked, and a scan compiles the block once."""
 
+    frozen = False  # LoRA sets it. The weights then take far more memory than all that is learned.
+
     def __init__(self, make_block: Callable[[], nnx.Module], count: int, *, recomputable: bool = False) -> None:
         """`recomputable` says that a block has no side effect, so that a CPU may run parts again for the gradient."""
         graphs, states = zip(*(nnx.split(make_block()) for _ in range(count)), strict=True)
@@ -190,7 +192,11 @@ class Repeated(nnx.Module):
         # On a CPU, stacking values for the gradient is slow. A few blocks are unrolled, and many keep fewer values.
         tuned = mode.platform == "cpu" and not mode.remat
         unroll = tuned and self.count <= _FEW_BLOCKS
-        body = keeping_costly_values(apply) if tuned and self.recomputable and not unroll else apply
+        body: Callable[..., tuple] = apply
+        if self.recomputable and tuned and not unroll:
+            body = keeping_costly_values(apply)
+        elif self.recomputable and self.frozen:
+            body = jax.checkpoint(apply, prevent_cse=False, policy=copies_no_weights)
         x, stats = jax.lax.scan(body, x, (jnp.arange(self.count), params, stats), unroll=unroll)
         nnx.update(self.blocks, stats)
         return x

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from common.io import json_checks, storage
+from common.layers import lora
 from common.layers.network import Arrays, Weights
 from common.runs.checkpoint import Checkpoints
 
@@ -31,12 +32,21 @@ def mean_of(checkpoints: Checkpoints, steps: Sequence[int]) -> Arrays:
     """The mean of these checkpoints' weights.
 
     It holds two checkpoints at a time, and leaves a weight that never changed exactly as it was.
+    Adapters are joined into wider ones, since the product of their means is not the mean of the models.
     """
     mean = checkpoints.read(steps[0], ["weights"]).items["weights"]
+    adapters = [_take_adapters(mean)]
     for seen, step in enumerate(steps[1:], 2):
-        for name, array in checkpoints.read(step, ["weights"]).items["weights"].items():
+        arrays = checkpoints.read(step, ["weights"]).items["weights"]
+        adapters.append(_take_adapters(arrays))
+        for name in list(arrays):
+            array = arrays.pop(name)
             mean[name] = np.asarray(mean[name] + (array - mean[name]) / seen, array.dtype)
-    return mean
+    return mean | lora.mean_adapters(adapters)
+
+
+def _take_adapters(arrays: Arrays) -> Arrays:
+    return {name: arrays.pop(name) for name in list(arrays) if lora.is_adapter(name)}
 
 
 def write_record(workdir: storage.AnyPath, steps: Sequence[int], notes: dict[str, Any]) -> None:

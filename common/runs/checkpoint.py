@@ -5,6 +5,8 @@ classes that wrote it nor the same devices. With a moving average, `weights/` ho
 training goes on from. `checkpoint.json` has the format, their checksums and the trainer's notes. If the run's
 settings have changed since, `config.json` has those of its time. Only one process reads or writes them, and
 they hold whole arrays however the state is sharded.
+
+A LoRA run's frozen weights, its base, lie once in the workdir's `frozen_weights/`. Each checkpoint has their checksum.
 """
 
 import contextlib
@@ -12,7 +14,7 @@ import json
 import math
 import uuid
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +33,7 @@ FORMAT = 1
 FOLDER = "checkpoints"
 RECORD = "checkpoint.json"
 LIVE = "live"
+BASE = "frozen_weights"
 OWES_EVALUATION = "owes_evaluation"  # In the notes of a checkpoint that has yet to be scored.
 _CONFIG = "config.json"
 
@@ -45,11 +48,17 @@ class Damaged(Refusal):
     """A checkpoint's files are missing, can't be parsed, or fail their checksum."""
 
 
+class _Unreadable(Exception):
+    """A folder of arrays is missing or can't be parsed."""
+
+
 class Checkpoints:
     """The checkpoints of one workdir. Saving runs in a background thread."""
 
     def __init__(self, workdir: storage.AnyPath) -> None:
         self.folder = workdir / FOLDER
+        self._base = workdir / BASE
+        self._shared: dict[str, int] = {}  # Checksums that each new checkpoint gets, of what lies outside it.
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
 
@@ -94,17 +103,53 @@ class Checkpoints:
         for item in items:
             if item == LIVE and item not in record["checksums"]:
                 continue
-            path = self.folder / str(step) / item
             try:
-                with storage.reading(path), storage.local_copy(path) as folder:
-                    arrays[item] = load_arrays(folder)
-            except (MemoryError, Refusal):
-                raise
-            except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
+                arrays[item] = _read_arrays(self.folder / str(step) / item)
+            except _Unreadable as error:
                 raise self._damaged(step, f"its {item} can't be read") from error
             if _checksum(arrays[item]) != record["checksums"].get(item):
                 raise self._damaged(step, f"the checksum of its {item} is wrong")
         return Checkpoint(step, arrays, record["notes"])
+
+    def read_base(self, step: int) -> Arrays:
+        """The frozen weights that a checkpoint was trained on, verified. Empty unless it has adapters.
+
+        No other checkpoint would do without them, so damage is a plain Refusal.
+        """
+        expected = self._record(step)["checksums"].get(BASE)
+        if expected is None:
+            return {}
+        try:
+            arrays = _read_arrays(self._base / "weights")
+        except _Unreadable as error:
+            raise self._damaged_base("they are missing or can't be read") from error
+        if _checksum(arrays) != expected:
+            raise self._damaged_base(f"their checksum is not the one in {self.folder / str(step) / RECORD}")
+        return arrays
+
+    def has_base(self) -> bool:
+        return BASE in storage.whole_folders(self._base.parent, RECORD)
+
+    def write_base(self, arrays: Arrays) -> None:
+        _write_folder(self._base, {"weights": arrays}, {})
+
+    def remove_base(self) -> None:
+        if (self._base / RECORD).exists():  # Otherwise the folder is not Keel's.
+            storage.remove_folder(self._base, RECORD)
+
+    def use_base(self, step: int) -> None:
+        """Gives the checkpoints to come the frozen weights of `step`. At step 0, those that were just written."""
+        if step:
+            self._shared = {BASE: self._record(step)["checksums"][BASE]}
+            return
+        try:
+            with storage.reading(self._base):
+                record = json_checks.parse((self._base / RECORD).read_bytes())
+        except (OSError, ValueError) as error:
+            raise Refusal(
+                f"{self._base} is in the way of the run's own. Move it, or choose another --workdir."
+            ) from error
+        self._shared = {BASE: record["checksums"]["weights"]}
 
     def first_whole(self, steps: Sequence[int], items: Sequence[str]) -> Checkpoint:
         """The first of `steps` that isn't damaged, with a warning for each that is."""
@@ -172,7 +217,7 @@ class Checkpoints:
             saving.result()
 
     def _write(self, checkpoint: Checkpoint, keep: int, best: int) -> None:
-        _write_folder(self.folder / str(checkpoint.step), checkpoint.items, checkpoint.notes)
+        _write_folder(self.folder / str(checkpoint.step), checkpoint.items, checkpoint.notes, self._shared)
         for step in set(self.steps()[:-keep]) - set(self.scored()[:best]):
             storage.remove_folder(self.folder / str(step), RECORD)
 
@@ -195,6 +240,12 @@ class Checkpoints:
     def _damaged(self, step: int, cause: str) -> Damaged:
         return Damaged(f"the checkpoint {self.folder / str(step)} is damaged: {cause}.")
 
+    def _damaged_base(self, cause: str) -> Refusal:
+        return Refusal(
+            f"the frozen weights in {self._base} are damaged: {cause}. Every checkpoint of the run needs them.\n"
+            "  Restore that folder from a copy, or start again in another --workdir."
+        )
+
 
 def require_format(number: object, path: storage.AnyPath) -> None:
     if number != FORMAT:
@@ -207,11 +258,23 @@ def named_leaves(tree: Any) -> Iterator[tuple[str, Any]]:
         yield jax.tree_util.keystr(path, simple=True, separator="."), leaf
 
 
-def _write_folder(path: storage.AnyPath, items: dict[str, Arrays], notes: dict[str, Any]) -> None:
+def _read_arrays(path: storage.AnyPath) -> Arrays:
+    try:
+        with storage.reading(path), storage.local_copy(path) as folder:
+            return load_arrays(folder)
+    except (MemoryError, Refusal):
+        raise
+    except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
+        raise _Unreadable from error
+
+
+def _write_folder(
+    path: storage.AnyPath, items: dict[str, Arrays], notes: dict[str, Any], shared: Mapping[str, int] = {}
+) -> None:
     with storage.new_folder(path, RECORD) as draft:
         for item, arrays in items.items():
             save_arrays(draft / item, arrays)
-        _write_record(draft, {item: _checksum(arrays) for item, arrays in items.items()}, notes)
+        _write_record(draft, {**shared, **{item: _checksum(arrays) for item, arrays in items.items()}}, notes)
 
 
 def _write_record(folder: storage.AnyPath, checksums: dict[str, int], notes: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from common import cluster
 from common.hardware import sharding
 from common.io.errors import Refusal
-from common.layers.network import Network, replace_weights
+from common.layers.network import Arrays, Network, replace_weights
 from common.runs import averaging, stored
 from common.runs.checkpoint import LIVE, OWES_EVALUATION, Checkpoint, Checkpoints, Damaged, named_leaves
 from common.runs.logs.tracking import Tracker
@@ -25,7 +25,9 @@ def restore(workdir: Workdir, like: State) -> tuple[State, dict[str, Any]]:
     checkpoints = Checkpoints(workdir.path)
     step, items, notes = checkpoints.first_whole(checkpoints.steps()[::-1], ["weights", "optimizer", LIVE])
     source = str(checkpoints.folder / str(step))
-    weights = replace_weights(like.weights, items["weights"] | items.get(LIVE, {}), source)
+    weights = replace_weights(
+        like.weights, checkpoints.read_base(step) | items["weights"] | items.get(LIVE, {}), source
+    )
     shapes = {name: leaf.shape for name, leaf in named_leaves(like.optimizer)}
     items["optimizer"] |= {f"{AVERAGE}.{name}": items["weights"][name] for name in like.optimizer.get(AVERAGE, ())}
     if {name: np.shape(array) for name, array in items["optimizer"].items()} != shapes:
@@ -35,6 +37,17 @@ def restore(workdir: Workdir, like: State) -> tuple[State, dict[str, Any]]:
         )
     optimizer = jax.tree.unflatten(jax.tree.structure(like.optimizer), [items["optimizer"][name] for name in shapes])
     return State(np.int32(step), weights, optimizer), notes
+
+
+def store_base(workdir: Workdir, base: Arrays) -> None:
+    """Writes a LoRA run's frozen weights, unless the workdir has them. Every process must call it."""
+    if not base or cluster.from_leader(lambda: Checkpoints(workdir.path).has_base()):
+        return
+    if cluster.is_leader():
+        base = sharding.to_host(base)
+    elif sharding.spans_processes(base):
+        sharding.help_to_host(base)
+    cluster.from_leader(lambda: Checkpoints(workdir.path).write_base(base))
 
 
 def read_back(workdir: Workdir, task: str, network: Network, step: int) -> dict[str, Any]:
@@ -49,7 +62,7 @@ def read_back(workdir: Workdir, task: str, network: Network, step: int) -> dict[
         advice = "Check the disk, then run the same command to take its steps again."
         raise Refusal(f"{fault} It is the run's last.\n  {advice}") from fault
     model = stored.open_model(f"{workdir.path}:best", task)
-    model.weights(network)
+    model.weights(network.merged())
     best = int(model.name.rpartition(":")[2])
     return checkpoints.notes(best) | {"step": best}
 
@@ -73,6 +86,8 @@ class Journal:
             checkpoints = Checkpoints(workdir.path)
             self._checkpoints = checkpoints
             checkpoints.set_aside_after(step)
+            if config.lora.rank:
+                checkpoints.use_base(step)
             self._writers = Writers(workdir.path, step, owes_evaluation)
             scored = checkpoints.scored()
             if scored:

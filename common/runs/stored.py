@@ -8,10 +8,12 @@ from ml_collections import ConfigDict
 
 from common.config import changes
 from common.config.changes import differences
+from common.config.declarations import ENGINE, defaults, own_declarations
 from common.config.values import from_json
 from common.io import storage
 from common.io.console import log
 from common.io.errors import Refusal
+from common.layers import lora
 from common.layers.network import Arrays, Network, Weights, replace_weights
 from common.runs import averaging, workdir
 from common.runs.checkpoint import Checkpoints, Damaged
@@ -82,6 +84,7 @@ def open_model(spec: str, task: str) -> StoredModel:
 
     In a workdir `D`, `D:best`, `D:last` and `D:STEP` are checkpoints, and `D:average` is the mean of the best ones.
     `D` alone is `D:average` where that did as well on dev, and otherwise `D:best`.
+    Any adapters are merged, so that it is an ordinary model.
     """
     model = describe_run(spec, task)
     path, choice = _split(spec)
@@ -97,8 +100,8 @@ def open_model(spec: str, task: str) -> StoredModel:
         averaged = checkpoints.scored()[:best]
         if len(averaged) < 2:
             raise Refusal(f"{path} keeps only one best checkpoint to average. Train with --config.average.best=5.")
-        model = _as_trained(model, checkpoints, averaged[0])
-        return model._replace(name=f"{path}:average", arrays=averaging.mean_of(checkpoints, averaged))
+        model = model._replace(name=f"{path}:average", arrays=averaging.mean_of(checkpoints, averaged))
+        return _merged(_as_trained(model, checkpoints, averaged[0]), checkpoints, averaged[0])
     if not choice and averaging.winning_steps(path, best):
         try:
             return open_model(f"{path}:average", task)
@@ -109,8 +112,21 @@ def open_model(spec: str, task: str) -> StoredModel:
     if choice not in known:
         raise Refusal(f"{path} has no checkpoint {choice!r}. Choose from: {', '.join(known)}.")
     checkpoint = checkpoints.first_whole(known[choice], ["weights"])
-    model = _as_trained(model, checkpoints, checkpoint.step)
-    return model._replace(name=f"{path}:{checkpoint.step}", arrays=checkpoint.items["weights"])
+    model = model._replace(name=f"{path}:{checkpoint.step}", arrays=checkpoint.items["weights"])
+    return _merged(_as_trained(model, checkpoints, checkpoint.step), checkpoints, checkpoint.step)
+
+
+def _merged(model: StoredModel, checkpoints: Checkpoints, step: int) -> StoredModel:
+    """`model` with the frozen weights that `step` was trained on, and with no adapters in its arrays or config."""
+    config = model.config
+    if not config.lora.rank:
+        return model
+    arrays = checkpoints.read_base(step) | model.arrays
+    if not arrays.keys() - model.arrays.keys():
+        raise Refusal(f"{model.name} has no adapters, though its config.json says so. Restore that from a copy.")
+    lora.merge(arrays, config.lora.alpha / config.lora.rank)
+    config.lora = defaults(own_declarations(ENGINE)).lora
+    return model._replace(arrays=arrays)
 
 
 def _choices(checkpoints: Checkpoints) -> dict[str, list[int]]:

@@ -27,6 +27,7 @@ _WANDB_ID = "wandb_id.txt"
 def clear_earlier_run(path: storage.AnyPath) -> None:
     """Clears the workdir for a run that starts afresh. A decoder may have taken hours to tune, so it is renamed."""
     with storage.writing(path):
+        Checkpoints(path).remove_base()
         if (path / _DECODER / _DECODER_RECORD).exists():
             name = f"{_DECODER}-earlier-{uuid.uuid4().hex[:6]}"
             storage.move_folder(path / _DECODER, name)

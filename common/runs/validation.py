@@ -34,6 +34,8 @@ def check_config(config: dict[str, Any]) -> None:
     require(config["average"]["best"] > 0, "average.best", "above 0", config["average"]["best"])
     require_like_where_given(config, {"batch_devices": 0})
     require(config.get("batch_devices", 1) > 0, "batch_devices", "above 0", config.get("batch_devices"))
+    require_like_where_given(config, {"lora": {"rank": 0, "alpha": 0.0}})
+    require_limits(config, ("lora.",))
     require_text_or_null(config, "init_from_pretrained_model")
     _require_names(config)
 

@@ -119,6 +119,7 @@ class Workdir:
             config = read_config(self.path / CONFIG, self.path)
             for earlier in filter(None, map(checkpoints.own_config, steps)):  # The end of the run may open any.
                 read_config(earlier, self.path)
+            self._refuse_other_adapters(config)
             self._refuse_changes(self._training_changes(config))
             source = self._config.init_from_pretrained_model
             if source not in ("", config["init_from_pretrained_model"]):
@@ -147,6 +148,15 @@ class Workdir:
 
     def _training_changes(self, other: dict[str, Any]) -> list[str]:
         return list(training_changes(other, self._config).values())
+
+    def _refuse_other_adapters(self, stored: dict[str, Any]) -> None:
+        """Not even --allow_config_change can give the checkpoint's adapters another shape, scale or place."""
+        changed = training_changes(stored, self._config)
+        lines = [line for name, line in changed.items() if name.startswith("lora.") or name == "freeze"]
+        if lines and (stored["lora"]["rank"] or self._config.lora.rank):
+            name = self._config.workdir
+            advice = f"  Choose another --workdir; to start from its weights, add --init_from_pretrained_model={name}."
+            raise Refusal("\n".join([f"{name} holds a run whose adapters can't change as it resumes.", *lines, advice]))
 
     def _refuse_changes(self, lines: list[str]) -> None:
         if lines and not self.allow_change:

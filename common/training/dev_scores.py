@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from common import cluster
 from common.data.loader import Loader
-from common.hardware import sharding
 from common.io.console import log
 from common.layers.network import Arrays, Weights
 from common.reporting.gallery import Worst
@@ -57,9 +58,13 @@ class DevScores:
                 mean = averaging.mean_of(Checkpoints(workdir.path), steps)
         except Damaged as fault:
             log.warning(f"{fault} {otherwise}")
-        if not cluster.from_leader(lambda: bool(mean)):  # It also waits, however long the leader takes.
+        # This also waits, however long the leader takes.
+        shapes = cluster.from_leader(lambda: {name: array.shape for name, array in mean.items()})
+        if not shapes:
             return {}
-        weights = self._layout.from_leader(sharding.to_host(like).replacing(mean))
+        if not cluster.is_leader():
+            mean = {name: np.zeros(shapes[name], array.dtype) for name, array in like.only(shapes).items()}
+        weights = like.replacing(self._layout.from_leader({name: mean[name] for name in like.only(shapes)}))
         return self._notes(self._evaluate(weights, self._first).metrics)
 
     def _evaluate(self, weights: Weights, name: str, worst: Worst | None = None) -> Evaluation:

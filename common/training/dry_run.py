@@ -59,7 +59,7 @@ def _plan(target: Target, config: ConfigDict, make_task: MakeTask) -> tuple["Fit
 
     from common.hardware.devices import GPU_POOL, choose_numerics, set_gpu_compiler_flags
     from common.runs.logs import tracking
-    from common.training import memory, trial
+    from common.training import memory, start, trial
     from common.training.memory.layout import Layout
     from common.training.program import Program
 
@@ -81,8 +81,8 @@ def _plan(target: Target, config: ConfigDict, make_task: MakeTask) -> tuple["Fit
     if config.init_from_pretrained_model:
         most_sharded = Layout(hardware.devices, "weights" if target.chips > 1 else "none")
         memory.Planner(task, config, hardware, program.shapes, room, most_sharded)  # Refuses before any is read.
-        zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), program.network.shapes)
-        task.warm_start(zeros, config.init_from_pretrained_model)  # Refuses weights that don't fit the model.
+    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), program.network.shapes)
+    start.warm_start(task, program.network, zeros, config.init_from_pretrained_model)  # Refuses what doesn't fit.
 
     largest: dict[tuple[bool, int], Any] = {}
 

@@ -51,6 +51,7 @@ class Evaluator:
         self._devices = hardware.devices
         self._keep = keep
         self._shards = shards
+        self._shapes = network.shapes
         if shards:
             self._infer = shards.parallel_rows(infer, network.shapes)
         else:
@@ -91,9 +92,9 @@ class Evaluator:
     ) -> Evaluation:
         """Scores batches that the caller loads."""
         if self._shards:
-            weights = sharding.place(weights, self._shards.of(weights))
+            weights = sharding.place(weights, self._shards.of(self._shapes))
         else:
-            weights = sharding.replicate(weights, self._devices)
+            weights = sharding.share(weights, self._devices)
         totals: Sums = collections.defaultdict(int)
         lines = []
         broken = []

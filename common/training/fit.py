@@ -194,6 +194,7 @@ def _drop_idle_fields(config: ConfigDict) -> None:
 
 def _load_network(network: Network, task: str, spec: str) -> Any:
     with trust.trusting(True):  # The config is the one that this program wrote.
+        network = network.merged()
         return network.bind(stored.open_model(spec, task).weights(network))
 
 

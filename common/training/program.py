@@ -1,5 +1,6 @@
 """What a run compiles: its network, optimiser, train step and evaluator. It allocates no weights."""
 
+import math
 import statistics
 from typing import Any
 
@@ -10,6 +11,7 @@ from common.config.pieces import shown
 from common.config.values import pieces_in
 from common.hardware.devices import Hardware
 from common.io.console import count, log
+from common.layers.lora import Lora
 from common.layers.network import Network, Weights
 from common.runs.state import State
 from common.task import Scorer, Task
@@ -27,7 +29,8 @@ class Program:
         self._config = config
         self._hardware = hardware
         self.total_steps = optim.run_length(config, len(task.batches))
-        self.network = Network(task.build_model, config.freeze, config.freeze_statistics)
+        lora = Lora(**config.lora) if config.lora.rank else None
+        self.network = Network(task.build_model, config.freeze, config.freeze_statistics, lora)
         self.network.require_layers(config.slow.layers if config.slow.rate != 1 else (), "config.slow.layers")
         if self.network.flax_norms:
             log.warning(
@@ -71,15 +74,22 @@ class Program:
     def summary(self, findings: list[str]) -> list[str]:
         """The lines that open a run's log, with those of the data check's `findings`."""
         config = self._config
-        frozen = f" to train, with {', '.join(map(str, config.freeze))} frozen" if config.freeze else ""
         epochs = self.total_steps / len(self._task.batches)
         why = ", by config.min_step" if not config.total_step and self.total_steps == config.min_step else ""
         return [
             f"Devices: {self._hardware}",
             *self._task.summary,
             *findings,
-            f"Model: {shown(config.model.name)}, {self.network.size:,} parameters{frozen}",
+            f"Model: {shown(config.model.name)}, {self.network.size:,} parameters{self._untrained()}",
             *(f"Custom: config.{name} = {piece!r}" for name, piece in pieces_in(config).items()),
             f"Global batch: {self._task.sizing.global_batch}",
             f"Length: {count(self.total_steps, 'step')}, {epochs:.3g} epochs{why}",
         ]
+
+    def _untrained(self) -> str:
+        network = self.network
+        if network.lora:
+            frozen = sum(math.prod(like.shape) for like in network.shapes.only(network.base).values())
+            return f" to train, with adapters of rank {network.lora.rank}, and {frozen:,} frozen"
+        freeze = self._config.freeze
+        return f" to train, with {', '.join(map(str, freeze))} frozen" if freeze else ""

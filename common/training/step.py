@@ -1,7 +1,7 @@
 """The train step: a pure function that each device runs on its share of a batch."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ import optax
 from common.data.batches import Batch
 from common.hardware.sharding import AXIS, Shards
 from common.io.errors import Refusal
-from common.layers.mode import Mode
+from common.layers.mode import Mode, copies_no_weights
 from common.layers.network import Arrays, Network, Weights, within
 from common.runs import averaging
 from common.runs.state import AVERAGE, State
@@ -23,9 +23,6 @@ LossFunction = Callable[[Any, Rows, Mode], Losses]
 Teaching = Callable[[Any, Rows, Mode], Rows]
 Forward = Callable[[Weights, Batch], tuple[Losses, Arrays]]  # It also returns the new statistics.
 Pooled = tuple[Arrays, jax.Array, Arrays, Arrays]  # The global batch's gradients, loss, terms and counts.
-
-# With sharded weights, the backward pass does these again. Their results would be whole copies of the weights.
-_NOT_KEPT = "all_gather", "convert_element_type", "reshape", "transpose"
 
 
 class Report(NamedTuple):
@@ -83,13 +80,13 @@ def make_train_step(
             return losses, network.weights_of(model).stats
 
         if not shards:
-            unpooled, stats = _gradients(forward, weights, batch)
+            unpooled, stats = _gradients(forward, weights, network.frozen, batch)
             return _pooled(unpooled), _pooled_statistics(stats, network)
         if shards_weights:
             with _refusing_side_effects():
-                (grads, *sums), stats = _gradients(_gathering(forward, network, shards), weights, batch)
+                (grads, *sums), stats = _gradients(_gathering(forward, network, shards), weights, network.frozen, batch)
         else:
-            (grads, *sums), stats = _gradients(forward, weights, batch, shards.sum_to_shards)
+            (grads, *sums), stats = _gradients(forward, weights, network.frozen, batch, shards.sum_to_shards)
             stats = _pooled_statistics(stats, network)
         return (shards.sum_rest(grads, network.shapes.params), *_pooled(sums)), stats
 
@@ -100,7 +97,7 @@ def make_train_step(
             placed = layout.shardings(state)
             spread = shards.of(state.weights)
             given = placed.step, placed.weights, spread if teach else None
-            returned = (spread.params, *[shards.everywhere] * 3), placed.weights.stats
+            returned = (spread.params, *[shards.everywhere] * 3), placed.weights.without(network.frozen).stats
             differentiate = shards.on_each_device(gradients, given, returned)
             # Each device updates only its own shard of the weights, even if it holds them all.
             params = jax.lax.with_sharding_constraint(state.weights.params, spread.params)
@@ -116,9 +113,11 @@ def make_train_step(
             finite &= jnp.isfinite(global_norm(updates))
         if ema:
             moments |= {AVERAGE: averaging.follow(state.optimizer[AVERAGE], weights, ema, state.step)}
-        kept = optax.tree.where(finite, (weights, moments), (state.weights, state.optimizer))
+        before = state.weights.without(network.frozen), state.optimizer
+        weights, moments = optax.tree.where(finite, (weights, moments), before)
+        weights = weights.adding(state.weights.only(network.frozen))  # They stay in the buffers that they came in.
         rate = jnp.asarray(optimizer.rate(state.step), jnp.float32)
-        return State(state.step + 1, *kept), Report(value, terms, counts, grad_norm, rate, finite)
+        return State(state.step + 1, weights, moments), Report(value, terms, counts, grad_norm, rate, finite)
 
     return train_step
 
@@ -134,7 +133,7 @@ def _gathering(forward: Forward, network: Network, shards: Shards) -> Forward:
         return losses, shards.own(_pooled_statistics(changed, network), like)
 
     def run(weights: Weights, part: Batch) -> tuple[Losses, Arrays]:
-        losses, changed = jax.checkpoint(gathered, policy=_is_kept)(weights, part)
+        losses, changed = jax.checkpoint(gathered, policy=copies_no_weights)(weights, part)
         return losses, weights.stats | changed
 
     return run
@@ -153,21 +152,21 @@ def _refusing_side_effects() -> Iterator[None]:
         ) from error
 
 
-def _is_kept(primitive: Any, *_: Any, **__: Any) -> bool:
-    return primitive.name not in _NOT_KEPT
-
-
 def _pooled_statistics(stats: Arrays, network: Network) -> Arrays:
     """Keel's BatchNorm has pooled its statistics already, and Flax's has not."""
     return stats | {name: jax.lax.pmean(stats[name], AXIS) for name in stats if within(name, network.flax_norms)}
 
 
 def _gradients(
-    forward: Forward, weights: Weights, batch: Batch, reduce: Callable[[Arrays], Arrays] = lambda grads: grads
+    forward: Forward,
+    weights: Weights,
+    frozen: Collection[str],
+    batch: Batch,
+    reduce: Callable[[Arrays], Arrays] = lambda grads: grads,
 ) -> tuple[tuple, Arrays]:
     """This device's share of the global batch's (gradients, loss, terms, counts), and the new statistics.
 
-    `reduce` is applied to each micro-batch's gradients before they are added up.
+    Those leave out the `frozen` weights. `reduce` is applied to each micro-batch's gradients before they are added up.
 
     Each device differentiates its own totals over the global sizes, and the results are summed
     afterwards. A psum of the loss inside `grad` would count each device's gradient many times.
@@ -177,15 +176,17 @@ def _gradients(
         return {name: jax.lax.stop_gradient(term.size).astype(jnp.float32) for name, term in losses.terms.items()}
 
     def objective(params: Arrays, stats: Arrays, part: Batch, sizes: Arrays | None) -> tuple[jax.Array, tuple]:
-        losses, stats = forward(Weights(params, stats), part)
+        losses, stats = forward(Weights(params, weights.stats | stats), part)
+        stats = {name: array for name, array in stats.items() if name not in frozen}
         sizes = sizes or jax.lax.psum(sizes_of(losses), AXIS)
         means = {name: term.total / jnp.where(sizes[name] > 0, sizes[name], 1) for name, term in losses.terms.items()}
         value = jnp.asarray(sum(term.weight * means[name] for name, term in losses.terms.items()))
         return value, ((value, means, dict(losses.counts)), stats)
 
     differentiate = jax.grad(objective, has_aux=True)
+    changing = weights.without(frozen)
     if len(batch.real) == 1:
-        grads, (sums, stats) = differentiate(*weights, jax.tree.map(lambda x: x[0], batch), None)
+        grads, (sums, stats) = differentiate(*changing, jax.tree.map(lambda x: x[0], batch), None)
         return (reduce(grads), *sums), stats
 
     # The divisors must be known before the first gradient is added. Where they depend only on the
@@ -199,7 +200,7 @@ def _gradients(
         return (optax.tree.add(grads_so_far, reduce(grads)), stats), sums
 
     zeros = optax.tree.zeros_like(jax.eval_shape(reduce, weights.params))
-    (grads, stats), sums = jax.lax.scan(accumulate, (zeros, weights.stats), batch)
+    (grads, stats), sums = jax.lax.scan(accumulate, (zeros, changing.stats), batch)
     return (grads, *jax.tree.map(jnp.sum, sums)), stats
 
 

@@ -1,6 +1,5 @@
 """The one training loop: restore, step, log, evaluate, save."""
 
-import contextlib
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -21,14 +20,13 @@ from common.hardware.profiling import Profiler
 from common.io import storage
 from common.io.console import Progress, log
 from common.io.errors import Refusal, Stopped
-from common.layers.network import Weights
 from common.reporting.reporter import Reporter
 from common.runs import averaging, journal, provenance, succession
 from common.runs.checkpoint import OWES_EVALUATION, Checkpoints
 from common.runs.state import State
 from common.runs.workdir import Workdir
 from common.task import Task
-from common.training import memory, optim, trial
+from common.training import memory, optim, start, trial
 from common.training.dev_scores import DevScores
 from common.training.health import Health
 from common.training.log_interval import LogInterval
@@ -100,6 +98,7 @@ class Trainer:
         self._stop = stop
         first = int(self.state.step)
         unscored = cluster.from_leader(self._take_over_workdir)
+        journal.store_base(self.workdir, self.state.weights.only(self.network.base))
         with (
             journal.Journal(self.workdir, self.config, first, first in unscored) as record,
             self.memory.explaining(self.task.sizing),
@@ -254,7 +253,8 @@ class Trainer:
             raise _Postponed
 
     def _save(self, record: journal.Journal, interval: LogInterval, notes: dict[str, Any]) -> None:
-        record.save(self.state, notes | {"window": dict(interval.sums), "health": self.health.to_json()})
+        state = self.state._replace(weights=self.state.weights.without(self.network.base))
+        record.save(state, notes | {"window": dict(interval.sums), "health": self.health.to_json()})
 
     def _refuse_divergence(self, step: int) -> None:
         if step >= self.total_steps:
@@ -303,6 +303,7 @@ class Trainer:
 
     def _read_back(self, step: int) -> dict[str, Any]:
         self.workdir.write_model(**self._facts())  # Again, in case they were removed while the run went on.
+        journal.store_base(self.workdir, self.state.weights.only(self.network.base))
         return cluster.from_leader(lambda: journal.read_back(self.workdir, self.config.task, self.network, step))
 
     def _facts(self) -> dict[str, Any]:
@@ -350,20 +351,6 @@ class Trainer:
                 succession.require_steps_to_change(self.workdir, self.config, int(state.step))
             log.info(f"Resuming from step {state.step:,}." if state.step < self.total_steps else "Already trained.")
         else:
-            weights = self._first_weights()
-            host = jax.local_devices(backend="cpu")[0]  # State that is to be sharded may fit on no one device.
-            with jax.default_device(host) if program.layout.shards else contextlib.nullcontext():
-                state = jax.device_get(jax.jit(program.initial_state)(weights))
+            state = start.first_state(self.task, self.config, program)
         notes = cluster.from_leader(lambda: notes)  # It also waits, however long the leader takes.
         return program.layout.from_leader(state), notes
-
-    def _first_weights(self) -> Weights:
-        """Random weights, with those of `config.init_from_pretrained_model` in their place."""
-        drawn = self.network.initial_weights(self.config.seed)
-        source = self.config.init_from_pretrained_model
-        weights = self.task.warm_start(drawn, source) if source else drawn
-        frozen_kernels = [name for name in drawn.stats if name.endswith("kernel")]
-        untrained = [name for name in frozen_kernels if drawn.stats[name] is weights.stats[name]]
-        if untrained:
-            log.warning(f"--freeze holds {untrained[0]} at its random start, since no pretrained model supplies it.")
-        return weights

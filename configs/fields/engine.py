@@ -82,6 +82,13 @@ FIELDS: Declarations = {
     "slow": Section("A lower learning rate for some layers.", STEPS),
     "slow.layers": Field((), "The layers, by the start of their names.", before=()),
     "slow.rate": Field(1.0, "Their learning rate, as a share of the others'.", POSITIVE, before=1.0),
+    "lora": Section("Low-rank adapters, for cheap fine-tuning. A run that resumes can't change them."),
+    "lora.rank": Field(
+        0, "Train only adapters of this rank, and the output layer. 0 trains the weights.", NOT_NEGATIVE, before=0
+    ),
+    "lora.alpha": Field(16.0, "An adapter's output is scaled by alpha / rank.", POSITIVE, before=16.0),
+    "lora.layers": Field((), "Layers whose linear layers get adapters, named as in freeze; by default all.", before=()),
+    "lora.whole": Field((), "More layers to train whole, as the output layer is.", before=()),
     "schedule": Section("The learning-rate schedule.", STEPS),
     "schedule.name": Field("cosine", "cosine, polynomial, staircase or constant."),
     "schedule.warmup": Field(0.1, "The share of the run over which the rate climbs to its peak.", BELOW_ONE),

@@ -137,7 +137,10 @@ class Planner:
         self._devices = hardware.devices
         self._state_bytes = self._layout.state_bytes(state)
         self._gradient_bytes = self._layout.gradient_bytes(state)
-        self._checkpoint_bytes = tree_bytes(state)
+        # LoRA's frozen weights are in no checkpoint, and evaluation reads them where they lie.
+        changing = state._replace(weights=state.weights._replace(stats={})) if config.lora.rank else state
+        self._base_bytes = self._state_bytes - self._layout.state_bytes(changing)
+        self._checkpoint_bytes = tree_bytes(changing)
         self._most_rows = max(shape.rows for shape in task.sizing.shapes)
         self._workers = config.loader.workers
         if self._workers < 0 and not elsewhere:
@@ -293,7 +296,7 @@ class Planner:
     def _inference_need(self, plan: Plan) -> int:
         beside = self._state_bytes
         if self._layout.level != "optimizer":  # There, evaluation has a sharded copy of the weights of its own.
-            beside -= self._gradient_bytes
+            beside -= self._gradient_bytes + self._base_bytes
         return self._need(lambda: self._compile_inference(self._blank(plan)), "evaluation", beside=beside)
 
     def _blank(self, plan: Plan, micro_batches: int = 1) -> Batch:

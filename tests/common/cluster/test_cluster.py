@@ -99,6 +99,15 @@ def test_state_that_is_sharded_over_two_processes_trains_saves_and_resumes_as_on
     assert ours["marks"] == alone["marks"] and ours["error"] == pytest.approx(alone["error"], rel=1e-4)
 
 
+def test_two_processes_store_their_shards_of_loras_frozen_weights_and_average_its_adapters(start, toy_train, tmp_path):
+    toy_train("--total_step=1", name="source")
+    flags = f"--init_from_pretrained_model={tmp_path / 'source'}", "--config.lora.rank=2", "--config.average.best=2"
+    alone = toy_train(*flags).out.splitlines()
+    leader, _ = finish(start(*flags, "--config.sharding=weights"), 0, 0)
+    assert next(line for line in alone if line.startswith("The mean of its 2")) in leader
+    toy.assert_close(toy.last_weights(tmp_path / "job"), toy.last_weights(tmp_path / "run"))
+
+
 def test_a_score_that_is_not_among_the_best_is_saved_by_neither_process_of_a_sharded_job(start, toy_train, tmp_path):
     flags = "--config.checkpoint_every=0", "--config.eval_every=1", "--config.keep_checkpoints=99", "--learning_rate=1"
     toy_train(*flags)
