@@ -13,6 +13,7 @@ from pathlib import Path
 from common.io.errors import Refusal
 
 MAX_LINE = 1_000_000  # Characters. The transcript of a ten-hour recording would fit.
+_MAX_PATH = 4096  # No system has a longer one.
 
 # UTF-32 comes first because its little-endian mark starts with UTF-16's.
 _BYTE_ORDER_MARKS = {
@@ -121,6 +122,8 @@ class Resolver:
 
     def _splits(self, name: str) -> list[tuple[str, str]]:
         """The ways to cut `name` into a head that `data_root` replaces and a tail, longest tail first."""
+        if len(name) > _MAX_PATH:
+            return []  # Its cuts would take memory as the square of its length.
         cuts = [found.end() for found in re.finditer("/+(?=[^/])", name)]
         if not _ABSOLUTE.match(name):
             cuts.insert(0, 0)

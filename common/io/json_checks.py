@@ -10,7 +10,7 @@ from typing import Any
 
 from common.io.errors import Refusal
 
-MAX_DEPTH = 32  # Keel's own files nest 5 deep.
+MAX_DEPTH = 32  # Keel's own files and COCO's nest 5 deep, and Lhotse's cuts about 10.
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -29,21 +29,27 @@ def checking(file: object) -> Iterator[None]:
 
 def parse(contents: bytes) -> dict[str, Any]:
     """The JSON object in `contents`. Anything else, or one that is nested too deep, raises Invalid."""
+    data = parse_value(contents)
+    if not isinstance(data, dict):
+        raise Invalid("it holds no JSON object")
+    return data
+
+
+def parse_value(contents: str | bytes, decode: Callable[[Any], Any] = json.loads) -> Any:
+    """Any JSON value, in linear time. What is not JSON, or is nested over `MAX_DEPTH` deep, raises Invalid."""
     too_deep = f"it is nested over {MAX_DEPTH} deep"
     try:
-        data = json.loads(contents)
+        data = decode(contents)
     except RecursionError as error:
         raise Invalid(too_deep) from error
     except ValueError as error:
         raise Invalid(f"it is not JSON ({error})") from error
-    if not isinstance(data, dict):
-        raise Invalid("it holds no JSON object")
     level: list[Any] = [data]
     for _ in range(MAX_DEPTH):
         level = [item for parent in level for item in children(parent) if isinstance(item, dict | list)]
-    if level:
-        raise Invalid(too_deep)
-    return data
+        if not level:
+            return data
+    raise Invalid(too_deep)
 
 
 def require_like(value: Any, like: Any, name: str = "") -> None:
