@@ -112,6 +112,7 @@ def test_only_sharding_calls_pmap():
 @pytest.mark.parametrize(
     "module",
     [f"asr.{name}" for name in ("train", "evaluate", "transcribe", "check", "align", "tune", "lm", "export", "prepare")]
+    + ["asr.segment", "asr.score"]
     + [f"segmentation.{name}" for name in ("train", "evaluate", "predict", "check", "export")]
     + ["common.report", "common.doctor"],
 )
