@@ -11,7 +11,7 @@ from pathlib import Path
 from absl import flags
 
 from asr.cli import outputs
-from asr.cli.flags import define_manifest_flags, one_manifest
+from asr.cli.flags import corpus_options, define_channel_flag, define_manifest_flags, one_manifest
 from asr.inference.transcripts import Transcript
 from common.cli import command
 from common.cli.config_flags import define_model_flags, start_hardware
@@ -23,6 +23,7 @@ define_model_flags(FLAGS)
 flags.DEFINE_string("text", None, "What is said in the audio file.", flag_values=FLAGS)
 flags.DEFINE_string("text_file", None, "A file that holds that.", flag_values=FLAGS)
 define_manifest_flags(FLAGS, "Or a corpus, file or folder, to align all of.", required=False)
+define_channel_flag(FLAGS)
 outputs.define_flags(FLAGS)
 
 
@@ -31,16 +32,17 @@ def main(files: list[str]) -> command.Outcome:
     files_wanted = 1 if FLAGS.manifest is None else 0
     if len(sources) != 1 or len(files) != files_wanted:
         raise Refusal("name one audio file with --text or --text_file, or else only a --manifest.")
-    from asr.corpus import Utterance, read_corpus
+    from asr.corpus import Utterance, on_channel, read_corpus
     from asr.inference.recognizer import Recognizer
 
     if FLAGS.manifest is not None:
-        utterances = read_corpus(one_manifest(FLAGS), FLAGS.data_root, FLAGS.allow_commands)
+        utterances = read_corpus(one_manifest(FLAGS), **corpus_options(FLAGS))
     elif FLAGS.text is not None:
         utterances = [Utterance(files[0], FLAGS.text)]
     else:
         text = " ".join(line for _, line in read_lines(Path(FLAGS.text_file).expanduser()))
         utterances = [Utterance(files[0], text)]
+    utterances = on_channel(utterances, FLAGS.channel)
     names = [utterance.file for utterance in utterances]
     if FLAGS.output_dir and len(set(names)) < len(names):
         raise Refusal(

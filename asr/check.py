@@ -1,6 +1,6 @@
 """Inspects a speech corpus as training would, and exits with status 2 where training would refuse.
 
-python -m asr.check --manifest=train.jsonl [--dev_manifest=dev.jsonl] [--config=configs/ds2.py]
+python -m asr.check --manifest=train.jsonl [--dev_manifest=dev.jsonl] [--config=configs/ds2.py] [--show=10]
 """
 
 import sys
@@ -27,6 +27,7 @@ CONFIG = ConfigFlags(
         **DATA_ROOT,
     },
 )
+flags.DEFINE_integer("show", 3, "Show this many utterances, as training reads them.", 0, flag_values=FLAGS)
 
 
 def main(_: list[str]) -> command.Outcome:
@@ -35,6 +36,7 @@ def main(_: list[str]) -> command.Outcome:
         raise Refusal("--manifest is needed: the corpus to inspect, file or folder.")
     from asr.audio.features import build_frontend
     from asr.config.conflicts import refuse_conflicts
+    from asr.data import facts
     from asr.data.datasets import describe, flatten
     from asr.data.extras import survey_fields
     from asr.pretrained.sources import inherit
@@ -47,12 +49,13 @@ def main(_: list[str]) -> command.Outcome:
     frontend = build_frontend(**config.features)
     outline = outline_model(config.model, frontend)
     data = read_corpora(config, frontend, outline, hold_out=False)
-    lines = [*data.notes, *describe(data)]
+    first = facts.first_examples(flatten(data.train), FLAGS.show)
+    lines = [*data.notes, *describe(data), *facts.example_lines(first)]
     if data.findings.usable:
         lines += survey_fields(config.data.extra_fields, flatten(data.train), data.vocabulary.split).describe()
 
     tokens = shown(config.tokens.kind)
-    data.findings.facts |= {"subsampling": outline.subsampling, "tokens": tokens}
+    data.findings.facts |= {"subsampling": outline.subsampling, "tokens": tokens, "shown": first}
     frame_ms = 1000 * outline.subsampling * frontend.hop / frontend.sample_rate
     assumed = (
         f"Assumed, from {FLAGS.config}: {tokens.removesuffix('s')} tokens, subsampling by {outline.subsampling} "

@@ -11,7 +11,7 @@ from typing import Any
 from absl import flags
 
 from asr.cli import search_flags
-from asr.cli.flags import define_manifest_flags, one_manifest
+from asr.cli.flags import corpus_options, define_channel_flag, define_manifest_flags, log_findings, one_manifest
 from common.cli import command
 from common.cli.config_flags import define_model_flags, start_hardware
 from common.io.console import count, log
@@ -20,6 +20,7 @@ from common.io.files import claim_output, writing_in
 FLAGS = command.new_flags()
 define_model_flags(FLAGS)
 define_manifest_flags(FLAGS, "The corpus to score, file or folder.")
+define_channel_flag(FLAGS)
 flags.DEFINE_string("hypotheses", "", "Write here a JSON line for each utterance, with its errors.", flag_values=FLAGS)
 flags.DEFINE_integer("worst", 5, "Show this many of the worst utterances.", lower_bound=0, flag_values=FLAGS)
 search_flags.define_flags(FLAGS)
@@ -36,9 +37,8 @@ def main(_: list[str]) -> command.Outcome:
     recognizer = Recognizer(FLAGS.model, start_hardware(FLAGS), FLAGS.decoder, **search_flags.given(FLAGS))
     decoder = str(recognizer.joint or recognizer.decoder)
     log.info(f"Model: {recognizer.name}\nDecoder: {decoder}")
-    scores = recognizer.evaluate(manifest, data_root=FLAGS.data_root, allow_commands=FLAGS.allow_commands)
-    for problem in scores.findings.problems:
-        log.warning(f"{problem} Its words count as errors.")
+    scores = recognizer.evaluate(manifest, **corpus_options(FLAGS))
+    log_findings(scores.findings)
     if output:
         contents = "".join(json.dumps(example, ensure_ascii=False) + "\n" for example in scores.examples)
         with writing_in(output.parent, "--hypotheses"):

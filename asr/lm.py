@@ -6,13 +6,14 @@ The text has one sentence a line. In an unspaced script, such as Chinese, each c
 """
 
 import itertools
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from absl import flags
 
-from asr.cli.flags import define_manifest_flags
+from asr.cli.flags import corpus_options, define_manifest_flags
 from asr.text.normalizer import Normalizer, split_words
 from common.cli import command
 from common.data.lists import read_lines
@@ -50,7 +51,9 @@ def main(_: list[str]) -> command.Outcome:
         normalize = Normalizer(**open_model(FLAGS.model, weights=False).config.text)
     split = str.split if FLAGS.segmented else split_words
     unmarked = (line.replace("<s>", " ").replace("</s>", " ") for line in _lines())
-    sentences = filter(None, (split(normalize(line)) for line in unmarked))
+    # The normaliser would drop <unk>, which to a language model is a word.
+    normalized = (" <unk> ".join(map(normalize, re.split("(?i)<unk>", line))) for line in unmarked)
+    sentences = filter(None, map(split, normalized))
     first = next(sentences, None)
     if first is None:
         raise Refusal(f"there is no word in {', '.join(sources)}. Put one sentence on each line.")
@@ -69,7 +72,7 @@ def _lines() -> Iterator[str]:
         for _, line in read_lines(Path(file).expanduser()):
             yield line
     for manifest in FLAGS.manifest or ():
-        for utterance in read_corpus(manifest, FLAGS.data_root, FLAGS.allow_commands):
+        for utterance in read_corpus(manifest, **corpus_options(FLAGS)):
             yield utterance.text
 
 

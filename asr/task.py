@@ -162,7 +162,7 @@ class SpeechTask(Task):
             frozen[_STORED_SETS[part]] = {name: settled[f"{part}/{name}"] for name in sets}
         data = dataclasses.replace(data, **frozen)
         if not config.data.vocab_path:
-            data.vocabulary = build_vocabulary(data.texts, config.tokens, inherited)
+            data.vocabulary = build_vocabulary(data.texts, config.tokens, inherited, data.vocabulary.markers)
         return data
 
     def _read_stored(self, utterance: Utterance) -> None:

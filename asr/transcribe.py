@@ -10,6 +10,7 @@ from pathlib import Path
 from absl import flags
 
 from asr.cli import outputs, search_flags
+from asr.cli.flags import define_channel_flag
 from asr.decoding.options import Search
 from asr.inference.transcripts import Transcript
 from common.cli import command
@@ -19,6 +20,7 @@ from common.io.files import claim_outputs, expand_folders, walk, writing_in
 
 FLAGS = command.new_flags()
 define_model_flags(FLAGS)
+define_channel_flag(FLAGS)
 outputs.define_flags(FLAGS)
 search_flags.define_flags(FLAGS)
 flags.DEFINE_integer("nbest", 1, "List up to this many texts, with their scores.", 1, 10_000, flag_values=FLAGS)
@@ -35,11 +37,11 @@ def main(arguments: list[str]) -> command.Outcome:
     import numpy as np
 
     from asr.audio.files import Clip
-    from asr.corpus.utterance import is_audio_name
+    from asr.corpus.folders import audio_files
     from asr.decoding.beam import BeamDecoder
     from asr.inference.recognizer import Recognizer
 
-    files = expand_folders(arguments, lambda folder: filter(is_audio_name, walk(folder)), "audio files")
+    files = expand_folders(arguments, lambda folder: audio_files(walk(folder)), "audio files")
     recognizer = Recognizer(FLAGS.model, start_hardware(FLAGS), FLAGS.decoder, **search_flags.given(FLAGS))
     if FLAGS.nbest > 1 and not (recognizer.joint or isinstance(recognizer.decoder, BeamDecoder)):
         recognizer.decoder = BeamDecoder(recognizer.vocabulary, recognizer.normalize, Search())
@@ -48,7 +50,8 @@ def main(arguments: list[str]) -> command.Outcome:
         claim_outputs([folder], files, ".npy", "--emissions_dir")
 
     def transcribe(number: int) -> Transcript:
-        parts = recognizer.listen(Clip(files[number]), encoded=True)
+        clip = Clip(files[number], channel=FLAGS.channel if FLAGS.channel >= 0 else None)
+        parts = recognizer.listen(clip, encoded=True)
         if folder:
             parts = [np.concatenate(list(parts))]
             with writing_in(folder, "--emissions_dir"):

@@ -11,7 +11,7 @@ import sys
 from absl import flags
 
 from asr.cli import search_flags
-from asr.cli.flags import define_manifest_flags, one_manifest
+from asr.cli.flags import corpus_options, define_channel_flag, define_manifest_flags, log_findings, one_manifest
 from asr.decoding import options
 from common.cli import command
 from common.cli.config_flags import define_model_flags, start_hardware
@@ -22,6 +22,7 @@ from common.io.errors import Refusal
 FLAGS = command.new_flags()
 define_model_flags(FLAGS)
 define_manifest_flags(FLAGS, "The dev set, file or folder. Never tune on a test set.")
+define_channel_flag(FLAGS)
 flags.DEFINE_string(
     "output_dir", "", "Store the decoder here, for --decoder, and not with the model.", flag_values=FLAGS
 )
@@ -59,11 +60,8 @@ def main(_: list[str]) -> command.Outcome:
     else:
         log.warning("a model on the hub has no folder to store a decoder in. To keep the result, add --output_dir.")
 
-    utterances, findings = recognizer.references(
-        manifest, data_root=FLAGS.data_root, allow_commands=FLAGS.allow_commands
-    )
-    for problem in findings.problems:
-        log.warning(f"{problem} Its words count as errors.")
+    utterances, findings = recognizer.references(manifest, **corpus_options(FLAGS))
+    log_findings(findings)
     heard = lm_tuning.listen(recognizer, utterances)
     greedy = lm_tuning.rates(Greedy(recognizer.vocabulary, recognizer.normalize), heard)
     decoder, trials = lm_tuning.tune(decoder, heard, grid)

@@ -1,44 +1,33 @@
 """Decodes audio. A file that holds less than its header promises is an error, never a shorter clip."""
 
-import contextlib
 import hashlib
-import io
 import math
-import os
-import signal
-import stat
-import subprocess
 from collections.abc import Iterator
-from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import soundfile
 import soxr
 
-from asr.audio import archives, headers
+from asr.audio.headers import EMPTY
+from asr.audio.opening import MAX_RATE, MIN_RATE, Sound, open_clip, outside_rates
+from asr.audio.opening import Clip as Clip
+from common.io.console import count, log
 from common.io.errors import BadFile, Refusal
 from common.io.heartbeat import Heartbeat
 
 MAX_SECONDS = 3600.0  # Of one clip. The recording that it is cut from may be longer.
-MIN_RATE = 1_000  # Hz. Resampling from a wrong header's rate could fill the memory.
-MAX_RATE = 1_000_000
 MAX_OVERSHOOT = 0.5  # Seconds by which a segment may end after its recording, as Kaldi's extract-segments allows.
+CANCELLING = "its channels are in opposite phase, so they cancel in their mean. Pick one with --channel=0."
 
-_COMMAND_SECONDS = 600
 _BLOCK_SAMPLES = 1 << 20
 _MP3_RUN_UP_SECONDS = 2
-_MP3_TRAILER = 2048  # Bytes: room for a last frame and a tag.
+_CANCELLED = 0.25  # The energy of the channels' sum, over the sum of their energies. For unrelated channels it is 1.
 
 
-class Clip(NamedTuple):
-    """Where some audio is: all of a recording, or a segment of one."""
-
-    path: str  # A file, `tar:archive#member`, or with `command` a shell command that prints audio.
-    offset: float = 0.0  # Seconds.
-    duration: float | None = None  # Seconds. None means to the end.
-    channel: int | None = None  # None means the mean of all.
-    command: bool = False
+class Header(NamedTuple):
+    sample_rate: int
+    channels: int
+    seconds: float  # 0 if it states none.
 
 
 class Measurement(NamedTuple):
@@ -54,8 +43,8 @@ def read_audio(path: str, sample_rate: int, offset: float = 0.0, duration: float
 
 
 def read_clip(clip: Clip, sample_rate: int) -> np.ndarray:
-    with _open(clip) as sound:
-        samples = np.concatenate(list(_blocks(sound, clip)))
+    with open_clip(clip) as sound:
+        samples = np.concatenate(list(map(_mono, _blocks(sound, clip))))
         if sound.samplerate == sample_rate:
             return samples
         resampled = soxr.resample(samples, sound.samplerate, sample_rate)
@@ -64,14 +53,17 @@ def read_clip(clip: Clip, sample_rate: int) -> np.ndarray:
 
 def stream_clip(clip: Clip, sample_rate: int) -> Iterator[np.ndarray]:
     """`read_clip` a block at a time, and so with no limit on the length."""
-    with _open(clip) as sound:
-        blocks = _with_progress(_blocks(sound, clip, limited=False), sound, clip)
+    mix = _Mix()
+    with open_clip(clip) as sound:
+        blocks = _with_progress(map(mix, _blocks(sound, clip, limited=False)), sound, clip)
         if sound.samplerate == sample_rate:
             yield from blocks
-            return
-        resampler = soxr.ResampleStream(sound.samplerate, sample_rate, 1)
-        yield from (resampler.resample_chunk(np.ascontiguousarray(block)) for block in blocks)
-        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+        else:
+            resampler = soxr.ResampleStream(sound.samplerate, sample_rate, 1)
+            yield from (resampler.resample_chunk(np.ascontiguousarray(block)) for block in blocks)
+            yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+    if mix.cancels:
+        log.warning(f"{clip.path}: {CANCELLING}")
 
 
 def from_array(samples: np.ndarray, their_rate: int, sample_rate: int) -> np.ndarray:
@@ -84,123 +76,73 @@ def from_array(samples: np.ndarray, their_rate: int, sample_rate: int) -> np.nda
     if not np.isfinite(array).all() or their_rate <= 0:
         raise Refusal("the audio must be finite, and its sample rate above 0.")
     if not MIN_RATE <= their_rate <= MAX_RATE:
-        raise Refusal(f"the audio is given {_outside_rates(their_rate)}. Give sample_rate in Hz, as 16000.")
+        raise Refusal(f"the audio is given {outside_rates(their_rate)}. Give sample_rate in Hz, as 16000.")
     scale = np.float32(1 if array.dtype.kind == "f" else -1 / np.iinfo(array.dtype).min)
-    mono = array.reshape(len(array), -1).mean(1, np.float32) * scale
+    mix = _Mix()
+    mono = mix(array.reshape(len(array), -1).astype(np.float32)) * scale
+    if mix.cancels:
+        log.warning("the audio's channels are in opposite phase, so they cancel in their mean. Give only one.")
     resampled = mono if their_rate == sample_rate else soxr.resample(mono, their_rate, sample_rate)
     return resampled if len(resampled) else mono[:1]
 
 
+def read_header(path: str) -> Header:
+    with open_clip(Clip(path)) as sound:
+        return Header(sound.samplerate, sound.channels, sound.stated_seconds)
+
+
 def measure(clip: Clip) -> Measurement:
     """Decodes all of `clip`, a block at a time, so it raises whatever `read_clip` would."""
+    return survey(clip)[0]
+
+
+def survey(clip: Clip) -> tuple[Measurement, bool]:
+    """`measure`, and whether the clip's channels cancel."""
     frames = 0
     peak = 0.0
     digest = hashlib.sha256()
-    with _open(clip) as sound:
-        for block in _blocks(sound, clip):
+    mix = _Mix()
+    with open_clip(clip) as sound:
+        for block in map(mix, _blocks(sound, clip)):
             frames += len(block)
             peak = max(peak, float(np.abs(block).max()))
             digest.update(block.tobytes())
-        return Measurement(frames / sound.samplerate, sound.samplerate, peak, digest.hexdigest()[:16])
+        return Measurement(frames / sound.samplerate, sound.samplerate, peak, digest.hexdigest()[:16]), mix.cancels
 
 
-class _Sound(soundfile.SoundFile):
-    exact = True  # Whether `frames` is a promise, not an estimate.
+class _Mix:
+    """Takes (time, channels) blocks to mono, and notices if the channels cancel."""
 
-    def seekable(self) -> bool:
-        # Else soundfile seeks after every read, which is slow in FLAC and garbles the next MP3 frame.
-        return False
+    def __init__(self) -> None:
+        self._together = 0.0
+        self._apart = 0.0
 
+    def __call__(self, block: np.ndarray) -> np.ndarray:
+        mono = _mono(block)
+        if block.shape[1] > 1:
+            self._together += block.shape[1] ** 2 * np.square(mono, dtype=float).sum()
+            self._apart += np.square(block, dtype=float).sum()
+        return mono
 
-@contextlib.contextmanager
-def _open(clip: Clip) -> Iterator[_Sound]:
-    """Any fault in opening the clip, or in reading it inside the block, becomes a `BadFile`."""
-    try:
-        with _open_bytes(clip) as file:
-            head, last_page = headers.read_ends(file)
-            if not head:
-                raise BadFile(clip.path, "empty audio", "the file is empty.")
-            try:
-                # By descriptor, libsndfile reads without the GIL and goes by content, not by name.
-                sound = _Sound(file if isinstance(file, io.BytesIO) else os.dup(file.fileno()))
-            except soundfile.LibsndfileError as error:
-                raise BadFile(clip.path, "not audio", headers.why_not_audio(head, error)) from error
-            with sound:
-                _check_header(sound, clip, head, last_page)
-                sound.exact = headers.states_length(sound, head)
-                yield sound
-                if sound.format == "MP3" and not sound.exact and sound.tell() == sound.frames:
-                    _expect_end(file, clip)
-    except soundfile.LibsndfileError as error:
-        reason = f"it is truncated or damaged ({error.error_string.rstrip('.')}). Copy it again."
-        raise BadFile(clip.path, "truncated audio", reason) from error
-    except (FileNotFoundError, NotADirectoryError) as error:
-        reason = "the file is missing. If the corpus has moved, name its folder with --data_root."
-        raise BadFile(clip.path, "missing file", reason) from error
-    except (OSError, ValueError) as error:  # A ValueError is a NUL or a lone surrogate in the path.
-        cause = error.strerror if isinstance(error, OSError) else None
-        raise BadFile(clip.path, "unreadable file", f"it can't be read: {cause or error}.") from error
+    @property
+    def cancels(self) -> bool:
+        return bool(self._together < _CANCELLED * self._apart)
 
 
-def _check_header(sound: _Sound, clip: Clip, head: bytes, last_page: bytes) -> None:
-    if not MIN_RATE <= sound.samplerate <= MAX_RATE:
-        reason = f"its header states {_outside_rates(sound.samplerate)}. Mend the header, or resample it."
-        raise BadFile(clip.path, "impossible sample rate", reason)
-    reason = headers.why_truncated(sound, head, last_page)
-    if reason:
-        raise BadFile(clip.path, "truncated audio", f"it is truncated: {reason}. Copy it again.")
+def _mono(block: np.ndarray) -> np.ndarray:
+    return block.mean(axis=1) if block.shape[1] > 1 else block[:, 0]
 
 
-def _open_bytes(clip: Clip) -> BinaryIO:
-    if clip.command:
-        return io.BytesIO(_command_output(clip.path))
-    path, member = archives.split(clip.path)
-    if not stat.S_ISREG(Path(path).stat().st_mode):  # Opening a pipe would wait for ever.
-        raise BadFile(clip.path, "not audio", "it is a folder, pipe or device, not a file.")
-    if member is None:
-        return Path(path).open("rb", buffering=0)
-    return io.BytesIO(archives.read_member(path, member))
-
-
-def _command_output(command: str) -> bytes:
-    with subprocess.Popen(
-        command,
-        shell=True,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        start_new_session=True,  # So that a signal that asks the job to save and stop does not fail the clip.
-    ) as run:
-        try:
-            output, errors = run.communicate(timeout=_COMMAND_SECONDS)
-        except subprocess.TimeoutExpired as error:
-            raise BadFile(command, "failed command", f"it ran for over {_COMMAND_SECONDS} s.") from error
-        finally:
-            if run.returncode is None:
-                os.killpg(run.pid, signal.SIGKILL)  # The whole pipeline, not just its shell.
-    if run.returncode or not output:  # A pipeline's status is only that of its last program.
-        outcome = f"exited with status {run.returncode}" if run.returncode else "printed no audio"
-        said = " ".join(errors[-200:].decode(errors="replace").split())
-        raise BadFile(command, "failed command", f"it {outcome}: {said or 'it gave no reason.'}")
-    return output
-
-
-def _expect_end(file: BinaryIO, clip: Clip) -> None:
-    """libsndfile guesses a headerless MP3's length from its first frame, and stops there whatever is left."""
-    if len(file.read(_MP3_TRAILER + 1)) > _MP3_TRAILER:
-        reason = "this MP3 has a varying bit rate but no length header. Convert it: ffmpeg -i FILE out.flac."
-        raise BadFile(clip.path, "unreadable file", reason)
-
-
-def _blocks(sound: _Sound, clip: Clip, *, limited: bool = True) -> Iterator[np.ndarray]:
-    """The clip's mono samples at the file's own rate, in one block or more, none of them empty."""
+def _blocks(sound: Sound, clip: Clip, *, limited: bool = True) -> Iterator[np.ndarray]:
+    """The clip's (time, channels) samples at the file's own rate, in one block or more, none of them empty."""
     rate = sound.samplerate
     limit = round(MAX_SECONDS * rate) if limited else math.inf
     start = round(clip.offset * rate)
     wanted = sound.frames - start if clip.duration is None else round(clip.duration * rate)
     available = min(wanted, sound.frames - start)
     if clip.channel is not None and clip.channel >= sound.channels:
-        raise BadFile(clip.path, "missing channel", f"it has no channel {clip.channel}, counting from 0.")
+        reason = f"it has {count(sound.channels, 'channel')}, so no channel {clip.channel}, counting from 0."
+        raise BadFile(clip.path, "missing channel", reason)
     if available > limit and sound.exact:
         raise _too_long(clip)
     if start and available > 0:
@@ -218,40 +160,36 @@ def _blocks(sound: _Sound, clip: Clip, *, limited: bool = True) -> Iterator[np.n
         done += len(block)
         if done > limit:
             raise _too_long(clip)
-        if clip.channel is None and sound.channels > 1:
-            yield block.mean(axis=1)
-        else:
-            yield block[:, clip.channel or 0]
+        yield block if clip.channel is None else block[:, [clip.channel]]
 
-    end = min(start + done, sound.frames) / rate
+    end = (sound.frames if start >= sound.frames else sound.tell()) / rate
     if done < available and sound.exact:
         reason = f"it is truncated: it ends at {end:.2f} s of {sound.frames / rate:.2f} s. Copy it again."
         raise BadFile(clip.path, "truncated audio", reason)
-    starts_too_late = start and available <= 0
+    starts_too_late = start and not done and start >= round(end * rate)
     ends_too_late = clip.duration is not None and wanted - done > MAX_OVERSHOOT * rate
     if starts_too_late or ends_too_late:
         span = f"{clip.offset:g} s"
         if clip.duration:
             span += f" to {clip.offset + clip.duration:g} s"
-        reason = f"the segment from {span} runs past the recording's end at {end:.2f} s. Times are in seconds."
+        reason = (
+            f"the segment from {span} runs past the recording's end at {end:.2f} s. Times are in seconds. "
+            "If the clip is cut already, skip them: --columns=start=_,end=_."
+        )
         raise BadFile(clip.path, "segment past the end", reason)
     if not done:
-        raise BadFile(clip.path, "empty audio", "it is empty: it holds no samples.")
+        raise BadFile(clip.path, "empty audio", EMPTY)
 
 
-def _with_progress(blocks: Iterator[np.ndarray], sound: _Sound, clip: Clip) -> Iterator[np.ndarray]:
+def _with_progress(blocks: Iterator[np.ndarray], sound: Sound, clip: Clip) -> Iterator[np.ndarray]:
     """A block counts as done when the next is asked for."""
     seconds = clip.duration
-    if seconds is None and sound.exact:
-        seconds = sound.frames / sound.samplerate - clip.offset
+    if seconds is None and sound.stated_seconds:
+        seconds = sound.stated_seconds - clip.offset
     heartbeat = Heartbeat(clip.path, round(seconds) if seconds else None, "s of audio")
     for block in blocks:
         yield block
         heartbeat.advance(len(block) / sound.samplerate)
-
-
-def _outside_rates(rate: int) -> str:
-    return f"a sample rate of {rate:,} Hz, outside the limits of {MIN_RATE:,} to {MAX_RATE:,} Hz"
 
 
 def _too_long(clip: Clip) -> BadFile:

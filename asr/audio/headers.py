@@ -6,11 +6,15 @@ from typing import BinaryIO
 
 import soundfile
 
+EMPTY = "it is empty: it holds no samples."
+
 _STREAMED_SIZE = range(0x7F000000, 2**32)  # What programs that write to a pipe put in a header.
 # Lines of libsndfile's log, with the size that a header states and the size that the file has room for.
 _SHORT_SAMPLES = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
 _SHORT_FILE = re.compile(r"^\s*(?:RIFF|riff|Riff size|FORM)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
 _FULL_LOG = 2000  # libsndfile stops logging here, which long tags reach before the samples.
+_TAGS_FOR_SAMPLES = re.compile(rb"data\0{4}(LIST|id3 |ID3 |JUNK|cue |_PMX)")
+_PLAYLISTS = b"#EXTM3U", b"ffconcat", b"[playlist]"
 _HEAD_BYTES = 1024
 _ID3_HEADER_BYTES = 10
 _LONGEST_OGG_PAGE = 65307
@@ -47,11 +51,31 @@ def why_not_audio(head: bytes, error: soundfile.LibsndfileError) -> str:
         return "it is a Git LFS pointer, not audio. Fetch the audio with git lfs pull."
     if head.startswith(b"NIST_1A") and b"shorten" in head:
         return "it is sphere audio compressed with shorten. Convert it with sph2pipe -f wav."
+    if head.startswith(_PLAYLISTS):
+        return "it is a playlist, which names other files and holds no audio. Name those files."
     if head[4:8] == b"ftyp" or head.startswith(b"\x1a\x45\xdf\xa3"):
-        return "it is MP4, M4A or WebM, which Keel can't decode. Convert it: ffmpeg -i FILE out.flac."
-    if head.startswith((b"RIFF", b"fLaC", b"OggS", b"NIST_1A")):
+        return "it starts as MP4, M4A or WebM, but its index is missing or damaged. Copy it again."
+    if head[8:12] == b"WAVE" or head.startswith((b"fLaC", b"OggS", b"NIST_1A")):
         return f"its header is truncated or damaged ({error.error_string.rstrip('.')}). Copy it again."
-    return "it is not audio in a format that Keel reads (WAV, FLAC, MP3, Ogg, Opus or sphere)."
+    return "it is not audio in a format that Keel reads (WAV, FLAC, MP3, Ogg, Opus, sphere, M4A, AAC, WebM or a video)."
+
+
+def may_lack_sizes(sound: soundfile.SoundFile, head: bytes) -> bool:
+    """Whether it may be a WAV whose writer streamed it, or was stopped, and so left the sizes at 0."""
+    return sound.format in ("WAV", "WAVEX", "RF64") and not sound.frames and not _TAGS_FOR_SAMPLES.search(head)
+
+
+def why_container_is_truncated(file: BinaryIO) -> str:
+    """For an Ogg, WAV or AVI file whose codec libsndfile lacks. FFmpeg would read what there is. Empty if it isn't."""
+    size = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    head, last_page = read_ends(file)
+    if last_page and not _ends_ogg_stream(last_page):
+        return "the Ogg stream has no last page"
+    promised = int.from_bytes(head[4:8], "little")
+    if head.startswith(b"RIFF") and promised > size and promised not in _STREAMED_SIZE:
+        return f"the header promises {promised:,} bytes and the file holds {size:,}"
+    return ""
 
 
 def why_truncated(sound: soundfile.SoundFile, head: bytes, last_page: bytes) -> str:

@@ -7,6 +7,8 @@ from absl import flags
 from asr.pretrained.recipes import paddle_convolutions
 from common.cli.config_flags import DATA_ROOT, Flags, Old, Short, unused
 from common.config.declarations import own_declarations
+from common.data.findings import Findings
+from common.io.console import log
 from common.io.errors import Refusal
 
 CORPUS_FLAGS = {
@@ -19,6 +21,8 @@ CORPUS_FLAGS = {
     "max_duration": Short("data.max_duration"),
     "allow_commands": Short("data.allow_commands", define=flags.DEFINE_bool),
     "vocab_path": Short("data.vocab_path"),
+    "columns": Short("data.columns"),
+    "channel": Short("data.channel"),
 }
 
 
@@ -26,7 +30,28 @@ def define_manifest_flags(values: flags.FlagValues, about: str, *, required: boo
     """Those of a command that reads one corpus with a trained model."""
     flags.DEFINE_multi_string("manifest", None, about, required=required, flag_values=values)
     flags.DEFINE_string("data_root", "", DATA_ROOT["data_root"].help, flag_values=values)
-    flags.DEFINE_bool("allow_commands", False, own_declarations("asr")["data.allow_commands"].help, flag_values=values)
+    declared = own_declarations("asr")
+    flags.DEFINE_bool("allow_commands", False, declared["data.allow_commands"].help, flag_values=values)
+    flags.DEFINE_string("columns", "", declared["data.columns"].help, flag_values=values)
+
+
+def define_channel_flag(values: flags.FlagValues) -> None:
+    """For a command that listens to the audio."""
+    flags.DEFINE_integer("channel", -1, own_declarations("asr")["data.channel"].help, -1, flag_values=values)
+
+
+def corpus_options(values: flags.FlagValues) -> dict[str, Any]:
+    """How to read the --manifest, as keywords for `read_corpus`, `Recognizer.evaluate` and `Recognizer.references`."""
+    names = "data_root", "allow_commands", "columns", "channel"
+    return {name: values[name].value for name in names if name in values}
+
+
+def log_findings(findings: Findings) -> None:
+    """Those of a corpus that a model is scored on: each problem, and the first warning of each kind."""
+    for problem in findings.problems:
+        log.warning(f"{problem} Its words count as errors.")
+    if findings.warnings:
+        log.info("\n".join(Findings(warnings=findings.warnings).summary()))
 
 
 def one_manifest(values: flags.FlagValues) -> str:

@@ -4,6 +4,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from asr.audio.scanning import measure as measure
 from asr.augment.effects import Effects, read_effects
 from asr.corpus import Utterance
 from asr.data import checks, datasets, unpaired
@@ -22,7 +23,7 @@ def read_checked(
 
 
 def choose_vocabulary(texts: list[str], config: ConfigDict, inherited: Vocabulary | None) -> Vocabulary:
-    return datasets.build_vocabulary(texts, config.tokens, inherited)
+    return datasets.build_vocabulary(texts, config.tokens, inherited, config.text.markers == "keep")
 
 
 def load_references(manifest: str, config: ConfigDict) -> tuple[list[Utterance], Findings]:

@@ -15,6 +15,7 @@ from common.config.editing import Given
 from common.config.pieces import Piece
 from common.config.values import fields
 from common.io.console import log
+from common.runs.origin import find_origin, follow
 from common.runs.stored import StoredModel
 
 _TEACHER_DECAY = 0.99
@@ -34,6 +35,7 @@ def complete(config: ConfigDict, given: Mapping[str, Given], origin: StoredModel
     _drop_unread_model_fields(config, given)
     if config.init_from_pretrained_model:
         origin = origin or pretrained.origin(config)
+    _keep_older_text_rules(config, given, origin or find_origin(config, pretrained.open_model))
     pretrained.follow_source(config, given, origin)
     if needs_teacher(config.unpaired) and not config.average.ema and "average.ema" not in given:
         note = f"the teacher of pseudo-labels is a moving average, so config.average.ema is {_TEACHER_DECAY}."
@@ -44,6 +46,12 @@ def complete(config: ConfigDict, given: Mapping[str, Given], origin: StoredModel
         if field in given and field in present and is_idle(config):
             log.info(f"Note: {given[field].flag} changes nothing. {why}")
     return origin
+
+
+def _keep_older_text_rules(config: ConfigDict, given: Mapping[str, Given], run: StoredModel | None) -> None:
+    """A run that began under them resumes with the same command, though its recipe now has today's."""
+    if run and dict(fields(run.config)).get("text.version") == 1:
+        follow(config, run.name, {f"text.{name}": run.config.text[name] for name in ("version", "markers")}, given)
 
 
 def _drop_unread_model_fields(config: ConfigDict, given: Mapping[str, Given]) -> None:

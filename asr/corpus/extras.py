@@ -1,9 +1,10 @@
 """The extra fields of a manifest's line that a recipe names, as the line has them."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from common.io.json_checks import Invalid, parse_value
 
 
 def from_json(names: Sequence[str], *records: Mapping[str, Any]) -> dict[str, Any]:
@@ -23,7 +24,7 @@ def _parse(cell: str, decimal_commas: bool) -> Any:
     if re.fullmatch(r"[-+]?\d*\.\d+|[-+]?\d+\.", cell) or (decimal_commas and re.fullmatch(r"-?\d+,\d+", cell)):
         return float(cell.replace(",", "."))
     try:
-        value = json.loads(cell)
-    except (ValueError, RecursionError):
+        value = parse_value(cell)
+    except Invalid:
         return cell
     return value if isinstance(value, int | float | list) else cell

@@ -5,12 +5,12 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from asr.corpus.utterance import Utterance, is_audio_name
-from common.data.lists import read_lines
+from asr.corpus.utterance import COMMON_SUFFIXES, Utterance, is_audio_name
+from common.data.lists import MAX_LINE, read_lines
 from common.io.errors import Refusal
 from common.io.files import walk as walk
 
-_SIDECARS = (".lab", ".txt")
+SIDECARS = (".lab", ".txt")
 _PROSE = re.compile("readme|licen[cs]e|copying|notes?$", re.IGNORECASE)  # Text files that are no transcripts.
 _SAMPLE_TIMES = re.compile(r"\s*\d+\s+\d{3,}\s+")  # TIMIT and HTK start each line with two.
 
@@ -23,7 +23,7 @@ def read_librispeech(folder: Path, files: list[str]) -> Iterator[Utterance]:
     if len(splits) > 1:
         # Taking them all would put the test speakers into training.
         raise Refusal(f"{folder} holds several splits: {', '.join(splits)}. Name one, as {folder / splits[0]}.")
-    audio = {_stem(file): file for file in reversed(files) if is_audio_name(file)}
+    audio = {_stem(file): file for file in reversed(audio_files(files))}
     listed = set()
     for path in lists:
         for number, line in read_lines(path):
@@ -38,7 +38,7 @@ def read_librispeech(folder: Path, files: list[str]) -> Iterator[Utterance]:
 
 
 def has_sidecars(files: list[str]) -> bool:
-    stems = {_stem(file) for file in files if file.lower().endswith(_SIDECARS)}
+    stems = {_stem(file) for file in files if file.lower().endswith(SIDECARS)}
     return any(is_audio_name(file) and _stem(file) in stems for file in files)
 
 
@@ -46,9 +46,9 @@ def read_sidecars(folder: Path, files: list[str]) -> Iterator[Utterance]:
     """Takes the folder that holds a clip as its speaker, as forced aligners do."""
     sidecars: dict[str, list[str]] = {}
     for file in files:
-        if file.lower().endswith(_SIDECARS):
+        if file.lower().endswith(SIDECARS):
             sidecars.setdefault(_stem(file), []).append(file)
-    audio = [file for file in files if is_audio_name(file)]
+    audio = audio_files(files)
     for file in audio:
         yield _with_sidecars(file, sidecars.get(_stem(file), []), folder)
     for stem in sorted(sidecars.keys() - set(map(_stem, audio))):
@@ -56,11 +56,18 @@ def read_sidecars(folder: Path, files: list[str]) -> Iterator[Utterance]:
             yield _without_audio(sidecars[stem][0])
 
 
+def audio_files(files: list[str]) -> list[str]:
+    """Those that have sound, but not a video beside which lies the audio that was taken from it."""
+    files = list(filter(is_audio_name, files))
+    extracted = {_stem(file) for file in files if file.lower().endswith(COMMON_SUFFIXES)}
+    return [file for file in files if file.lower().endswith(COMMON_SUFFIXES) or _stem(file) not in extracted]
+
+
 def _with_sidecars(file: str, sidecars: list[str], folder: Path) -> Utterance:
     if not sidecars:
         return Utterance(file).failed("no transcript", "it has no .txt or .lab of the same name beside it.")
     try:
-        text, *others = map(_transcript, sidecars)
+        text, *others = map(read_transcript, sidecars)
     except Refusal as refusal:
         return Utterance(file, where=sidecars[0]).failed("unreadable transcript", str(refusal))
     relative = file[len(str(folder.absolute())) + 1 :]
@@ -72,14 +79,25 @@ def _with_sidecars(file: str, sidecars: list[str], folder: Path) -> Utterance:
 
 def _without_audio(sidecar: str) -> Utterance:
     try:
-        text = _transcript(sidecar)
+        text = read_transcript(sidecar)
     except Refusal:
         text = ""  # The missing audio is the fault to report.
     return Utterance(sidecar, text).failed("missing file", "the audio for this transcript is missing.")
 
 
-def _transcript(file: str) -> str:
-    lines = [line for _, line in read_lines(Path(file))]
+def is_transcript_name(name: str) -> bool:
+    return name.lower().endswith(SIDECARS)
+
+
+def read_transcript(file: str) -> str:
+    """A file that holds one clip's."""
+    lines = []
+    size = 0
+    for _, line in read_lines(Path(file)):
+        size += len(line)
+        if size > MAX_LINE:
+            raise Refusal(f"{file} has over {MAX_LINE:,} characters. Check that it is one clip's transcript.")
+        lines.append(line)
     if lines and lines[0].split()[0] == "0" and all(map(_SAMPLE_TIMES.match, lines)):
         lines = [_SAMPLE_TIMES.sub("", line, count=1) for line in lines]
     return " ".join(lines)

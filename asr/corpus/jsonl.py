@@ -7,39 +7,63 @@ from pathlib import Path
 from typing import Any
 
 from asr.corpus import extras
+from asr.corpus.columns import Columns
 from asr.corpus.records import Records
 from asr.corpus.utterance import Utterance, seconds
 from common.data.lists import read_lines
+from common.io.json_checks import parse_value
 
 # Numbers stay as they were written, so a transcript of 1.50 keeps its zero.
 _decode = json.JSONDecoder(parse_int=str, parse_float=str, strict=False).decode
 
 
 def read(
-    path: Path, data_root: str, allow_commands: bool, transcribed: bool = True, extra_fields: Sequence[str] = ()
+    path: Path,
+    data_root: str,
+    allow_commands: bool,
+    transcribed: bool = True,
+    extra_fields: Sequence[str] = (),
+    columns: Columns = Columns(),  # noqa: B008
 ) -> Iterator[Utterance]:
-    stand_in = {} if transcribed else {"text": ""}
-    records = Records(path, data_root)
+    records = Records(path, data_root, columns=columns, transcribed=transcribed)
+    keys: dict[str, None] = {}
+    utterances = records.settle(_utterances(path, records, allow_commands, transcribed, extra_fields, keys))
+    if keys:
+        columns.require_names(list(keys), path)
+    yield from utterances
+
+
+def _utterances(
+    path: Path,
+    records: Records,
+    allow_commands: bool,
+    transcribed: bool,
+    extra_fields: Sequence[str],
+    keys: dict[str, None],
+) -> Iterator[Utterance]:
+    """It adds to `keys` those of each line that is no cut."""
     name = str(path)
     for number, line in read_lines(path):
         where = f"{name}:{number}"
         try:
-            record = _decode(line)
+            record = parse_value(line, _decode)
             if not isinstance(record, dict):
                 raise ValueError("it is some other value")
             typed = json.loads(line, strict=False) if extra_fields else {}  # With numbers as numbers.
-        except (ValueError, RecursionError) as error:
-            detail = f"{error.msg}, column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-            reason = f"the line is not a JSON object ({detail}). Mend it or remove it."
+        except ValueError as error:
+            cause = error.__cause__
+            detail = f"{cause.msg}, column {cause.pos + 1}" if isinstance(cause, json.JSONDecodeError) else error
+            reason = f"the line can't be read as a JSON object ({detail}). Mend it or remove it."
             yield Utterance(name, where=where).failed("malformed line", reason)
             continue
         if "supervisions" not in record and "tracks" not in record:
-            yield records.utterance(record | stand_in, where).with_extra(extras.from_json(extra_fields, typed))
+            keys |= dict.fromkeys(record)
+            yield records.utterance(record, where).with_extra(extras.from_json(extra_fields, typed))
             continue
         try:
             if not transcribed and "tracks" not in record:
                 spans = record["supervisions"] or [{"start": 0, "duration": record["duration"]}]
-                record["supervisions"] = [span | stand_in for span in spans]
+                record["supervisions"] = [span | {"text": ""} for span in spans]
             utterances = list(_cut(record, records, where, allow_commands))
             if extra_fields:
                 utterances = _with_extras(utterances, typed, extra_fields)

@@ -1,105 +1,125 @@
-"""Turns one record of named fields, from JSON or a table, into an utterance."""
+"""Turns one record of named fields, from JSON, a table or Parquet, into an utterance."""
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from asr.audio import archives
-from asr.corpus.utterance import AUDIO_SUFFIXES, Utterance, is_audio_name, seconds
+from asr.audio import archives, embedded
+from asr.corpus import folders
+from asr.corpus.columns import NAMES as NAMES
+from asr.corpus.columns import SKIP, Columns, family, quoted_flag
+from asr.corpus.columns import plain_name as plain_name
+from asr.corpus.columns import roles as roles
+from asr.corpus.selection import Selector
+from asr.corpus.utterance import AUDIO_SUFFIXES, Utterance, is_audio_name
 from common.data.lists import Resolver
 from common.io.errors import BadFile, Refusal
 
-# What toolkits call each field. The first that a record has wins: WeNet has both `wav` and `key`,
-# and it is only for MXNet that `key` is the audio.
-NAMES = {
-    role: names.split()
-    for role, names in {
-        "audio": "audio_filepath wav_filename wav audio file_name path audio_path audio_file wav_path "
-        "filename file_path filepath file feat key",
-        "text": "text txt sentence transcript transcription normalized_text",
-        "duration": "duration",
-        "start": "offset start start_time begin begin_time",
-        "end": "end end_time stop stop_time",
-        "speaker": "speaker speaker_id client_id spk spk_id",
-    }.items()
-}
-_GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}")
-
-
-def plain_name(key: str) -> str:
-    return re.sub(r"[\s-]+", "_", key.strip().lower())
-
-
-@functools.lru_cache(maxsize=256)
-def roles(keys: tuple[str, ...]) -> dict[str, str]:
-    """Which of `keys` plays each role in `NAMES`, whatever its case."""
-    plain = {plain_name(key): key for key in keys}
-    found = {role: [plain[name] for name in names if name in plain] for role, names in NAMES.items()}
-    return {role: matches[0] for role, matches in found.items() if matches}
+_ROOT_VARIABLE = re.compile(r"^\$?\{?data_(root|folder)}?/")  # SpeechBrain's.
 
 
 class Records:
     """Reads the records of the list at `path`. `decimal_commas` settles that 1,250 is not over a thousand."""
 
-    def __init__(self, path: Path, data_root: str, *, decimal_commas: bool = False) -> None:
+    def __init__(
+        self,
+        path: Path,
+        data_root: str,
+        *,
+        decimal_commas: bool = False,
+        columns: Columns = Columns(),  # noqa: B008
+        transcribed: bool = True,
+    ) -> None:
         self._path = path
         self._resolve = Resolver(path.parent, data_root)
         # Common Voice and LJSpeech list bare names, and keep the audio in a folder beside the list.
         places = [path.parent, Path(data_root)] if data_root else [path.parent]
         self._folders = [f"{name}/" for name in ("clips", "wavs") if any((p / name).is_dir() for p in places)]
-        self._decimal_commas = decimal_commas
         self._tarred = path.name.startswith("tarred_audio")
+        self._columns = columns
+        self._transcribed = transcribed
+        self._selector = Selector(self._advise, decimal_commas)
+        self._header: Sequence[str] = ()
+        self._keys: dict[str, str] = {}
+
+    def assign(self, keys: dict[str, str], header: Sequence[str]) -> None:
+        """Gives the roles to these `keys` of a table's `header`, whatever their names."""
+        self._keys = keys
+        self._header = header
 
     def utterance(self, record: Mapping[str, Any], where: str) -> Utterance:
-        keys = roles(tuple(record))
-        fields = {role: record[key] for role, key in keys.items()}
+        keys = self._keys or self._columns.by_name(tuple(record))
+        fields = {role: record.get(key) for role, key in keys.items()}
         audio = fields.get("audio")
-        text = fields.get("text")
-        speaker = fields.get("speaker")
+        text = fields.get("text", fields.get("text_file")) if self._transcribed else ""
+        listed = text if isinstance(text, str) else ""
         if isinstance(audio, dict):  # Hugging Face's {"path": ..., "bytes": ...}.
             audio = audio.get("path")
         if not isinstance(audio, str) or not audio.strip():
-            unnamed = Utterance(str(self._path), text if isinstance(text, str) else "", where=where)
-            return unnamed.failed("malformed line", _lacks("audio", record))
+            unnamed = Utterance(str(self._path), listed, where=where)
+            return unnamed.failed("malformed line", self._lacks("audio", record, keys))
         file = self._locate(audio.strip(), record.get("shard_id"))
-        listed = text if isinstance(text, str) else ""
+        speaker = str(fields.get("speaker") or "").strip()
+        if not isinstance(text, str):
+            whole = Utterance(file, "", 0.0, speaker, where)
+            return self._selector.select(whole, record, keys).failed("no transcript", self._lacks("text", record, keys))
         try:
-            start, end, duration = self._times(record, keys)
-        except ValueError as error:
-            return Utterance(file, listed, where=where).failed("bad time", str(error))
-        utterance = Utterance(file, listed, duration or 0.0, str(speaker or "").strip(), where)
-        if end is not None:
-            utterance = utterance.segment(start or 0.0, end - (start or 0.0))
-        elif start is not None:  # Only beside an offset does a duration select audio. Alone, it is a claim to check.
-            utterance = utterance.segment(start, duration)
-        return utterance if isinstance(text, str) else utterance.failed("no transcript", _lacks("text", record))
+            listed = self._transcript(listed, is_path=self._transcribed and "text_file" in keys)
+        except Refusal as refusal:
+            return Utterance(file, where=where).failed("unreadable transcript", str(refusal))
+        return self._selector.select(Utterance(file, listed, 0.0, speaker, where), record, keys)
+
+    def settle(self, utterances: Iterable[Utterance]) -> list[Utterance]:
+        """All the list's utterances, with the faults that only the whole of it shows."""
+        return self._selector.settle(utterances)
 
     def locate(self, name: str) -> str:
         """The audio that the list calls `name`, or the best guess at it."""
         archive, member = archives.split(name)
         if member is not None:
             return f"tar:{self._resolve(archive)}#{member}"
-        suffixes = ("",) if is_audio_name(name) else ("", *AUDIO_SUFFIXES)
-        folders = [""] if "/" in name else [*self._folders, ""]
-        for folder in folders:
-            for suffix in suffixes:
-                path = self._resolve.find(folder + name + suffix)
-                if path:
-                    return path
-        return self._resolve(folders[0] + name)
+        cell = embedded.cell_of(name)
+        if cell:
+            return name.replace(cell.file, self._resolve(cell.file), 1)
+        name = _ROOT_VARIABLE.sub("", name)
+        return self.find(name) or self._resolve(self._places(name)[0])
 
-    def _times(self, record: Mapping[str, Any], keys: dict[str, str]) -> list[float | None]:
-        """The start, end and duration, each None where the record gives none."""
-        times: list[float | None] = []
-        for role in "start", "end", "duration":
-            value = record[keys[role]] if role in keys else None
-            # A misread duration is caught against the audio. A misread start would just cut other speech.
-            if value and role != "duration" and not self._decimal_commas and _GROUPED.fullmatch(str(value)):
-                raise ValueError(f"its {keys[role]} {value} could be decimals or thousands. Write a point.")
-            times.append(None if value in (None, "") else seconds(value, keys[role]))
-        return times
+    def find(self, name: str) -> str | None:
+        """The audio file that `name` stands for, perhaps without its folder or suffix, if there is one."""
+        suffixes = ("",) if is_audio_name(name) else ("", *AUDIO_SUFFIXES)
+        paths = (self._resolve.find(place + suffix) for place in self._places(name) for suffix in suffixes)
+        return next(filter(None, paths), None)
+
+    def _places(self, name: str) -> list[str]:
+        return [name] if "/" in name else [*(folder + name for folder in self._folders), name]
+
+    def _transcript(self, text: str, is_path: bool) -> str:
+        """`text`, or what is in the file that it names."""
+        name = text.strip()
+        if not (is_path or folders.is_transcript_name(name)):
+            return text
+        name = _ROOT_VARIABLE.sub("", name)
+        if not is_path and " " in name and not self._resolve.find(name):
+            return text  # A sentence that ends in a file's name.
+        return folders.read_transcript(self._resolve(name))
+
+    def _advise(self, changes: Mapping[str, str]) -> str:
+        """The `--columns` that gives these roles to these keys."""
+        if not self._header:
+            return self._columns.flag(changes)
+        kept = {role: key for role, key in self._keys.items() if family(role) not in map(family, changes)}
+        role_of = {key: role for role, key in (kept | dict(changes)).items()}
+        return quoted_flag([role_of.get(key, SKIP) for key in self._header])
+
+    def _lacks(self, role: str, record: Mapping[str, Any], keys: Mapping[str, str]) -> str:
+        if keys.get(role) in record:
+            return f"its {keys[role]} is empty, or is not a string."
+        return (
+            f"the line has no {keys.get(role, role)} field. Name it {NAMES[role][0]}, or add "
+            f"{self._advise({role: 'FIELD'})}; the line's fields are: {', '.join(list(record)[:12])[:200] or 'none'}."
+        )
 
     def _locate(self, name: str, shard: object) -> str:
         if (shard is None and not self._tarred) or not self._shards:
@@ -124,11 +144,3 @@ class Records:
             except (BadFile, OSError) as error:
                 raise Refusal(f"can't read a shard of {self._path}: {error}") from error
         return holders
-
-
-def _lacks(role: str, record: Mapping[str, Any]) -> str:
-    key = roles(tuple(record)).get(role)
-    if key:
-        return f"its {key} is empty, or is not a string."
-    keys = ", ".join(list(record)[:12])[:200] or "none"
-    return f"the line has no {role} field. Name it {NAMES[role][0]}; the line's fields are: {keys}."

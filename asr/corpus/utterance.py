@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,15 @@ import numpy as np
 from asr.audio.files import Clip, read_clip
 from common.data.findings import Finding
 
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", ".oga", ".aif", ".aiff", ".au", ".m4a")
+COMMON_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", ".oga", ".aif", ".aiff", ".au", ".m4a")
+AUDIO_SUFFIXES = (
+    *COMMON_SUFFIXES,
+    *(".aac", ".ac3", ".amr", ".caf", ".m4b", ".mka", ".weba", ".wma", ".wv"),
+    *(".3gp", ".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ogv", ".webm", ".wmv"),
+)
 
 _MAX_TIME = 1e7  # Seconds: over 100 days.
+_CLOCK = re.compile(r"(?:(\d{1,4}):)?(\d{1,4}):([0-5]\d(?:\.\d*)?)")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -69,12 +76,14 @@ class Utterance:
         return self.failed("command not allowed", reason)
 
 
-def seconds(value: object, name: str) -> float:
-    """The time `value`, with a decimal point or comma. A ValueError says what is wrong with it."""
+def seconds(value: object, name: str, per_second: int = 1) -> float:
+    """The time `value`, with a decimal point or comma, or as h:mm:ss. A ValueError says what is wrong with it."""
+    text = str(value).replace(",", ".")
     try:
-        number = float(str(value).replace(",", "."))
+        number = float(text) / per_second
     except ValueError:
-        number = math.nan
+        clock = _CLOCK.fullmatch(text.strip())
+        number = 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3]) if clock else math.nan
     if not 0 <= number < _MAX_TIME:
         raise ValueError(f"its {name} is {str(value)[:40]!r}. Give a number of seconds, such as 1.25.")
     return number

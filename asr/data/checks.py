@@ -7,9 +7,11 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from asr.audio.scanning import measure
-from asr.corpus import Utterance, read_corpus
+from asr.audio.files import CANCELLING
+from asr.audio.scanning import survey
+from asr.corpus import Utterance, on_channel, read_corpus
 from asr.corpus.untranscribed import read_untranscribed
+from asr.data import transcripts
 from asr.text.normalizer import Normalizer
 from asr.text.vocabulary import Vocabulary, frames_needed
 from common.data.findings import Finding
@@ -38,10 +40,14 @@ def read_utterances(
     """
     if transcribed:
         extra_fields = data.extra_fields if training else ()
-        utterances = read_corpus(manifest, data.root, data.allow_commands, extra_fields=extra_fields)
+        utterances = read_corpus(
+            manifest, data.root, data.allow_commands, extra_fields=extra_fields, columns=data.columns
+        )
+        warnings += transcripts.warnings(utterances, normalize)
     else:
-        utterances = read_untranscribed(manifest, data.root, data.allow_commands)
-    measurements = iter(measure([utterance.clip for utterance in utterances if not utterance.fault]))
+        utterances = read_untranscribed(manifest, data.root, data.allow_commands, data.columns)
+    utterances = on_channel(utterances, data.channel)
+    measurements = iter(survey([utterance.clip for utterance in utterances if not utterance.fault]))
     tolerance = data.duration_tolerance
 
     def checked(listed: Utterance) -> Utterance:
@@ -51,7 +57,7 @@ def read_utterances(
         measurement: Any = next(measurements)
         if isinstance(measurement, BadFile):
             return dataclasses.replace(listed, text=text).failed(measurement.kind, measurement.reason)
-        seconds, rate, peak, digest = measurement
+        (seconds, rate, peak, digest), cancels = measurement
         found = dataclasses.replace(listed, text=text, duration=seconds, digest=digest)
         most = MAX_CHARACTERS + round(MAX_CHARACTERS_A_SECOND * seconds)
         if len(text) > most:
@@ -68,7 +74,7 @@ def read_utterances(
             if training:
                 return found.failed("wrong duration", reason)
             warnings.append(found.finding("wrong duration", reason))
-        warnings.extend(_odd_level(found, peak))
+        warnings.extend([found.finding("channels that cancel", CANCELLING)] if cancels else _odd_level(found, peak))
         if transcribed and not text:
             why = f": nothing is left of {listed.text[:40]!r} once normalised" if listed.text.strip() else ""
             warnings.append(found.finding("empty transcript", f"its transcript is empty{why}."))
@@ -124,7 +130,7 @@ def unknown_characters(utterance: Utterance, vocabulary: Vocabulary, consequence
 
 def show_character(character: str) -> str:
     """Quoted, with its code point unless it is ASCII, since a look-alike is the usual surprise."""
-    if character.isascii():
+    if character.isascii() or len(character) > 1:
         return repr(character)
     seat = "◌" if unicodedata.category(character)[0] == "M" else ""
     return f"{seat + character!r} (U+{ord(character):04X})"

@@ -13,6 +13,7 @@ from asr.augment.effects import Effects, read_effects
 from asr.corpus import Utterance
 from asr.data import checks, facts, holdout, unpaired
 from asr.data.holdout import Sets
+from asr.text.markers import split_around
 from asr.text.normalizer import Normalizer
 from asr.text.tokenizers import FixedTokenizer, build_tokenizer, resolve
 from asr.text.vocabulary import Vocabulary
@@ -86,7 +87,8 @@ def load_data(
     characters = facts.count_characters([utterance.text for utterance in flatten(data.train)])
     if findings.usable and not characters:
         findings.refusals.append("every training transcript is empty. Check the list's text field.")
-    data.vocabulary = reader.listed_vocabulary or build_vocabulary(data.texts, config.tokens, inherited)
+    markers = config.text.markers == "keep"
+    data.vocabulary = reader.listed_vocabulary or build_vocabulary(data.texts, config.tokens, inherited, markers)
     if not reader.listed_vocabulary and not isinstance(data.vocabulary.tokenizer, FixedTokenizer):
         # Only now is it known how many tokens each transcript takes.
         data.train = {name: reader.alignable(name, one, data.vocabulary) for name, one in data.train.items()}
@@ -105,21 +107,25 @@ def load_data(
     return data
 
 
-def build_vocabulary(texts: list[str], tokens: ConfigDict, inherited: Vocabulary | None) -> Vocabulary:
+def build_vocabulary(
+    texts: list[str], tokens: ConfigDict, inherited: Vocabulary | None, markers: bool = False
+) -> Vocabulary:
     """That of the model that the run starts from, if it has this tokeniser and can spell every text. Else a new one.
 
-    `tokens` is `config.tokens`.
+    `tokens` is `config.tokens`. With `markers`, each of those is one symbol.
     """
     kind = resolve(tokens.kind)
     if inherited and differences({"tokens": {"kind": inherited.kind}}, {"tokens": {"kind": kind}}):
         inherited = None
+    if inherited:
+        inherited = dataclasses.replace(inherited, markers=markers)
     if isinstance(build_tokenizer(kind), FixedTokenizer):
-        own = Vocabulary.from_texts(texts, **tokens)
+        own = Vocabulary.from_texts(texts, **tokens, markers=markers)
         return inherited if inherited and set(own.symbols) <= set(inherited.symbols) else own
     if inherited and not any(map(inherited.unknown, texts)):
         return inherited
     # Training a tokeniser may give each machine another result.
-    assets = cluster.from_leader(lambda: Vocabulary.from_texts(texts, **tokens).assets())
+    assets = cluster.from_leader(lambda: Vocabulary.from_texts(texts, **tokens, markers=markers).assets())
     return Vocabulary.from_assets(assets, kind)
 
 
@@ -149,8 +155,12 @@ class _Reader:
         self._data = data
         self._normalize = normalize
         self._output_frames = functools.cache(output_frames)
-        self.listed_vocabulary = Vocabulary.from_file(data.vocab_path, **tokens) if data.vocab_path else None
-        self._split = self.listed_vocabulary.split if self.listed_vocabulary else _fewest_tokens(tokens.kind)
+        markers = normalize.markers == "keep"
+        self.listed_vocabulary = None
+        self._split = _fewest_tokens(tokens.kind, markers)
+        if data.vocab_path:
+            self.listed_vocabulary = Vocabulary.from_file(data.vocab_path, **tokens, markers=markers)
+            self._split = self.listed_vocabulary.split
         self.findings = Findings(facts={"outside_duration_range": 0})
         self.notes: list[str] = []
         self.effects = read_effects(augment, data.root, data.max_unusable, self.findings, self.notes)
@@ -231,11 +241,12 @@ class _Reader:
             self.findings.refusals.append(f"{note}, and nothing else to train on. Widen that range.")
 
 
-def _fewest_tokens(kind: str) -> Callable[[str], Sequence[str]]:
+def _fewest_tokens(kind: str, markers: bool) -> Callable[[str], Sequence[str]]:
     """A split into no more tokens than the trained tokeniser will give. Of a user's, nothing is known yet."""
     if isinstance(resolve(kind), Piece):
         return lambda text: ()
-    return build_tokenizer(kind).split
+    split = build_tokenizer(kind).split
+    return functools.partial(split_around, split) if markers else split
 
 
 def _withhold(data: SpeechData, paired_share: float) -> None:

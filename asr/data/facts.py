@@ -3,11 +3,12 @@
 import collections
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from asr.corpus import Utterance
 from asr.data import checks
 from asr.data.holdout import Sets
 from common.io.console import count
@@ -56,6 +57,33 @@ def as_lines(facts: Mapping[str, Any]) -> list[str]:
         lines += ["Durations:", *_histogram_lines(facts["duration_histogram"])]
     if facts["characters"]:
         lines += _character_lines(facts["characters"], facts["hours"])
+    return lines
+
+
+def first_examples(utterances: Sequence[Utterance], most: int) -> list[dict[str, Any]]:
+    """Each has its `offset`, `channel` and `speaker` only where the list gives one."""
+    examples = []
+    for one in utterances[:most]:
+        example = {"file": one.file, "text": one.text, "duration": one.duration}
+        if one.offset or one.length:
+            example["offset"] = one.offset
+        if one.channel is not None:
+            example["channel"] = one.channel
+        if one.speaker:
+            example["speaker"] = one.speaker
+        examples.append(example)
+    return examples
+
+
+def example_lines(examples: Sequence[Mapping[str, Any]]) -> list[str]:
+    lines = ["First, as training reads them:"] if examples else []
+    for one in examples:
+        file = one["file"] if one["file"].isprintable() else repr(one["file"])
+        details = [file, f"{one['duration']:.2f} s"]
+        if "offset" in one:
+            details[-1] += f" from {one['offset']:g} s"
+        details += [f"{name} {one[name]!r:.40}" for name in ("channel", "speaker") if name in one]
+        lines += [f"  {', '.join(details)}", f"    {one['text']!r}"]
     return lines
 
 

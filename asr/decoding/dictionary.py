@@ -30,9 +30,13 @@ class Dictionary(NamedTuple):
 def build_dictionary(model: LanguageModel, search: Search, normalize: Normalizer, alphabet: set[str]) -> Dictionary:
     """Words are spelt as `normalize` has them, so that a language model in capitals suits any recogniser."""
     unigrams = model.grams.probabilities[1 : len(model.words) + 1]
-    _, _, unknown = model.grams.marks.tolist()
+    start_state, end, unknown = model.grams.marks.tolist()
+    if normalize.markers == "keep":
+        special = {start_state - 1, end, unknown}
+    else:
+        special = {number for number, word in enumerate(model.words) if is_special(word)}
     # The likeliest comes last, and so stands for any others that are spelt like it.
-    ordinary = (number for number in np.argsort(unigrams).tolist() if not is_special(model.words[number]))
+    ordinary = (number for number in np.argsort(unigrams).tolist() if number not in special)
     lm_numbers = {normalize(model.words[number]): number for number in ordinary}
     words = _spellable(lm_numbers, alphabet, search.lm) if search.lm else []
     if search.lexicon not in ("", LM_WORDS):

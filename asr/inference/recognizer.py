@@ -187,13 +187,21 @@ class Recognizer:
 
     @os_errors.as_refusals()
     def evaluate(
-        self, manifest: str | os.PathLike[str], *, data_root: str | None = None, allow_commands: bool = False
+        self,
+        manifest: str | os.PathLike[str],
+        *,
+        data_root: str | None = None,
+        allow_commands: bool = False,
+        columns: str = "",
+        channel: int = -1,
     ) -> Scores:
-        """Scores a corpus. The two options are as the flags, and `data_root` is by default the model's.
+        """Scores a corpus. The options are as the flags, and `data_root` is by default the model's.
 
         A long clip is transcribed in chunks, and adds nothing to the loss.
         """
-        utterances, findings = self.references(manifest, data_root=data_root, allow_commands=allow_commands)
+        utterances, findings = self.references(
+            manifest, data_root=data_root, allow_commands=allow_commands, columns=columns, channel=channel
+        )
         hypotheses: dict[int, str] = {}  # By `id`, since a manifest may list an utterance twice.
 
         def keep(utterance: Utterance, text: str) -> None:
@@ -219,13 +227,21 @@ class Recognizer:
         return Scores(evaluation, findings)
 
     def references(
-        self, manifest: str | os.PathLike[str], *, data_root: str | None = None, allow_commands: bool = False
+        self,
+        manifest: str | os.PathLike[str],
+        *,
+        data_root: str | None = None,
+        allow_commands: bool = False,
+        columns: str = "",
+        channel: int = -1,
     ) -> tuple[list[Utterance], Findings]:
         """A corpus to score, checked, and normalised as this model's text is. It refuses one that can't be used."""
         data = copy.deepcopy(self.config.data)
         if data_root is not None:
             data.root = os.fspath(data_root)
         data.allow_commands = allow_commands  # Never the model's own, since that may be a stranger's.
+        data.columns = columns
+        data.channel = channel
         utterances, findings = read_references(os.fspath(manifest), data, self.normalize)
         findings.raise_refusal()
         return utterances, findings

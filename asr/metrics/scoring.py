@@ -15,7 +15,7 @@ from asr.decoding.joint import joint_search
 from asr.decoding.options import Joint
 from asr.loss.sequence import alignable, ctc_loss
 from asr.models import emitted
-from asr.text.normalizer import Normalizer
+from asr.text.normalizer import Normalizer, without_optional_spaces
 from asr.text.vocabulary import Vocabulary
 from common.data.plans import Row
 from common.layers.mode import Mode
@@ -25,13 +25,14 @@ _COLLAPSED = 0.02  # Characters predicted for each one in the references.
 
 
 def edits(reference: str, hypothesis: str) -> Sums:
-    """For normalised text. Spaces count as characters, as in jiwer."""
+    """For normalised text. Spaces count as characters, as in jiwer, except in an unspaced script."""
     words = reference.split()
+    characters = without_optional_spaces(reference)
     return {
         "word_errors": Levenshtein.distance(words, hypothesis.split()),
         "words": len(words),
-        "character_errors": Levenshtein.distance(reference, hypothesis),
-        "characters": len(reference),
+        "character_errors": Levenshtein.distance(characters, without_optional_spaces(hypothesis)),
+        "characters": len(characters),
     }
 
 

@@ -8,6 +8,7 @@ from asr.decoding.options import Joint
 from asr.models import DECODER_SIZES, MODELS
 from asr.models.cells import CELLS
 from asr.text import subwords
+from asr.text.markers import is_marker
 from asr.text.normalizer import Normalizer
 from asr.text.tokenizers import SENTENCEPIECE, TOKENIZERS
 from asr.text.vocabulary import OWN
@@ -26,7 +27,7 @@ _FIELDS = {
     "hybrid": {"attention": 0.0, "dropout": 0.0, **dict.fromkeys(DECODER_SIZES, 0)},
     "decoder": {"window_seconds": 0.0, "joint": {}},
 }
-_RULED = "model.", "features.", "tokens.", "hybrid.", "decoder.window_seconds", "decoder.joint.", "data.buckets"
+_RULED = "model.", "features.", "text.", "tokens.", "hybrid.", "decoder.window_seconds", "decoder.joint."
 
 
 def checked(model: StoredModel) -> StoredModel:
@@ -59,7 +60,7 @@ def _check_config(config: dict[str, Any]) -> None:
         require(model.get("cell", "rnn") in CELLS, "model.cell", " or ".join(CELLS), model.get("cell"))
     kind = config["tokens"]["kind"]
     require(kind in TOKENIZERS or ":" in kind, "tokens.kind", " or ".join(TOKENIZERS), kind)
-    validation.require_limits(config, (*_RULED, "data.max_unusable"))
+    validation.require_limits(config, (*_RULED, "data.buckets", "data.max_unusable"))
 
 
 def _check_vocabulary(assets: dict[str, Any], kind: str) -> None:
@@ -73,6 +74,8 @@ def _check_vocabulary(assets: dict[str, Any], kind: str) -> None:
         require_like(assets, {SENTENCEPIECE: ""}, "assets")
         try:
             others = {symbols[blank], subwords.UNKNOWN}  # A pretrained model may have an output for the latter.
+            if assets.get("markers"):
+                others.update(filter(is_marker, symbols))
             whole = {*subwords.symbols(assets[SENTENCEPIECE]), *others} == {*symbols, *others}
         except (RuntimeError, ValueError):
             whole = False

@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import json
 import operator
-import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from asr.text import subwords
+from asr.text.markers import is_marker, parts, split_around
+from asr.text.normalizer import is_special
 from asr.text.tokenizers import SENTENCEPIECE, FixedTokenizer, SentencePiece, Tokenizer, build_tokenizer, resolve
 from common.config.pieces import Piece, shown
 from common.data.lists import read_lines
@@ -31,13 +32,24 @@ class Vocabulary:
     blank: int = 0
     kind: str = "characters"  # As `config.tokens.kind`.
     model: Any = dataclasses.field(default="", repr=False)  # The tokeniser's state.
+    markers: bool = False  # Whether a marker, such as [noise], is one symbol, which the tokeniser never sees.
 
     @classmethod
     def from_texts(
-        cls, texts: Iterable[str], kind: str = "characters", blank_last: bool = False, size: int = 256
+        cls,
+        texts: Iterable[str],
+        kind: str = "characters",
+        blank_last: bool = False,
+        size: int = 256,
+        markers: bool = False,
     ) -> Self:
         """Trains the tokeniser on `texts`, and takes its symbols."""
         texts = list(texts)
+        found = []
+        if markers:
+            split = [part for text in texts for part in parts(text)]
+            texts = [part for part, marked in split if not marked]
+            found = sorted({part for part, marked in split if marked})
         kind = resolve(kind)
         tokenizer = build_tokenizer(kind)
         state = tokenizer.learn(texts, size)
@@ -46,39 +58,44 @@ class Vocabulary:
             _check_own_tokenizer(kind, tokenizer, texts)
         else:
             tokenizer.state = state or ""
-        return cls._with_blank(tokenizer.symbols(texts), kind, blank_last, tokenizer.state)
+        return cls._with_blank([*tokenizer.symbols(texts), *found], kind, blank_last, tokenizer.state, markers)
 
     @classmethod
-    def from_file(cls, path: str | Path, kind: str = "characters", blank_last: bool = False, size: int = 0) -> Self:
+    def from_file(
+        cls, path: str | Path, kind: str = "characters", blank_last: bool = False, size: int = 0, markers: bool = False
+    ) -> Self:
         """One symbol a line, in order, where a line may place the blank. Or a SentencePiece model, of any `size`."""
         tokenizer = build_tokenizer(kind)
         if isinstance(tokenizer, SentencePiece):
             tokenizer.state = subwords.read(Path(path).expanduser())
-            return cls._with_blank(tokenizer.symbols([]), kind, blank_last, tokenizer.state)
+            return cls._with_blank(tokenizer.symbols([]), kind, blank_last, tokenizer.state, markers)
         if not isinstance(tokenizer, FixedTokenizer):
             raise Refusal(f"{shown(kind)} chooses its own symbols. Leave out --vocab_path, or read it in `learn`.")
         if str(path).endswith(".model"):
             raise Refusal(f"{path} looks like a SentencePiece model. Add --config.tokens.kind={SENTENCEPIECE}.")
-        return cls._with_blank(_read_symbols(path, tokenizer), kind, blank_last, "")
+        return cls._with_blank(_read_symbols(path, tokenizer), kind, blank_last, "", markers)
 
     @classmethod
-    def _with_blank(cls, symbols: Sequence[str], kind: str, blank_last: bool, state: Any) -> Self:
+    def _with_blank(cls, symbols: Sequence[str], kind: str, blank_last: bool, state: Any, markers: bool) -> Self:
         symbols = list(symbols)
         if BLANK not in symbols:
             symbols.insert(len(symbols) if blank_last else 0, BLANK)
-        return cls(tuple(symbols), symbols.index(BLANK), kind, state)
+        return cls(tuple(symbols), symbols.index(BLANK), kind, state, markers)
 
     @classmethod
     def from_assets(cls, assets: Mapping[str, Any], kind: str = "") -> Self:
         """`kind` is the model's `config.tokens.kind`, which only a user's tokeniser needs."""
         symbols = tuple(assets["symbols"])
+        markers = bool(assets.get("markers"))
         if assets["tokens"] == OWN:
-            return cls(symbols, assets["blank"], resolve(kind), assets.get(OWN_STATE))
-        return cls(symbols, assets["blank"], assets["tokens"], assets.get(SENTENCEPIECE, ""))
+            return cls(symbols, assets["blank"], resolve(kind), assets.get(OWN_STATE), markers)
+        return cls(symbols, assets["blank"], assets["tokens"], assets.get(SENTENCEPIECE, ""), markers)
 
     def assets(self) -> dict[str, Any]:
         """What model.json stores."""
         assets = {"symbols": list(self.symbols), "blank": self.blank}
+        if self.markers:
+            assets["markers"] = True
         if isinstance(self.kind, Piece):
             return assets | {"tokens": OWN, OWN_STATE: self.model}
         if self.model:
@@ -90,7 +107,7 @@ class Vocabulary:
 
     def __reduce__(self) -> tuple:
         """A loader worker makes its own tokeniser, which may hold objects that can't be pickled."""
-        return type(self), (self.symbols, self.blank, self.kind, self.model)
+        return type(self), (self.symbols, self.blank, self.kind, self.model, self.markers)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -103,11 +120,17 @@ class Vocabulary:
     @functools.cached_property
     def spellings(self) -> list[str]:
         """What each output adds to a text."""
-        spell = self.tokenizer.spell
-        return ["" if index == self.blank else spell(symbol) for index, symbol in enumerate(self.symbols)]
+        return ["" if index == self.blank else self._spell(symbol) for index, symbol in enumerate(self.symbols)]
+
+    def _spell(self, symbol: str) -> str:
+        if not (self.markers and is_marker(symbol)):
+            return self.tokenizer.spell(symbol)
+        return symbol if " " in self._ids else f" {symbol}"  # Subwords bring the space before them.
 
     def split(self, text: str) -> Sequence[str]:
         """The tokens of `text`."""
+        if self.markers:
+            return split_around(lambda part: self.tokenizer.split_into(part, self._ids), text)
         return self.tokenizer.split_into(text, self._ids)
 
     def encode(self, text: str) -> list[int]:
@@ -115,8 +138,10 @@ class Vocabulary:
         return [self._ids[token] for token in self.split(text) if token in self._ids]
 
     def unknown(self, text: str) -> set[str]:
-        """The characters of those tokens of `text` that are not among the symbols."""
-        return {character for token in set(self.split(text)).difference(self._ids) for character in token}
+        """The characters of those tokens of `text` that are not among the symbols. A marker stays whole."""
+        tokens = set(self.split(text)).difference(self._ids)
+        whole = set(filter(is_marker, tokens)) if self.markers else set()
+        return whole.union(*(tokens - whole))
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without blanks. Merging repeated frames is the decoder's job."""
@@ -134,7 +159,7 @@ def _read_symbols(path: str | Path, tokenizer: FixedTokenizer) -> list[str]:
         symbol = _symbol_on(line)
         if symbol in line_numbers:
             raise Refusal(f"{path}:{number} repeats {symbol!r} from line {line_numbers[symbol]}. Remove one.")
-        if len(tokenizer.split(symbol)) > 1 and not re.fullmatch(r"<\S+>", symbol):
+        if len(tokenizer.split(symbol)) > 1 and not (is_special(symbol) or is_marker(symbol)):
             raise Refusal(f"{path}:{number} holds {symbol[:40]!r}. Put {tokenizer.longest} on each line.")
         line_numbers[symbol] = number
     if not line_numbers.keys() - {BLANK}:

@@ -142,6 +142,19 @@ FIELDS: Declarations = {
         (lambda names: all(name and isinstance(name, str) for name in names), "names, such as speaker,snr"),
         before=(),
     ),
+    "data.columns": Field(
+        "",
+        "What each column of a list is, as `audio,text,speaker`, where `_` skips one. Or by name, as `text=caption`.",
+        before="",
+        change=Change.FREE,  # What it changes shows in the examples, which a resume compares.
+        private=True,
+    ),
+    "data.channel": Field(
+        -1,
+        "The channel to read, from 0, where the list names none. -1 is the mean of all.",
+        (lambda channel: channel >= -1, "-1, or a channel from 0"),
+        before=-1,
+    ),
     "data.allow_commands": Field(False, "Run the commands in a Kaldi wav.scp."),
     "data.batch_seconds": Field(
         0.0, "Fill each batch with this much padded audio, in place of batch_size clips.", NOT_NEGATIVE
@@ -165,7 +178,22 @@ FIELDS: Declarations = {
     "text.uppercase": Field(False, "Put them in upper case. It wins over lowercase."),
     "text.strip_punctuation": Field(True, "Remove punctuation. An apostrophe inside a word stays."),
     "text.keep": Field("", "Punctuation that is not removed, such as -%."),
-    "text.language": Field("", "Only tr and az change anything: their capital I has no dot in lower case."),
+    "text.language": Field(
+        "",
+        "In tr and az, I has no dot in lower case. In uz, haw, sm, to and ty, an apostrophe may be a letter.",
+    ),
+    "text.markers": Field(
+        "drop",
+        "What becomes of `[noise]`, `<unk>` and HTML: drop, keep each as one symbol, or read them as text.",
+        one_of("drop", "keep", "text"),
+        before="text",
+    ),
+    "text.version": Field(
+        2,
+        "The rules that the model was trained with. 1 upper-cases ß as SS, and tells fewer apostrophes apart.",
+        one_of(1, 2),
+        before=1,
+    ),
     "tokens": Section("The tokeniser."),
     "tokens.kind": Field(
         "characters",

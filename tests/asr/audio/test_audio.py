@@ -186,6 +186,6 @@ def test_a_command_is_outside_the_jobs_process_group():
     ("command", "message"), [("echo lost >&2 | cat", "printed no audio: lost"), ("sleep 60 | cat", "ran for over")]
 )
 def test_a_pipeline_that_fails_says_why(monkeypatch, command, message):
-    monkeypatch.setattr("asr.audio.files._COMMAND_SECONDS", 1)
+    monkeypatch.setattr("asr.audio.opening._COMMAND_SECONDS", 1)
     with pytest.raises(BadFile, match=message):
         measure(Clip(command, command=True))

@@ -167,7 +167,8 @@ def test_tables_without_a_header(tmp_path):
     [
         ("\n", "lists no utterances"),
         ("path,text\n", "lists no utterances"),
-        ("path,words\na.wav,b", "no header with an audio column"),
+        ("path,words\na.wav,b", "no column is plainly the transcript"),
+        ("some,words\nand,more", "no header with an audio column"),
         ("path,text,Text\na.wav,b,c", ":1 has two columns named Text"),
         ('[{"wav": "a.wav", "text": "a"}]', "one JSON document"),
     ],
@@ -185,5 +186,5 @@ def test_each_name_for_a_segments_ends_selects_it(folder, times):
 
 def test_pairs_may_follow_a_title_but_not_an_unknown_header(folder):
     assert pairs(read(folder, "My corpus,\na.wav,hi\nb.wav,yo")) == [("a.wav", "hi"), ("b.wav", "yo")]
-    with pytest.raises(Refusal, match="no header"):
+    with pytest.raises(Refusal, match="no column of transcripts"):
         read(folder, "clip,speaker\na.wav,ann")

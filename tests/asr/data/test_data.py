@@ -101,7 +101,7 @@ def test_nothing_to_learn_from_is_a_refusal(clip, manifest):
 
 def test_a_dev_set_is_not_filtered_but_its_overlap_and_new_characters_warn(clip, manifest):
     long = clip("long", seconds=9)
-    train = manifest([clip(1), long | {"offset": 0, "duration": 2}])
+    train = manifest([clip(1), long | {"offset": 0, "duration": 2, "text": "ba"}])
     spans = [long | {"offset": offset, "duration": 2} for offset in (0.5, 1.9)]
     dev = manifest([clip(1), *spans, clip(4, "z" * 999, seconds=3)], "dev.jsonl")
     data = load(train, dev=(dev,), max_duration=2.5)
