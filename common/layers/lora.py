@@ -11,6 +11,7 @@ from flax import nnx
 
 from common.layers import Dense, Repeated, random_kernel
 from common.ops import conv
+from common.ops.recompute import costly
 
 # How the names of an adapter's weights end. They lie beside the `kernel` of their layer.
 DOWN = ".lora_a"  # (..., inputs, rank)
@@ -46,7 +47,7 @@ class Adapted(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         y = self.lora_base(x)
         narrow = conv.pointwise(x.astype(y.dtype), self.lora_a[...].astype(y.dtype)) * self.scale
-        return y + conv.pointwise(narrow, self.lora_b[...].astype(y.dtype))
+        return costly(y + conv.pointwise(narrow, self.lora_b[...].astype(y.dtype)))  # Or both terms would be kept.
 
     @property
     def kernel(self) -> jax.Array:

@@ -43,11 +43,13 @@ def store_base(workdir: Workdir, base: Arrays) -> None:
     """Writes a LoRA run's frozen weights, unless the workdir has them. Every process must call it."""
     if not base or cluster.from_leader(lambda: Checkpoints(workdir.path).has_base()):
         return
-    if cluster.is_leader():
-        base = sharding.to_host(base)
-    elif sharding.spans_processes(base):
-        sharding.help_to_host(base)
-    cluster.from_leader(lambda: Checkpoints(workdir.path).write_base(base))
+    if sharding.spans_processes(base):
+        if cluster.is_leader():
+            base = sharding.to_host(base)
+        else:
+            sharding.help_to_host(base)
+    # No step runs meanwhile, so a CPU's arrays need not be copied.
+    cluster.from_leader(lambda: Checkpoints(workdir.path).write_base(jax.device_get(base)))
 
 
 def read_back(workdir: Workdir, task: str, network: Network, step: int) -> dict[str, Any]:
