@@ -12,7 +12,7 @@ from common.cli import command, config_flags, launch
 from common.io.console import Progress
 from common.io.errors import BadFile, Refusal
 from common.io.files import expand_folders, walk
-from segmentation.cli.flags import define_inference_flags, set_inference
+from segmentation.cli.flags import define_bands_flag, define_inference_flags, set_bands, set_inference
 
 FLAGS = command.new_flags()
 config_flags.define_model_flags(FLAGS)
@@ -20,13 +20,14 @@ flags.DEFINE_string("output_dir", None, "The folder for the predictions.", requi
 flags.DEFINE_bool(
     "confidence", False, "Also write O/confidence/<stem>.png, in which 255 is certain.", flag_values=FLAGS
 )
+define_bands_flag(FLAGS)
 define_inference_flags(FLAGS)
 
 
 def main(arguments: list[str]) -> command.Outcome:
     if not arguments:
         raise Refusal("name one or more images or folders to segment.")
-    from segmentation.images.files import SUFFIXES, read_image
+    from segmentation.images.files import SUFFIXES
     from segmentation.inference.predictions import is_result, prepare_folder, write_prediction
     from segmentation.inference.segmenter import Segmenter
 
@@ -38,6 +39,7 @@ def main(arguments: list[str]) -> command.Outcome:
     files = expand_folders(arguments, images_in, "images")
     segmenter = Segmenter(FLAGS.model, config_flags.start_hardware(FLAGS))
     set_inference(segmenter.config, FLAGS)
+    set_bands(segmenter, FLAGS)
     prepare_folder(folder, files, confidence=FLAGS.confidence)
     results = []
     lines = []
@@ -45,12 +47,13 @@ def main(arguments: list[str]) -> command.Outcome:
     with Progress("image", len(files)) as progress:
         for file in files:
             try:
-                image = read_image(file)
+                scene = segmenter.read(file)
             except BadFile as fault:
                 results.append({"file": file, "error": fault.reason})
                 faults.append(fault)
             else:
-                classes, confidence = segmenter.predict_with_confidence(image)
+                classes, confidence = segmenter.classify(scene)
+                image = segmenter.bands.preview(scene.pixels)
                 wanted_confidence = confidence if FLAGS.confidence else None
                 written = write_prediction(folder, file, image, classes, segmenter.labels, wanted_confidence)
                 results.append(written)

@@ -18,11 +18,14 @@ from common.io.errors import Refusal
 from common.layers.mode import Mode
 from common.layers.network import Weights
 from common.layers.transformer import keep_scores
+from common.runs.origin import find_origin, follow
+from common.runs.stored import StoredModel
 from common.task import Losses, Rows, Task
 from segmentation import demo
 from segmentation.data.batches import EvaluationBatches, Padding, TrainingBatches
 from segmentation.data.blocks import Blocks
 from segmentation.data.splits import SceneData, load_data
+from segmentation.images.bands import Bands
 from segmentation.loss.objective import make_objective
 from segmentation.loss.terms import scene_loss
 from segmentation.loss.trial import try_ignored_labels
@@ -30,11 +33,15 @@ from segmentation.metrics.gallery import SceneGallery
 from segmentation.metrics.iou import SceneScorer
 from segmentation.models import SegmentationModel
 from segmentation.pretrained import sources as pretrained
+from segmentation.pretrained import validation
+
+# A run that began with these on, as those older than the fields did, goes on reading its files that way.
+_KEPT_ON_RESUMING = "rgb", "trust_layout"
 
 
 def configure(config: ConfigDict, given: Mapping[str, Given]) -> None:
     """Completes a run's config in place. `given` has the fields that flags or a program have set over the recipe's."""
-    if not config.data.path:
+    if not (config.data.path or config.data.images or config.data.masks):
         log.info("No --dataset_path, so this is the demo: synthetic street scenes in the Cityscapes layout.")
         config.data.path = str(demo.make_demo())
         if {*given, *edited(config)}.isdisjoint(LENGTHS):
@@ -43,6 +50,10 @@ def configure(config: ConfigDict, given: Mapping[str, Given]) -> None:
         log.info("Note: the crop is square. Give config.augment.crop_width too for any other shape.")
         config.augment.crop_width = 0
     pretrained.inherit(config, given)
+    resumed = _resumed_run(config)
+    if resumed:
+        kept = {f"data.{name}": True for name in _KEPT_ON_RESUMING if resumed.config.get("data", {}).get(name)}
+        follow(config, resumed.name, kept, given)
     try:
         require(config, rules_of(config))
     except Refusal as refusal:
@@ -56,24 +67,24 @@ class SegmentationTask(Task):
         self._inference = config.inference
         self._own_terms = dict(config.loss.terms)
 
-        data = _training_data(config.data, index, count_pixels=bool(config.loss.balance or config.augment.rare))
+        data = _training_data(config, index)
         self._data = data
         self.labels = data.labels
         self.findings = data.findings
-        self.assets = {"labels": data.labels.to_json()}
+        self.assets = {"labels": data.labels.to_json()} | data.bands.assets()
         self.scorer = SceneScorer(data.labels)
-        self.gallery = SceneGallery(data.labels)
+        self.gallery = SceneGallery(data.labels, data.bands)
 
         classes = len(data.labels.names)
         ignore_index = data.labels.ignore_index
         self._objective = make_objective(config.loss, _class_pixels(data))
-        self._padding = Padding(config.model.pixel_mean, ignore_index)
+        self._padding = Padding(config.model.pixel_mean, ignore_index, data.bands.mean)
         batches = TrainingBatches(
             data.train,
             data.read,
             self._padding,
             batch_size=config.batch_size,
-            augment=config.augment.to_dict(),
+            augment=config.augment.to_dict() | {"band_std": data.bands.std},
             seed=config.seed,
             # The image-pooling branch gives BatchNorm one value an image, so a group needs two.
             least_group=2 if config.model.norm == "bn" else 1,
@@ -81,11 +92,13 @@ class SegmentationTask(Task):
         )
         self.batches = batches
         self.sizing = batches
-        self.summary = _summary(config.data.path, data, batches.crop, self._objective.class_weights)
+        self.summary = _summary(
+            config.data.images or config.data.path, data, batches.crop, self._objective.class_weights
+        )
         try_ignored_labels(self._own_terms, self.build_model, batches.largest, classes, ignore_index)
 
     def build_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        model = SegmentationModel(**self._model, classes=len(self.labels.names), rngs=rngs)
+        model = SegmentationModel(**self._model, classes=len(self.labels.names), bands=self._data.bands, rngs=rngs)
         if not self._config.recompute_scores:
             keep_scores(model)
         return model
@@ -102,13 +115,22 @@ class SegmentationTask(Task):
         return {"val": EvaluationBatches(self._data.dev, self._data.read, self._padding, devices, share, blocks)}
 
     def warm_start(self, weights: Weights, source: str) -> Weights:
-        return pretrained.warm_start(self._config, self.labels, weights, source)
+        return pretrained.warm_start(self._config, self.labels, weights, source, self._data.bands)
 
 
-def _training_data(settings: ConfigDict, index: ExampleIndex, count_pixels: bool) -> SceneData:
-    """The checked data, with the examples that the run began with if it resumes."""
-    data = load_data(settings, count_pixels=count_pixels)
+def _resumed_run(config: ConfigDict) -> StoredModel | None:
+    return find_origin(config, lambda source: None)  # type: ignore[arg-type, return-value]
+
+
+def _training_data(config: ConfigDict, index: ExampleIndex) -> SceneData:
+    """The checked data. A run that resumes keeps the examples and the band statistics that it began with."""
+    data = load_data(config.data, count_pixels=bool(config.loss.balance or config.augment.rare))
     data.findings.raise_refusal()
+    resumed = _resumed_run(config) if index.digest and data.bands.form else None
+    if resumed:
+        bands = Bands.from_stored(config.data, validation.checked(resumed).assets)
+        if (bands.form, bands.picked) == (data.bands.form, data.bands.picked):
+            data = dataclasses.replace(data, bands=bands, read=dataclasses.replace(data.read, bands=bands))
     sets = index.settle({"train": data.train, "dev": data.dev}, data.read)
     return dataclasses.replace(data, train=sets["train"], dev=sets["dev"])
 

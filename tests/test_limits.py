@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import soundfile
+import tifffile
 from PIL import Image
 
 import asr
@@ -63,6 +64,55 @@ def test_an_image_of_one_vast_side(keel, scenes, tmp_path):
     assert "strip.png: 3,000,000 x 1 is over the limit of 200,000 pixels a side" in error
     with pytest.raises(Refusal, match="200,000 pixels a side"):
         segmentation.load(scenes).predict(np.zeros((1, 200_001), np.uint8))
+
+
+def vast_tiff(path, **tags):
+    """A few bytes whose header claims more."""
+    tifffile.imwrite(path, np.zeros((16, 16, 2), np.uint16), planarconfig="contig", tile=(16, 16), metadata=None)
+    with tifffile.TiffFile(path, mode="r+") as tiff:
+        for name, value in tags.items():
+            tiff.pages.first.tags[name].overwrite(value)
+
+
+def test_vast_images_and_labels_are_refused_under_a_cap_on_memory(tmp_path):
+    images = {
+        "over the limit of 150,000,000 pixels": dict(ImageWidth=60_000, ImageLength=60_000),
+        "over the limit of 1,024 bands": dict(SamplesPerPixel=5000, BitsPerSample=16),
+        "over the limit of 2,000,000,000 values": dict(
+            ImageWidth=9000, ImageLength=9000, SamplesPerPixel=200, BitsPerSample=16
+        ),
+        "its tiles are larger": dict(TileWidth=2**16, TileLength=2**16),
+    }
+    labels = {
+        "nested over 32 deep": ("1.json", '{"shapes": ' + "[" * 10**6),
+        "over the limit of 2,000,000,000 for JSON": ("1.json", None),
+        "longer than 1,000,000 characters": ("1.txt", "0" + " 0.5" * 10**6),
+    }
+    for number, tags in enumerate(images.values()):
+        (tmp_path / str(number)).mkdir()
+        vast_tiff(tmp_path / f"{number}/1.tif", **tags)
+        Image.new("L", (16, 16)).save(tmp_path / f"{number}/1_mask.png")
+    for number, (name, text) in enumerate(labels.values(), len(images)):
+        (tmp_path / str(number)).mkdir()
+        Image.new("L", (16, 16)).save(tmp_path / f"{number}/1.jpg")
+        with (tmp_path / str(number) / name).open("w") as file:
+            file.write(text) if text else file.truncate(2**31)  # Sparse.
+    program = f"""
+import resource, psutil
+from configs import deeplab
+from segmentation.data.splits import load_data
+
+most = psutil.Process().memory_info().data + 2**28
+resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+for number in range({len(images) + len(labels)}):
+    settings = deeplab.get_config().data
+    settings.path = f"{tmp_path}/{{number}}"
+    print(load_data(settings).findings.problems[0])
+"""
+    ran = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    for cause, line in zip(images | labels, ran.stdout.splitlines(), strict=True):
+        assert cause in line
 
 
 def test_a_thin_image_goes_in_blocks_by_the_size_that_it_is_padded_to():

@@ -18,6 +18,10 @@ def _is_window(sides: Any) -> bool:
     return len(sides) < 3 and all(type(side) is int and 16 <= side <= MAX_WINDOW for side in sides)
 
 
+def _are_bands(bands: Any) -> bool:
+    return len(bands) <= 1024 and all(type(band) is int and band > 0 for band in bands)
+
+
 def _are_scale_ranges(scales: Any) -> bool:
     return len(scales) >= 2 and scales[0] > 0 and list(scales) == sorted(scales)
 
@@ -34,6 +38,37 @@ FIELDS: Declarations = {
     "data.path": Field(
         "", "The data set's folder, whose layout is detected. With none, training runs the demo.", private=True
     ),
+    "data.images": Field(
+        "",
+        "A glob of the images, in place of a layout. They pair with the masks by what the stars match.",
+        before="",
+        private=True,
+    ),
+    "data.masks": Field(
+        "", "A glob of the masks, or of COCO, LabelMe or YOLO files, for those images.", before="", private=True
+    ),
+    "data.trust_layout": Field(
+        False, "Take the first of several folders of masks, and pass over lists of class names.", before=True
+    ),
+    "data.bands": Field(
+        (),
+        "The bands that the model gets, counted from 1, as 4,3,2. By default every band but alpha.",
+        (_are_bands, "whole numbers from 1, and at most 1,024 of them"),
+        before=(),
+        change=Change.MODEL,
+    ),
+    "data.no_data": Field(
+        (),
+        "Pixel values that stand for no data, as -9999, besides NaN and those that a TIFF marks.",
+        (lambda values: all(type(value) in (int, float) for value in values), "numbers"),
+        before=(),
+    ),
+    "data.rgb": Field(
+        False,
+        "Read every image as 8-bit RGB: its first three bands, and the high byte of 16 bits.",
+        before=True,
+        change=Change.MODEL,
+    ),
     "data.num_classes": Field(
         0,
         "Labels run from 0 to num_classes - 1. 0 takes it from the label map, or else from the masks.",
@@ -43,7 +78,7 @@ FIELDS: Declarations = {
     "data.ignore_index": Field(
         255, "The label of pixels to leave out; by default 255.", (lambda label: abs(label) < 2**31, "a 32-bit integer")
     ),
-    "data.label_map": Field("auto", "From mask values to classes. auto follows the layout."),
+    "data.label_map": Field("auto", "From mask values to classes. auto follows a class list, or else the layout."),
     "data.dev_fraction": Field(0.1, "The share held out of training when there is no val split.", BELOW_ONE),
     "augment": Section("Augmentation.", Change.STEPS),
     "augment.crop_size": Field(
@@ -149,7 +184,7 @@ FIELDS: Declarations = {
     ),
     "model.pixel_mean": Field(
         (0.485, 0.456, 0.406),
-        "The RGB means to normalise by. Pretrained weights bring their own.",
+        "The means to normalise 8-bit RGB by. Pretrained weights bring their own.",
         (lambda rgb: len(rgb) == 3 and 0 <= min(rgb) <= max(rgb) <= 1, "three numbers from 0 to 1"),
     ),
     "model.pixel_std": Field(

@@ -1,6 +1,7 @@
 """Keel's augmentation: a scaled crop, a flip and colour jitter.
 
-Each is `transform(example, rng)`. An example has `image` (height, width, 3) uint8 and `mask` (height, width) int32.
+Each is `transform(example, rng)`. An example has `mask` (height, width) int32, and `image` (height, width, bands):
+uint8 RGB, or else float32.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from common.data.transforms import Example
 from segmentation.images.settings import one_opencv_thread
 
 _TRIES = 10
+_BANDS_AT_ONCE = 4  # OpenCV warps only so many.
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 
@@ -56,13 +58,17 @@ def random_crop(
             break
     # Only the window is computed, so the cost doesn't grow with the image.
     to_source = np.array([[columns.step, 0, columns.first], [0, rows.step, rows.first]])
-    image = cv2.warpAffine(
-        example["image"],
-        to_source,
-        (columns.length, rows.length),
-        flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
-        borderMode=cv2.BORDER_REPLICATE,
-    )
+    parts = [
+        cv2.warpAffine(
+            example["image"][..., first : first + _BANDS_AT_ONCE],
+            to_source,
+            (columns.length, rows.length),
+            flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
+            borderMode=cv2.BORDER_REPLICATE,
+        )
+        for first in range(0, example["image"].shape[2], _BANDS_AT_ONCE)
+    ]
+    image = np.dstack(parts) if len(parts) > 1 else np.atleast_3d(parts[0])
     return example | {"image": image, "mask": cropped}
 
 
@@ -70,15 +76,26 @@ def random_flip(example: Example, rng: np.random.Generator, *, enabled: bool = T
     """Left to right, half of the time."""
     if not enabled or rng.random() >= 0.5:
         return example
-    return example | {"image": cv2.flip(example["image"], 1), "mask": example["mask"][:, ::-1]}
+    image = example["image"]
+    mirrored = cv2.flip(image, 1) if image.shape[2] == 3 else image[:, ::-1]  # OpenCV is the quicker on RGB.
+    return example | {"image": mirrored, "mask": example["mask"][:, ::-1]}
 
 
-def colour_jitter(example: Example, rng: np.random.Generator, *, strength: float) -> Example:
-    """Brightness, contrast and saturation, as one affine map of the colours."""
+def colour_jitter(
+    example: Example, rng: np.random.Generator, *, strength: float, band_std: Sequence[float] = ()
+) -> Example:
+    """Brightness, contrast and saturation, as one affine map of the colours.
+
+    Other bands have no saturation, and their zero may be far from their values: brightness is a shift, in `band_std`.
+    """
     if not strength:
         return example
     image = example["image"]
     brightness, contrast, saturation = rng.uniform(1 - strength, 1 + strength, 3)
+    if band_std:
+        mean = image.mean((0, 1), np.float64)
+        shift = (1 - contrast) * mean + (brightness - 1) * np.array(band_std)
+        return example | {"image": np.float32(contrast) * image + shift.astype(np.float32)}
     mix = saturation * np.eye(3) + (1 - saturation) * _LUMA
     offset = np.full((3, 1), (1 - contrast) * _LUMA @ cv2.mean(image)[:3])
     return example | {"image": cv2.transform(image, brightness * np.hstack([contrast * mix, offset]))}
@@ -100,12 +117,13 @@ def augment(
     dominant: float = 1.0,
     ignore_index: int = 255,
     focus: int | None = None,
+    band_std: Sequence[float] = (),
 ) -> tuple[np.ndarray, np.ndarray]:
     """The pair after `TRANSFORMS`. They draw from `rng` in turn, and skip the copies and checks that a user's get."""
     arguments: dict[str, dict[str, Any]] = {
         "crop": {"size": crop, "scales": scales, "dominant": dominant, "ignore_index": ignore_index, "focus": focus},
         "flip": {"enabled": flip},
-        "colour": {"strength": colour},
+        "colour": {"strength": colour, "band_std": band_std},
     }
     example = {"image": image, "mask": mask}
     with one_opencv_thread:

@@ -1,19 +1,25 @@
 """The short flags for the segmentation config's fields."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 from ml_collections import ConfigDict
 
 from common.cli.config_flags import Flags, Old, Short, unused
 from common.config.declarations import declared, rules_of
-from common.config.editing import require, set_field
+from common.config.editing import parse_as, require, set_field
 from common.io.errors import Refusal
+
+if TYPE_CHECKING:
+    from segmentation.inference.segmenter import Segmenter
 
 RECIPE = "configs/deeplab.py"
 
 DATASET_FLAGS = {
     "dataset_path": Short("data.path"),
+    "images": Short("data.images"),
+    "masks": Short("data.masks"),
+    "bands": Short("data.bands"),
     "num_classes": Short("data.num_classes"),
     "ignore_index": Short("data.ignore_index"),
 }
@@ -38,6 +44,24 @@ _INFERENCE: dict[str, Any] = {
     "scales": flags.DEFINE_string,
     "flip": flags.DEFINE_bool,
 }
+
+
+def define_dataset_flags(values: flags.FlagValues) -> None:
+    """For a command that scores a trained model."""
+    declarations = declared("segmentation")
+    flags.DEFINE_string("dataset_path", "", "The data set's folder.", flag_values=values)
+    for name in "images", "masks":
+        flags.DEFINE_string(name, "", declarations[f"data.{name}"].help, flag_values=values)
+
+
+def define_bands_flag(values: flags.FlagValues) -> None:
+    about = "Where these files have the model's bands, counted from 1, as 4,3,2. By default as in training."
+    flags.DEFINE_string("bands", "", about, flag_values=values)
+
+
+def set_bands(segmenter: "Segmenter", values: flags.FlagValues) -> None:
+    if values.bands:
+        segmenter.bands = segmenter.bands.picking(parse_as(values.bands, (3, 2, 1), "--bands"))
 
 
 def define_inference_flags(values: flags.FlagValues) -> None:

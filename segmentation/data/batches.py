@@ -1,5 +1,6 @@
-"""Image batches. A row has `image` (height, width, 3) uint8 and `mask` (height, width) int32.
+"""Image batches. A row has `image` (height, width, bands) and `mask` (height, width) int32.
 
+The image is uint8 RGB, or else float32 in its file's own units.
 Padding is at the bottom and the right: the mean colour in the image, and ignored in the mask.
 In evaluation, `inside` (height, width) is False there too. In training, an array that a transform adds is 0 there.
 """
@@ -32,8 +33,11 @@ _PROBED_IMAGES = 4
 class Padding(NamedTuple):
     pixel_mean: Sequence[float]
     ignore_index: int
+    band_mean: Sequence[float] = ()  # It takes the place of `pixel_mean`, for images that are not read as RGB.
 
     def image(self, shape: tuple[int, int]) -> np.ndarray:
+        if self.band_mean:
+            return np.broadcast_to(np.array(self.band_mean, np.float32), (*shape, len(self.band_mean)))
         colour = np.round(255 * np.array(self.pixel_mean)).astype(np.uint8)
         return np.broadcast_to(colour, (*shape, 3))
 
@@ -85,6 +89,7 @@ class TrainingBatches:
         classes: int = 0,
     ) -> None:
         """`augment` has the fields of `config.augment`. `rare` needs the samples' `pixels`, and `transforms` `classes`.
+        For images that are not RGB, it also has `band_std`.
 
         `least_group` is the fewest images that a micro-batch may have.
         """

@@ -1,25 +1,24 @@
 """The checked pairs that a run trains and scores on."""
 
-import collections
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from common.data.findings import Findings
 from common.io.console import count
-from common.io.errors import BadFile, Refusal
-from segmentation.datasets import checks
+from common.io.errors import Refusal
+from segmentation.data import overview, reading
+from segmentation.data.reading import PairReader
+from segmentation.datasets import checks, globs
+from segmentation.datasets.annotations import classes as shape_classes
 from segmentation.datasets.label_maps import adapt_labels, choose_labels
-from segmentation.datasets.layouts import Dataset, find_dataset
-from segmentation.datasets.sample import NO_MASK, UNSPLIT, Listing, Sample, split_named
+from segmentation.datasets.layouts import Dataset, find_dataset, from_globs
+from segmentation.datasets.sample import NO_IMAGE, NO_MASK, UNSPLIT, Listing, Sample, split_named
 from segmentation.datasets.survey import Pair, survey
-from segmentation.images.files import read_image, read_mask
-from segmentation.images.labels import UNKNOWN, VOID, Labels
-from segmentation.loss.balance import enet
+from segmentation.images.bands import RGB, Bands
+from segmentation.images.labels import Labels
 
 HELD_OUT = "held_out"  # The split that training makes of a data set with no val.
 
@@ -33,7 +32,8 @@ class SceneData:
     labels: Labels
     findings: Findings
     notes: list[str]  # For the start-up summary: what was found, held out or inferred.
-    read: Reader  # `read_pair` with these labels.
+    read: PairReader
+    bands: Bands = RGB
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +54,11 @@ class _Surveyed:
     def path(self) -> str:
         return str(self.listing.path)
 
+    def fitting(self, bands: Bands) -> "_Surveyed":
+        """Without the images that a model of these bands can't take."""
+        pairs, problems = reading.fitting(bands, self.pairs)
+        return _Surveyed(dataclasses.replace(self.listing, problems=self.listing.problems + problems), pairs)
+
 
 def load_data(settings: ConfigDict, *, hold_out: bool = True, count_pixels: bool = False) -> SceneData:
     """Checks the train and val splits that `settings`, a `config.data`, names.
@@ -61,17 +66,23 @@ def load_data(settings: ConfigDict, *, hold_out: bool = True, count_pixels: bool
     It raises only if they can't be read at all. What should stop training is in `findings.refusals`.
     With `count_pixels`, each training sample has its `pixels`.
     """
-    dataset = find_dataset(settings.path, settings.root)
+    dataset = _dataset(settings)
     no_training = f"{dataset.folder} has no train split, only: {', '.join(dataset.splits)}."
     if hold_out and not _training_split(dataset):
         raise Refusal(no_training)
     training = _training_split(dataset) or next(iter(dataset.splits))  # A lone test split can be checked.
-    splits = {training: _survey(dataset, training)}
-    if "val" in dataset.splits and training != "val":
-        splits["val"] = _survey(dataset, "val")
+    listings = {name: _list(dataset, name) for name in (training, "val") if name in dataset.splits}
+    drawn = None
+    if _are_drawn(listings):
+        drawn = shape_classes.for_training(settings, dataset.folder, list(listings.values()))
+    values = drawn.values if drawn else {}
+    bands = Bands.from_settings(settings)
+    splits = {name: _survey(listing, name, bands, values) for name, listing in listings.items()}
+    bands = reading.choose_form(bands, splits[training].pairs)
+    splits = {name: split.fitting(bands) for name, split in splits.items()}
     pairs = [pair for split in splits.values() for pair in split.pairs]
-    labels, label_notes = choose_labels(settings, dataset.folder, pairs)
-    usable, findings = _check(splits, labels, settings.max_unusable, training=True)
+    labels, label_notes = (drawn.labels, drawn.notes) if drawn else choose_labels(settings, dataset.folder, pairs)
+    usable, findings = _check(dataset, splits, labels, bands, settings.max_unusable, training=True)
     if not _training_split(dataset):
         findings.refusals.append(no_training)
 
@@ -87,23 +98,37 @@ def load_data(settings: ConfigDict, *, hold_out: bool = True, count_pixels: bool
             notes.append("There is no val split and nothing is held out, so scores are on the training images.")
     checks.check_classes(train, labels, findings, splits[training].path, training=True)
     checks.check_classes(dev, labels, findings, splits.get("val", splits[training]).path, training=False)
-    findings.facts = _facts(train, dev, labels)
+    bands = reading.measure(bands, train)
+    notes = [*overview.describe_bands(bands), *notes]
+    findings.facts = overview.facts_of(train, dev, labels, bands)
     if lacks_dev and not dev:
         dev = train
     samples = [_with_pixels(pair, labels) for pair in train] if count_pixels else _samples(train)
-    return SceneData(samples, _samples(dev), labels, findings, notes, functools.partial(read_pair, labels))
+    return SceneData(samples, _samples(dev), labels, findings, notes, PairReader(labels, bands, values), bands)
 
 
-def load_split(settings: ConfigDict, split: str, labels: Labels, label_map: str = "auto") -> Split:
+def load_split(
+    settings: ConfigDict, split: str, labels: Labels, label_map: str = "auto", bands: Bands | None = None
+) -> Split:
     """Checks one split of the data set that `settings`, a `config.data`, names, against a trained model's `labels`.
 
     `label_map` says how these masks store the classes. "auto" is as in training, unless they plainly differ.
+    `bands` are the model's, unless it reads RGB.
     """
-    dataset = find_dataset(settings.path, settings.root)
+    dataset = _dataset(settings)
     name = _split_to_score(dataset, split)
-    surveyed = _survey(dataset, name)
-    labels, label_notes = adapt_labels(labels, settings.label_map, label_map, dataset.folder, surveyed.pairs)
-    usable, findings = _check({name: surveyed}, labels, settings.max_unusable, training=False)
+    listing = _list(dataset, name)
+    bands = bands or Bands.from_settings(settings)
+    drawn = None
+    if listing.is_drawn:
+        drawn = shape_classes.for_model(labels, label_map, dataset.folder, [listing])
+    values = drawn.values if drawn else {}
+    surveyed = _survey(listing, name, bands, values).fitting(bands)
+    if drawn:
+        labels, _, label_notes = drawn
+    else:
+        labels, label_notes = adapt_labels(labels, settings.label_map, label_map, dataset.folder, surveyed.pairs)
+    usable, findings = _check(dataset, {name: surveyed}, labels, bands, settings.max_unusable, training=False)
     pairs = usable[name]
     notes = _notes({name: surveyed}, usable) + label_notes
     if split == HELD_OUT and name != HELD_OUT:
@@ -116,12 +141,12 @@ def load_split(settings: ConfigDict, split: str, labels: Labels, label_map: str 
         notes.append(f"It has no splits, so all of it is scored. If the model trained on it, use --split={HELD_OUT}.")
     checks.check_classes(pairs, labels, findings, surveyed.path, training=False)
     unlabelled = bool(pairs) and not checks.class_pixels(pairs, labels).any()
-    return Split(_samples(pairs), findings, notes, functools.partial(read_pair, labels), unlabelled)
+    return Split(_samples(pairs), findings, notes, PairReader(labels, bands, values), unlabelled)
 
 
 def list_images(settings: ConfigDict, split: str) -> tuple[list[str], list[str]]:
     """Every image of a split, with a mask or without, and the masks that they have."""
-    dataset = find_dataset(settings.path, settings.root)
+    dataset = _dataset(settings)
     listing = dataset.splits[_split_to_score(dataset, split)]()
     faults = [problem for problem in listing.problems if problem.kind != NO_MASK]
     if faults:
@@ -139,39 +164,18 @@ def read_pair(labels: Labels, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
 
     Raises BadFile if a file has broken or changed since it was checked.
     """
-    image = read_image(sample.image)
-    mask = read_mask(sample.mask)
-    for path, (height, width) in (sample.image, image.shape[:2]), (sample.mask, mask.values.shape):
-        if (height, width) != (sample.height, sample.width):
-            reason = f"it is now {width} x {height}, but was {sample.width} x {sample.height} when checked."
-            raise BadFile(path, "size mismatch", reason)
-    classes = labels.lookup(mask.values, mask.palette)
-    if classes.min() == UNKNOWN:
-        stray = checks.list_values(*np.unique(mask.values[classes == UNKNOWN], return_counts=True))
-        raise BadFile(sample.mask, "label out of range", f"it now has {stray}, outside {checks.expected(labels)}.")
-    classes[classes == VOID] = labels.ignore_index
-    return image, classes
+    return PairReader(labels)(sample)
 
 
 def describe(data: SceneData) -> list[str]:
     """Image sizes, class shares and suggested weights, as lines to print."""
-    facts = data.findings.facts
-    if not facts["sizes"]:
-        return []
-    sizes = ", ".join(f"{size} ({number:,})" for size, number in facts["sizes"].items())
-    others = facts["distinct_sizes"] - len(facts["sizes"])
-    if others:
-        sizes += f" and {others:,} more"
-    width = max(len("class"), *map(len, data.labels.names))
-    lines = [
-        f"Sizes (width x height): {sizes}",
-        f"Ignored: {facts['ignored_share']:.1%} of the training pixels. The rest, by class:",
-        f"  {'id':>4}  {'class':<{width}}  {'share':>7}  suggested weight",
-    ]
-    for number, (name, share) in enumerate(facts["class_shares"].items()):
-        if share:
-            lines.append(f"  {number:>4}  {name:<{width}}  {share:>7.2%}  {facts['suggested_weights'][name]:.2f}")
-    return lines
+    return overview.describe_facts(data.findings.facts)
+
+
+def _dataset(settings: ConfigDict) -> Dataset:
+    if settings.images or settings.masks:
+        return from_globs(settings.images, settings.masks, settings.path or "")
+    return find_dataset(settings.path, settings.root, trust_layout=settings.trust_layout)
 
 
 def _training_split(dataset: Dataset) -> str | None:
@@ -191,16 +195,27 @@ def _split_to_score(dataset: Dataset, split: str) -> str:
     raise Refusal(f"{dataset.folder} has no split {split!r}. Give --split one of: {', '.join(choices)}.")
 
 
-def _survey(dataset: Dataset, name: str) -> _Surveyed:
+def _list(dataset: Dataset, name: str) -> Listing:
     listing = dataset.splits[name]()
     if not listing.samples and not listing.problems:
         raise Refusal(f"the {name} split ({listing.path}) has no images. Add some, or remove it.")
-    pairs, problems = survey(listing.samples, f"Checking {name}")
+    return listing
+
+
+def _are_drawn(listings: Mapping[str, Listing]) -> bool:
+    kinds = {listing.is_drawn: listing.path for listing in listings.values() if listing.samples}
+    if len(kinds) > 1:
+        raise Refusal(f"{kinds[True]} has shapes, but {kinds[False]} has masks. Export every split in one format.")
+    return True in kinds
+
+
+def _survey(listing: Listing, name: str, bands: Bands, values: Mapping[str, int]) -> _Surveyed:
+    pairs, problems = survey(listing.samples, f"Checking {name}", bands, values)
     return _Surveyed(dataclasses.replace(listing, problems=listing.problems + problems), pairs)
 
 
 def _check(
-    splits: dict[str, _Surveyed], labels: Labels, max_unusable: float, *, training: bool
+    dataset: Dataset, splits: dict[str, _Surveyed], labels: Labels, bands: Bands, max_unusable: float, *, training: bool
 ) -> tuple[dict[str, list[Pair]], Findings]:
     """Each split's usable pairs, and the findings on all of them."""
     findings = Findings()
@@ -210,9 +225,12 @@ def _check(
         findings.warnings += listing.warnings
         findings.limit_unusable(split.path, listing.problems, len(split.pairs) + len(listing.problems), max_unusable)
     pairs = [pair for split in splits.values() for pair in split.pairs]
+    unpaired = sum(problem.kind in (NO_MASK, NO_IMAGE) for problem in findings.problems)
+    if findings.refusals and unpaired > len(pairs):
+        findings.refusals[0] += f"\n  Their names don't pair. {globs.suggestions(dataset.folder)}"
     stray = checks.check_labels(pairs, labels, findings, training=training)
     usable = {name: [pair for pair in split.pairs if pair not in stray] for name, split in splits.items()}
-    checks.check_images(usable, findings)
+    checks.check_images(usable, findings, as_rgb=not bands.form)
     findings.usable = len(pairs) - len(stray)
     return usable, findings
 
@@ -241,20 +259,3 @@ def _samples(pairs: list[Pair]) -> list[Sample]:
 def _with_pixels(pair: Pair, labels: Labels) -> Sample:
     pixels = checks.class_pixels([pair], labels)
     return dataclasses.replace(pair.sample, pixels=tuple(pixels.tolist()))
-
-
-def _facts(train: list[Pair], dev: list[Pair], labels: Labels) -> dict[str, Any]:
-    pixels = checks.class_pixels(train, labels)
-    shares = pixels / max(pixels.sum(), 1)
-    sizes = collections.Counter(f"{pair.sample.width}x{pair.sample.height}" for pair in train + dev)
-    area = sum(pair.sample.height * pair.sample.width for pair in train)
-    return {
-        "train_images": len(train),
-        "dev_images": len(dev),
-        "num_classes": len(labels.names),
-        "sizes": dict(sizes.most_common(5)),
-        "distinct_sizes": len(sizes),
-        "ignored_share": (area - int(pixels.sum())) / max(area, 1),
-        "class_shares": dict(zip(labels.names, shares.tolist(), strict=True)),
-        "suggested_weights": dict(zip(labels.names, enet(shares).round(3).tolist(), strict=True)),
-    }

@@ -1,14 +1,14 @@
 """Checks the masks against the classes: what can't be trained on, and what is only suspect."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from common.data.findings import Finding, Findings
 from common.io.console import count
 from segmentation.datasets.published import look_like_label_ids
-from segmentation.datasets.survey import Pair, pixels_by_value
-from segmentation.images.files import is_colour, show_value
+from segmentation.datasets.survey import Pair, look_smoothed, pixels_by_value
+from segmentation.images.files import DIM, is_colour, show_value
 from segmentation.images.labels import UNKNOWN, VOID, Labels
 
 _SHOWN = 4  # Values or names in one message.
@@ -32,7 +32,7 @@ def check_labels(pairs: list[Pair], labels: Labels, findings: Findings, *, train
             _warn(findings, pair, "all-ignored mask", "every pixel is ignored, so it counts for nothing.")
         elif pair.lossy and not labels.by_colour:
             _warn(findings, pair, "JPEG mask", "JPEG changes labels along edges. Export it again as a PNG.")
-        elif present > _MOST_CLASSES:
+        elif present > _MOST_CLASSES and not pair.sample.shapes:
             reason = f"it has {present} labels, as a grey photograph would. In a pair, the image comes first."
             _warn(findings, pair, "mask like a photograph", reason)
     flag = _TRAINING_FLAG if training else _SCORING_FLAG
@@ -51,8 +51,8 @@ def check_labels(pairs: list[Pair], labels: Labels, findings: Findings, *, train
     return set(stray)
 
 
-def check_images(splits: dict[str, list[Pair]], findings: Findings) -> None:
-    """Warns of images that repeat, within a split or across splits, and of those that will look black."""
+def check_images(splits: dict[str, list[Pair]], findings: Findings, *, as_rgb: bool = True) -> None:
+    """Warns of images that repeat, within a split or across splits, and of those that reading would spoil."""
     seen: dict[str, tuple[str, Pair]] = {}
     for split, pairs in splits.items():
         for pair in pairs:
@@ -65,9 +65,20 @@ def check_images(splits: dict[str, list[Pair]], findings: Findings) -> None:
                 findings.warnings.append(Finding(image, "train/dev overlap", reason, where))
             elif first is not pair:
                 findings.warnings.append(Finding(image, "duplicate", f"it is the same image as {other}.", where))
-            if pair.dim:
-                reason = "it uses at most 12 of its 16 bits, so it is read as nearly black. Scale it to 0..65535."
-                findings.warnings.append(Finding(image, "dark 16-bit image", reason, where))
+            findings.warnings += [Finding(image, kind, reason, where) for kind, reason in _doubts(pair, as_rgb)]
+
+
+def _doubts(pair: Pair, as_rgb: bool) -> Iterator[tuple[str, str]]:
+    """The kind and the reason of each warning about one image."""
+    if pair.dim and as_rgb:
+        yield "dark 16-bit image", DIM
+    if pair.measured_alpha:
+        every = ",".join(map(str, range(1, pair.form.bands + 2)))
+        reason = f"its last band is tagged as alpha, so it is dropped. If it is a measurement, add --bands={every}."
+        yield "dropped band", reason
+    if pair.unmarked:
+        reason = f"it holds {pair.unmarked:g}. If that means no data, add --config.data.no_data={pair.unmarked:g}."
+        yield "unmarked no-data", reason
 
 
 def class_pixels(pairs: Iterable[Pair], labels: Labels) -> np.ndarray:
@@ -118,7 +129,7 @@ def list_values(values: np.ndarray, counts: np.ndarray) -> str:
 
 
 def _warn(findings: Findings, pair: Pair, kind: str, reason: str) -> None:
-    findings.warnings.append(Finding(pair.sample.mask, kind, reason, pair.sample.where))
+    findings.warnings.append(Finding(pair.sample.mask or pair.sample.image, kind, reason, pair.sample.where))
 
 
 def _likely_fix(pairs: list[Pair], stray: list[Pair], labels: Labels, flag: str, training: bool) -> list[str]:
@@ -145,6 +156,11 @@ def _likely_fix(pairs: list[Pair], stray: list[Pair], labels: Labels, flag: str,
             f"These masks are colour-coded. Add {flag}=FILE, with a line such as `road 128 64 128` a class.",
             "If they are the photographs, the pairs are the wrong way round: the image comes first.",
         ]
+    if look_smoothed(pixels):
+        fixes = [f"These look like black and white masks with smoothed edges. Add {flag}=threshold."]
+        return (
+            fixes if classes == 2 or not training else [*fixes, "That map has 2 classes, so leave out --num_classes."]
+        )
     if look_like_label_ids(pixels) or (classes == 19 and len(unknown) > 1 and unknown <= set(range(19, 34))):
         fixes = [f"These look like Cityscapes label ids, not train ids. Add {flag}=cityscapes."]
         if training and classes != 19:
@@ -157,7 +173,7 @@ def _likely_fix(pairs: list[Pair], stray: list[Pair], labels: Labels, flag: str,
     fixes = []
     if unknown == {classes} and labels.table is None:
         fixes.append(f"If 0 means void and the classes are 1..{classes}, add {flag}=zero_is_void.")
-    if classes == 2 and len(unknown) > 8 and pixels[0] and pixels[255]:
+    if (training or classes == 2) and len(unknown) > 1 and pixels[0] and pixels[255] and highest <= 255:
         fixes.append(f"If they are black and white with smoothed edges, add {flag}=threshold.")
     if not training:
         return [*fixes, f"The model has {classes} classes. If these masks number them otherwise, add {flag}."]
@@ -177,7 +193,7 @@ def _check_foreground(pairs: list[Pair], labels: Labels, findings: Findings, fla
         return
     white = [pair for pair in pairs if pair.values.tolist() == [0, 255]]
     if pixels_by_value(pairs).keys() == {0, 255}:
-        first = next(pair for pair in white + pairs if pair.values[-1] == 255)
+        first = next(pair for pair in white + pairs if 255 in pair.values)
         findings.refusals.append(
             "the masks hold only 0 and 255. As 255 is the ignore label, the foreground would be ignored.\n"
             f"  first: {first.sample.mask} has {list_values(first.values, first.counts)}\n"

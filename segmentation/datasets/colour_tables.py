@@ -13,8 +13,8 @@ from segmentation.images.files import COLOUR, show_value
 from segmentation.images.labels import VOID, Labels
 
 USUAL_NAMES = ("class_dict.csv", "label_colors.txt", "labelmap.txt", "colours.txt", "colors.txt")
+VOID_NAME = re.compile(r"_*(void|ignored?|unlabell?ed)_*", re.I)
 
-_VOID_NAME = re.compile(r"_*(void|ignored?|unlabell?ed)_*", re.I)
 _DELIMITERS = ",;|\t"
 _MAX_LINE = 10_000
 _HEX = re.compile(r"#([0-9a-f]{2})([0-9a-f]{2})([0-9a-f]{2})\b", re.I)
@@ -46,7 +46,7 @@ def read_colour_table(path: Path, num_classes: int = 0, ignore_index: int = 255)
     every_name = list(dict.fromkeys(row.name for row in rows))
     if len(every_name) < 2:
         raise Refusal(f"{path} is not a table of two or more classes. {_FORM}")
-    names = [name for name in every_name if not _VOID_NAME.fullmatch(name)]
+    names = [name for name in every_name if not VOID_NAME.fullmatch(name)]
     if len(names) < 2 or num_classes == len(every_name):
         names = every_name
     table: dict[int, int] = {}
@@ -63,6 +63,11 @@ def read_colour_table(path: Path, num_classes: int = 0, ignore_index: int = 255)
             )
         palette.setdefault(number, colour)
     return Labels(tuple(names), table=table, palette=tuple(palette[number] for number in range(len(names))))
+
+
+def row_names(path: Path) -> dict[int, str]:
+    """Each class by its place in the table, which is its value in a mask of class numbers."""
+    return dict(enumerate(dict.fromkeys(row.name for row in _in_class_order(_rows(path), 255))))
 
 
 def _rows(path: Path) -> list[_Row]:

@@ -1,17 +1,18 @@
 """Finds folders of images and of masks, and pairs their files by name."""
 
 import dataclasses
-import os
 import re
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
 from common.data.findings import Finding
 from common.data.lists import read_lines
-from common.io.errors import Refusal
-from segmentation.datasets.sample import NO_MASK, UNSPLIT, Listing, Sample, split_named
+from segmentation.datasets.class_lists import USUAL_NAMES
+from segmentation.datasets.sample import UNSPLIT, Listing, split_named
+from segmentation.datasets.walking import SHAPE_SUFFIXES, entries, files_under, pictures, stem, subfolders
 from segmentation.images.files import SUFFIXES
+
+LABEL_WORDS = re.compile(r"mask|label|annot|manual|truth|(?<![a-z])(seg|gt|ann(?![a-z]))", re.I)
 
 # In lower case, and in order of preference.
 _IMAGE_FOLDERS = (
@@ -29,6 +30,7 @@ _MASK_FOLDERS = (
     "gtcoarse",
     "segmentationclass",
     "segmentationclassaug",
+    "segmentationclasspng",
     "masks",
     "mask",
     "annotations",
@@ -41,6 +43,9 @@ _MASK_FOLDERS = (
     "gt",
     "labeledapproved_full",
 )
+# Public sets have several such folders, and their order of preference is known.
+_PUBLIC_FOLDER = re.compile("gtfine|gtcoarse|segmentationclass")
+_RENDERINGS = re.compile(r"vis|viz|colou?r|rgb|overlay|preview|pred|object|instance|panoptic|unlabel|image|img")
 # What sets an image's or a mask's name apart from the name that the two share.
 _IMAGE_MARK = re.compile(r"[_.-](leftImg8bit|image|img|sat)$|(?<![^/])(image|img)[_-]?(?=\d)", re.I)
 _MASK_MARK = re.compile(
@@ -49,27 +54,21 @@ _MASK_MARK = re.compile(
 )
 _NAME_HEADER = re.compile(r"(image|img|file)?[ _]?(id|name|path)?s?", re.I)
 
+_Reading = tuple[dict[str, list[str]], dict[str, list[str]]]  # The images and the masks, by key.
+
 
 @dataclasses.dataclass(frozen=True)
 class Folders:
     images: Path
     masks: Path  # The same folder, where masks lie beside their images.
+    rivals: tuple[Path, ...] = ()  # Other folders whose names say that they could be the masks.
 
 
-def subfolders(folder: Path) -> dict[str, Path]:
-    """By name in lower case, without the hidden ones."""
-    return {path.name.lower(): path for path in entries(folder) if path.is_dir()}
+def find_folders(root: Path, years: bool = True) -> dict[str, Folders]:
+    """The folders of each split under `root`, or nothing if it has no layout that Keel knows.
 
-
-def entries(folder: Path) -> list[Path]:
-    try:
-        return sorted(path for path in folder.iterdir() if not _is_hidden(path.name))
-    except OSError as error:
-        raise Refusal(f"can't read the folder {folder}: {error.strerror}.") from error
-
-
-def find_folders(root: Path) -> dict[str, Folders]:
-    """The folders of each split under `root`, or nothing if it has no layout that Keel knows."""
+    With `years`, a folder such as images/train2017 is a split.
+    """
     children = subfolders(root)
     splits = {}
     for name, child in children.items():
@@ -79,13 +78,16 @@ def find_folders(root: Path) -> dict[str, Folders]:
         if not split or tail not in ("", *_IMAGE_FOLDERS):
             continue
         # train/images, or else CamVid's train with trainannot, or else masks beside their images.
-        siblings = _first(children, [head + gap + kind for kind in _MASK_FOLDERS for gap in ("", "_", "-")])
-        found = _side_by_side(child) or (Folders(child, siblings) if siblings else _mixed(child))
+        others = [
+            other for other in children if other.startswith(head) and ("trainval" in other) == ("trainval" in head)
+        ]
+        siblings = {other[len(head) :].lstrip("_-"): children[other] for other in others}
+        found = _side_by_side(child) or _with_masks(child, siblings) or _mixed(child)
         if found:
             splits[split] = found
     top = _side_by_side(root)
     if top:
-        inner = _inner_splits(top) or {"train" if splits else UNSPLIT: top}
+        inner = _inner_splits(top, years) or {"train" if splits else UNSPLIT: top}
         return inner | splits
     mixed = _mixed(root)
     return splits or ({UNSPLIT: mixed} if mixed else {})
@@ -96,7 +98,7 @@ def pair_folders(folders: Folders, root: Path) -> Listing:
     images, masks = _index(folders)
     listing = Listing(folders.masks, _source(folders, root))
     for key in sorted(images.keys() | masks.keys()):
-        _add_pair(listing, folders, images.get(key, []), masks.get(key, []))
+        _add_named(listing, folders, images.get(key, []), masks.get(key, []))
     return listing
 
 
@@ -107,11 +109,11 @@ def pair_names(path: Path, folders: Folders, root: Path) -> Listing:
     for number, line in read_lines(path):
         name = re.split("[,;\t]", line)[0].strip().strip('"')
         where = f"{path}:{number}"
-        stems = _stem(line.strip()), _stem(name), _stem(name).rpartition("/")[2]
-        keys = [*stems, *(_IMAGE_MARK.sub("", stem) for stem in stems)]
+        stems = stem(line.strip()), stem(name), stem(name).rpartition("/")[2]
+        keys = [*stems, *(_IMAGE_MARK.sub("", one) for one in stems)]
         key = next((key for key in keys if key in images or key in masks), None)
         if key:
-            _add_pair(listing, folders, images.get(key, []), masks.get(key, []), where)
+            _add_named(listing, folders, images.get(key, []), masks.get(key, []), where)
         elif name.startswith("#") or _NAME_HEADER.fullmatch(name):
             continue
         elif " " in name and not listing.samples and not listing.problems:
@@ -134,111 +136,111 @@ def _side_by_side(folder: Path) -> Folders | None:
         if wrapper:
             children = subfolders(wrapper) | children
     images = _first(children, _IMAGE_FOLDERS)
-    masks = _first(children, _MASK_FOLDERS)
-    if images and images.name.lower() == "leftimg8bit":  # A submission needs no masks.
-        masks = masks or folder / "gtFine"
-    return Folders(images, masks) if images and masks else None
+    found = _with_masks(images, children) if images else None
+    if images and not found and images.name.lower() == "leftimg8bit":  # A submission needs no masks.
+        return Folders(images, folder / "gtFine")
+    return found
 
 
-def _inner_splits(top: Folders) -> dict[str, Folders]:
+def _with_masks(images: Path, siblings: dict[str, Path]) -> Folders | None:
+    """The first folder of a known name that holds pictures. Where none does, the first may hold shapes."""
+    known = [name for name in _MASK_FOLDERS if name in siblings]
+    if not known:
+        return None
+    chosen = next((name for name in known if _holds_pictures(siblings[name])), "")
+    if not chosen:  # Pascal VOC's Annotations has XML.
+        chosen = next((name for name in known if any(files_under(siblings[name], SHAPE_SUFFIXES))), known[0])
+    others = [name for name in siblings if name != chosen and LABEL_WORDS.search(name) and not _RENDERINGS.search(name)]
+    rivals = () if _PUBLIC_FOLDER.match(chosen) else tuple(siblings[name] for name in others)
+    return Folders(images, siblings[chosen], tuple(filter(_holds_pictures, rivals)))
+
+
+def _holds_pictures(folder: Path) -> bool:
+    return any(files_under(folder, SUFFIXES))
+
+
+def _inner_splits(top: Folders, years: bool) -> dict[str, Folders]:
     """Splits laid out as images/train with masks/train."""
 
     def by_split(folder: Path) -> dict[str, Path]:
         children = subfolders(folder) if folder.exists() else {}
-        return {split_named(name) or name: path for name, path in children.items()}
+        undated = {name: re.sub(r"20\d\d$", "", name) if years else name for name in children}
+        if len(set(undated.values())) < len(children):
+            undated = {name: name for name in children}
+        return {split_named(undated[name]) or name: path for name, path in children.items()}
 
     images = by_split(top.images)
     masks = by_split(top.masks)
     if not any(map(split_named, images)):
         return {}
-    return {split: Folders(path, masks.get(split, top.masks / path.name)) for split, path in images.items()}
+    return {split: Folders(path, masks.get(split, top.masks / path.name), top.rivals) for split, path in images.items()}
 
 
 def _mixed(folder: Path) -> Folders | None:
-    images, masks = _separate([path.name for path in entries(folder) if path.suffix.lower() in SUFFIXES])
-    return Folders(folder, folder) if images and masks else None
+    names = [path.name for path in entries(folder)]
+    found = [name for name in names if name.lower().endswith(SUFFIXES)]
+    images, masks = _separate(found)
+    described = {stem(name) for name in _shape_files(names, SHAPE_SUFFIXES)} & set(map(stem, found))
+    return Folders(folder, folder) if (images and masks) or described else None
+
+
+def _shape_files(names: list[str], suffixes: str | tuple[str, ...]) -> list[str]:
+    return [name for name in names if name.lower().endswith(suffixes) and name.rpartition("/")[2] not in USUAL_NAMES]
 
 
 def _separate(names: list[str]) -> tuple[list[str], list[str]]:
     """The images and the masks in one folder: 1.jpg with 1_mask.png, or else with 1.png."""
-    masks = {name for name in names if _MASK_MARK.search(_stem(name))}
+    masks = {name for name in names if _MASK_MARK.search(stem(name))}
     masks = masks or {name for name in names if name.lower().endswith(".png")}
     return [name for name in names if name not in masks], sorted(masks)
 
 
-def _index(folders: Folders) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+def _index(folders: Folders) -> _Reading:
     """The images and the masks, each by the part of its path that a pair shares."""
-    images = _pictures(folders.images)
-    if folders.masks == folders.images:
-        images, masks = _separate(images)
-    else:
-        masks = _pictures(folders.masks)
+    found = pictures(folders.images)
+    is_mixed = folders.masks == folders.images
+    images, masks = _separate(found) if is_mixed else (found, pictures(folders.masks))
     # Cityscapes keeps several renderings of each mask. Train ids are there only if the user made them.
     train_ids = [name for name in masks if "_labelTrainIds." in name]
     label_ids = [name for name in masks if "_labelIds." in name]
     masks = max(train_ids, label_ids, key=len) or masks
+    reading = _best_reading(images, masks)
+    if _pairs(reading):
+        return reading
+    files = sorted(files_under(folders.masks, SHAPE_SUFFIXES))
+    stems = _by_key(found)
+    # Among the images, a text file may be anything.
+    files = [file for file in files if not is_mixed or file.lower().endswith(".json") or stem(file) in stems]
+    return max([reading, *(_best_reading(found, _shape_files(files, one)) for one in SHAPE_SUFFIXES)], key=_pairs)
+
+
+def _best_reading(images: list[str], masks: list[str]) -> _Reading:
     # Of the ways to match names, the one that makes the most pairs wins.
     readings = [
         (_by_key(images), _by_key(masks)),
         (_by_key(images), _by_key(masks, _MASK_MARK)),
         (_by_key(images, _IMAGE_MARK), _by_key(masks, _MASK_MARK)),
     ]
-    return max(readings, key=lambda reading: len(reading[0].keys() & reading[1].keys()))
+    return max(readings, key=_pairs)
+
+
+def _pairs(reading: _Reading) -> int:
+    images, masks = reading
+    return len(images.keys() & masks.keys())
 
 
 def _by_key(names: list[str], mark: re.Pattern[str] | None = None) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for name in names:
-        groups.setdefault(mark.sub("", _stem(name)) if mark else _stem(name), []).append(name)
+        groups.setdefault(mark.sub("", stem(name)) if mark else stem(name), []).append(name)
     return groups
-
-
-def _stem(name: str) -> str:
-    name = unicodedata.normalize("NFC", name).replace("\\", "/")
-    while name.lower().endswith(SUFFIXES):  # Some tools name the mask of 1.jpg 1.jpg.png.
-        name = name.rpartition(".")[0]
-    return name
-
-
-def _pictures(folder: Path) -> list[str]:
-    """The image files anywhere under `folder`, relative to it."""
-
-    def unreadable(error: OSError) -> None:
-        if not isinstance(error, FileNotFoundError):
-            raise Refusal(f"can't read the folder {error.filename}: {error.strerror}.") from error
-
-    found: list[str] = []
-    for parent, children, names in os.walk(folder, onerror=unreadable, followlinks=True):
-        here = Path(parent)
-        if any(here.samefile(above) for above in here.parents if above.is_relative_to(folder)):
-            children.clear()  # A link back up the tree.
-            continue
-        children[:] = [name for name in children if not _is_hidden(name)]
-        inside = here.relative_to(folder)
-        found += [str(inside / n) for n in names if n.lower().endswith(SUFFIXES) and not _is_hidden(n)]
-    return sorted(found)
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "lost+found")
 
 
 def _source(folders: Folders, root: Path) -> str:
     return " and ".join(dict.fromkeys(f"{f.relative_to(root)}/" for f in (folders.images, folders.masks)))
 
 
-def _add_pair(listing: Listing, folders: Folders, images: list[str], masks: list[str], where: str = "") -> None:
-    files = [str(folders.images / name) for name in images] + [str(folders.masks / name) for name in masks]
-    if len(images) == len(masks) == 1:
-        listing.samples.append(Sample(files[0], files[1], where=where))
-        return
-    if not masks:
-        kind = NO_MASK
-        reason = f"no mask in {folders.masks} has its name."
-    elif not images:
-        kind = "mask without an image"
-        reason = f"no image in {folders.images} has its name."
-    else:
-        kind = "ambiguous pair"
-        reason = f"it shares its name with {', '.join(files[1:])}. Keep one image and one mask."
-    listing.problems.append(Finding(files[0], kind, reason, where))
+def _add_named(listing: Listing, folders: Folders, images: list[str], masks: list[str], where: str = "") -> None:
+    image_paths = [str(folders.images / name) for name in images]
+    mask_paths = [str(folders.masks / name) for name in masks]
+    listing.add_pair(image_paths, mask_paths, (folders.images, folders.masks), where)

@@ -8,9 +8,10 @@ from ml_collections import ConfigDict
 
 from common.io.errors import Refusal, suggest
 from segmentation.datasets import published
+from segmentation.datasets.class_lists import ClassList, find_class_list, read_class_list
 from segmentation.datasets.colour_tables import USUAL_NAMES, read_colour_table
 from segmentation.datasets.published import PUBLISHED
-from segmentation.datasets.survey import Pair, pixels_by_value
+from segmentation.datasets.survey import Pair, look_smoothed, pixels_by_value
 from segmentation.images.files import COLOUR, is_colour
 from segmentation.images.labels import VOID, Labels
 
@@ -25,10 +26,14 @@ NAMES = ("auto", "none", "zero_is_void", *_TWO_CLASSES, *PUBLISHED)
 
 def choose_labels(data: ConfigDict, folder: Path, pairs: list[Pair]) -> tuple[Labels, list[str]]:
     """The labels for training on `pairs` under the settings `config.data`, and notes on how they came."""
-    names = _class_names(data)
+    names = given_names(data)
     given = data.num_classes or len(names)
     name = data.label_map
-    notes = []
+    notes: list[str] = []
+    if name == "auto" and not data.get("trust_layout"):
+        own, notes = _own_classes(folder, pairs, given, data.ignore_index)
+        if own:
+            return dataclasses.replace(own, names=names or own.names), notes
     if name == "auto":
         name = _usual_table(folder, pairs) or _published_name(pairs, given)
     if name in PUBLISHED and given not in (0, len(PUBLISHED[name].names)):
@@ -57,25 +62,34 @@ def adapt_labels(
     `trained_with` is the label map in its config, and `name` the one asked for now.
     """
     count = len(labels.names)
+    found = None
     if name == "auto":
-        name = "" if trained_with == "none" and _fit(labels, pairs) else _other_map(labels, pairs)
+        own, notes = _own_classes(folder, pairs, count, labels.ignore_index)
+        if own and set(own.names) == set(labels.names):
+            found = own
+            note = notes[-1]
+        else:
+            name = "" if trained_with == "none" and _fit(labels, pairs) else _other_map(labels, pairs)
     if not name:
         return labels, []
-    found = _label_map(name, count, labels.ignore_index, folder, pairs)
+    if not found:
+        found = _label_map(name, count, labels.ignore_index, folder, pairs)
+        note = f"These masks are read with the label map {name}."
     if len(found.names) != count:
         raise Refusal(f"the label map {name} has {len(found.names)} classes, but the model has {count}.")
     table = found.table
-    if table and set(found.names) == set(labels.names):  # The same classes, perhaps in another order.
+    if found.names != labels.names and set(found.names) == set(labels.names):  # The same classes in another order.
+        table = table or {number: number for number in range(count)}
         table = {v: to if to == VOID else labels.names.index(found.names[to]) for v, to in table.items()}
     if table:  # A class that training ignored stays ignored.
         table = {value: VOID if to == labels.ignore_index else to for value, to in table.items()}
         table = _with_ignore_index(dataclasses.replace(labels, table=table), labels.ignore_index).table
     if table == labels.table:
         return labels, []
-    return dataclasses.replace(labels, table=table), [f"These masks are read with the label map {name}."]
+    return dataclasses.replace(labels, table=table), [note]
 
 
-def _class_names(data: ConfigDict) -> tuple[str, ...]:
+def given_names(data: ConfigDict) -> tuple[str, ...]:
     """The names that the user gave, once they and the numbers beside them are found sound."""
     names = tuple(map(str, data.class_names))
     count = data.num_classes or len(names)
@@ -103,13 +117,56 @@ def _label_map(name: str, given: int, ignore_index: int, folder: Path, pairs: li
     if name in _TWO_CLASSES:
         labels = Labels(("background", "foreground"), table=_TWO_CLASSES[name])
     else:
-        labels = read_colour_table(_table_file(name, folder), given, ignore_index)
+        labels = _from_file(table_file(name, folder), given, ignore_index, pairs)
     if given not in (0, len(labels.names)):
         raise Refusal(f"the label map {name} has {len(labels.names)} classes, but {given} are asked for.")
     return labels
 
 
-def _table_file(name: str, folder: Path) -> Path:
+def _from_file(path: Path, given: int, ignore_index: int, pairs: list[Pair]) -> Labels:
+    """A colour table goes by the masks' colours, unless they are grey and hold the numbers of its rows."""
+    listed = read_class_list(path)
+    labels = _listed_labels(listed, pairs, given, ignore_index)
+    if listed.colours:
+        are_numbers = all(pair.palette is None for pair in pairs)
+        return labels if labels and are_numbers else read_colour_table(path, given, ignore_index)
+    labels = labels or listed.for_masks([0], ignore_index)  # The checks will name the masks that don't fit.
+    if not labels:
+        raise Refusal(f"{path} is not a table of two or more classes that starts at 0 or has a background.")
+    return labels
+
+
+def _listed_labels(listed: ClassList, pairs: list[Pair], given: int, ignore_index: int) -> Labels | None:
+    """None unless the list explains every value in the masks."""
+    if listed.colours:
+        by_colour = read_colour_table(listed.path, given, ignore_index)
+        if _fit(by_colour, pairs):
+            return by_colour
+    return listed.for_masks(pixels_by_value(pairs), ignore_index)
+
+
+def _own_classes(folder: Path, pairs: list[Pair], given: int, ignore_index: int) -> tuple[Labels | None, list[str]]:
+    """Those of a list that came with the masks, if it is theirs. The last note says so."""
+    if not pairs or _usual_table(folder, pairs):
+        return None, []
+    listed, notes = find_class_list(folder, (pair.sample.mask for pair in pairs))
+    if not listed:
+        return None, notes
+    labels = _listed_labels(listed, pairs, given, ignore_index)
+    public = _published_name(pairs, given)
+    if public in PUBLISHED and published.has_most_classes(public, listed.names.values()):
+        return None, notes  # The public set's own list, which may be of another numbering than these masks.
+    if not labels:
+        return None, [*notes, f"{listed.path} is not used, since the masks hold values that it doesn't list."]
+    if given not in (0, len(labels.names)):
+        return None, [*notes, f"{listed.path} is not used, since it has {len(labels.names)} classes, not {given}."]
+    return _with_ignore_index(labels, ignore_index), [
+        *notes,
+        f"The {len(labels.names)} classes are from {listed.path}.",
+    ]
+
+
+def table_file(name: str, folder: Path) -> Path:
     for path in folder / name, Path(name).expanduser():
         if path.is_file():
             return path
@@ -139,13 +196,15 @@ def _highest_class(pairs: list[Pair], ignore_index: int) -> int:
     pixels = pixels_by_value(pair for pair in pairs if not pair.lossy)
     if published.look_like_label_ids(pixels):
         return 18
+    if look_smoothed(pixels):
+        return 1
     values = sorted(value for value in pixels if 0 <= value < MAX_CLASSES and value != ignore_index)
     # A few far-flung values, such as 0, 128 and 255, are grey levels and not the last of 256 classes.
     return max((value for rank, value in enumerate(values, 1) if value < max(32, 4 * rank)), default=0)
 
 
 def _in_colour(pairs: list[Pair]) -> bool:
-    return any(is_colour(pair.values[0]) for pair in pairs)
+    return any(is_colour(value) for pair in pairs for value in pair.values[:1])
 
 
 def _usual_table(folder: Path, pairs: list[Pair]) -> str:
@@ -218,4 +277,4 @@ def _hold_zero_and_one(pairs: list[Pair]) -> bool:
 
 def _fit(labels: Labels, pairs: list[Pair]) -> bool:
     """Whether every value in the masks is a class or is ignored."""
-    return all(labels.lookup(pair.values, pair.palette).min() >= VOID for pair in pairs)
+    return all((labels.lookup(pair.values, pair.palette) >= VOID).all() for pair in pairs)

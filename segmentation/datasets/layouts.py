@@ -2,14 +2,23 @@
 
 import dataclasses
 import functools
+import glob
+import os
 import re
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 
 from common.io.errors import Refusal
-from segmentation.datasets.folders import Folders, entries, find_folders, pair_folders, pair_names, subfolders
+from segmentation.datasets import globs
+from segmentation.datasets.annotations import coco
+from segmentation.datasets.annotations.per_image import with_shapes
+from segmentation.datasets.class_lists import USUAL_NAMES
+from segmentation.datasets.folders import Folders, find_folders, pair_folders, pair_names
 from segmentation.datasets.pair_lists import holds_pairs, read_pair_list
 from segmentation.datasets.sample import UNSPLIT, Listing, split_named
+from segmentation.datasets.walking import SHAPE_SUFFIXES, entries, pictures, subfolders
+from segmentation.images.files import SUFFIXES
 
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")  # In order of preference.
 _LIST_FOLDERS = (".", "ImageSets/Segmentation", "splits", "lists", "list")
@@ -24,17 +33,24 @@ class Dataset:
     splits: dict[str, Callable[[], Listing]]
 
 
-def find_dataset(path: str, data_root: str = "") -> Dataset:
-    """The data set at `path`, which is its folder or one list of pairs."""
+def find_dataset(path: str, data_root: str = "", *, trust_layout: bool = False) -> Dataset:
+    """The data set at `path`, which is its folder, one list of pairs, or one COCO file.
+
+    With `trust_layout`, the first of several folders of masks is taken.
+    """
     root = Path(path).expanduser().absolute()
     try:
+        if root.suffix.lower() == ".json" and root.is_file():
+            home = root.parent if pictures(root.parent) else root.parent.parent
+            [split] = coco.by_split([root], home)
+            return Dataset(home, {UNSPLIT: functools.partial(_read_coco, [root], split, home)})
         if root.is_file():
             return _whole_list(root, data_root)
         if not path:
-            raise Refusal("no data set was named. Give its folder, as --dataset_path.")
+            raise Refusal("no data set was named. Give its folder as --dataset_path, or --images and --masks.")
         if not root.is_dir():
             raise Refusal(f"--dataset_path names {path}, which does not exist.")
-        found = _search(root, data_root, _MAX_WRAPPERS)
+        found = _search(root, data_root, trust_layout, _MAX_WRAPPERS)
     except OSError as error:
         raise Refusal(f"can't read {error.filename}: {error.strerror}.") from error
     if len(found) > 1:
@@ -45,24 +61,81 @@ def find_dataset(path: str, data_root: str = "") -> Dataset:
         raise Refusal(
             f"no images with masks were found in {path}, which holds {contents}.\n"
             "  Keel reads train.txt and val.txt with an `image mask` pair a line, images/ beside masks/,\n"
-            "  and Cityscapes (leftImg8bit/ and gtFine/), Pascal VOC, ADE20K and CamVid as downloaded."
+            "  COCO, LabelMe and YOLO, and Cityscapes (leftImg8bit/ and gtFine/), Pascal VOC, ADE20K and CamVid.\n"
+            f"  {globs.suggestions(root)}"
         )
     return found[0]
 
 
-def _search(folder: Path, data_root: str, depth: int) -> list[Dataset]:
-    dataset = _recognise(folder, data_root)
+def from_globs(images: str, masks: str, folder: str = "") -> Dataset:
+    """The data set of --images and --masks. They are relative to `folder`, or else to the working folder."""
+    if not (images and masks):
+        raise Refusal("give --images and --masks together, as in --images='photos/*.jpg' --masks='labels/*.png'.")
+    images = _absolute(images, folder)
+    masks = _absolute(masks, folder)
+    image_files = globs.matching(images, "--images", SUFFIXES)
+    mask_files = globs.matching(masks, "--masks", SUFFIXES + SHAPE_SUFFIXES)
+    mask_files = [file for file in mask_files if Path(file).name not in USUAL_NAMES] or mask_files
+    root = Path(os.path.commonpath([globs.fixed_folder(images), globs.fixed_folder(masks)]))
+    if coco.is_coco(Path(mask_files[0])):
+        files = coco.by_split(map(Path, mask_files), globs.fixed_folder(masks))
+        if len(mask_files) == 1:
+            files = {UNSPLIT: [Path(mask_files[0])]}
+        return _from_coco(root, files, [os.path.relpath(file, root) for file in image_files])
+    listings = globs.pair_files(images, masks, image_files, mask_files)
+    if not any(listing.samples for listing in listings.values()):
+        raise Refusal(
+            f"--images and --masks make no pair, as their stars don't match the same text: see {image_files[0]} "
+            f"and {mask_files[0]}.\n  {globs.suggestions(root)}"
+        )
+    if UNSPLIT in listings and len(listings) > 1:
+        outside = listings[UNSPLIT]
+        first = outside.samples[0].image if outside.samples else outside.problems[0].file
+        raise Refusal(f"the globs match folders named for splits, and also {first}, which is in none. Narrow them.")
+    return Dataset(root, {split: functools.partial(with_shapes, listing) for split, listing in listings.items()})
+
+
+def _absolute(pattern: str, folder: str) -> str:
+    """A folder stands for every file under it."""
+    home = Path(folder).expanduser().absolute()
+    path = home / Path(pattern).expanduser()
+    if path.exists():
+        return glob.escape(os.path.normpath(path)) + ("/**/*" if path.is_dir() else "")
+    return os.path.normpath(Path(glob.escape(str(home))) / Path(pattern).expanduser())
+
+
+def _search(folder: Path, data_root: str, trust_layout: bool, depth: int) -> list[Dataset]:
+    dataset = _recognise(folder, data_root, trust_layout)
+    coco_files = {} if trust_layout else coco.find_files(folder)
+    if coco_files and not (dataset and any(listed().samples for listed in dataset.splits.values())):
+        dataset = _from_coco(folder, coco_files)
     if dataset:
         return [dataset]
     children = subfolders(folder).values() if depth else ()
-    return [found for child in children for found in _search(child, data_root, depth - 1)]
+    return [found for child in children for found in _search(child, data_root, trust_layout, depth - 1)]
 
 
-def _recognise(root: Path, data_root: str) -> Dataset | None:
+def _from_coco(root: Path, files: dict[str, list[Path]], images: list[str] | None = None) -> Dataset:
+    if "train" in files:
+        files.pop(UNSPLIT, None)  # The whole, which was then divided.
+    return Dataset(root, {split: functools.partial(_read_coco, files[split], split, root, images) for split in files})
+
+
+def _read_coco(files: list[Path], split: str, root: Path, images: list[str] | None = None) -> Listing:
+    """`images` are relative to `root`. By default they are all that it holds."""
+    if len(files) > 1:
+        choices = [f"    --dataset_path={shlex.quote(str(file))}" for file in files[:5]]
+        raise Refusal("\n".join([f"{len(files)} COCO files could be the labels of {root}. Name one:", *choices]))
+    return coco.read_coco(files[0], coco.pictures_for(files[0], split, root, images or pictures(root)))
+
+
+def _recognise(root: Path, data_root: str, trust_layout: bool) -> Dataset | None:
     """Lists come before folders: whoever wrote one chose which pairs to use."""
-    folders = find_folders(root)
+    folders = find_folders(root, years=not trust_layout)
+    if trust_layout:
+        folders = {split: Folders(pair.images, pair.masks) for split, pair in folders.items()}
     splits: dict[str, Callable[[], Listing]] = {
-        split: functools.partial(pair_folders, pair, root) for split, pair in folders.items()
+        split: functools.partial(_read_folders, pair, root) for split, pair in folders.items()
     }
     for place in _LIST_FOLDERS if folders else _LIST_FOLDERS[:1]:
         listed: dict[str, Callable[[], Listing]] = {}
@@ -92,10 +165,20 @@ def _whole_list(path: Path, data_root: str) -> Dataset:
     return Dataset(path.parent, {split: functools.partial(splits.__getitem__, split) for split in splits})
 
 
+def _read_folders(folders: Folders, root: Path, names: Path | None = None) -> Listing:
+    """`names` is a list of those to use."""
+    if folders.rivals:
+        raise Refusal(
+            f"{folders.masks} and {folders.rivals[0]} could each hold the labels, and Keel won't guess.\n"
+            f"  {globs.suggestions(root)}"
+        )
+    return with_shapes(pair_names(names, folders, root) if names else pair_folders(folders, root))
+
+
 def _read_split(path: Path, split: str, root: Path, folders: dict[str, Folders], data_root: str) -> Listing:
     among = folders.get(split) or folders.get(UNSPLIT)
     if among and not holds_pairs(path):
-        return pair_names(path, among, root)
+        return _read_folders(among, root, path)
     listings = read_pair_list(path, data_root, root)
     if len(listings) > 1:
         raise Refusal(

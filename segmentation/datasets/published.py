@@ -1,7 +1,7 @@
 """The classes of the public data sets, and how to tell their masks."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from segmentation.images.labels import VOID, Labels
 
@@ -95,6 +95,16 @@ OWN_FOLDERS = {
     "voc": re.compile(r"/SegmentationClass(Aug)?/"),
     "ade20k": re.compile(r"/annotations/(training|validation)/"),
 }
+
+
+def has_most_classes(public: str, names: Iterable[str]) -> bool:
+    """Whether `names` take in most of the classes of a public set, however they are spelt."""
+
+    def spellings(some: Iterable[str]) -> set[str]:
+        return {re.sub(r"[\W_]", "", name.lower()) for name in some}
+
+    own = spellings(PUBLISHED[public].names)
+    return len(own & spellings(names)) >= 0.7 * len(own)
 
 
 def look_like_label_ids(pixels: Mapping[int, int]) -> bool:

@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,16 @@ from common.data.findings import Finding
 from common.data.scan import scan
 from common.io.errors import BadFile
 from segmentation.datasets.sample import Sample
-from segmentation.images.files import is_colour, read_mask, read_photo
+from segmentation.images.bands import AS_VIEWED, Bands, Form, Moments, Scene
+from segmentation.images.files import Mask, is_colour, is_dim, read_mask, read_photo, read_raster
+from segmentation.images.rasters import Raster
+from segmentation.images.shapes import Drawing, draw
 
 _MAX_COLOURS = 256  # The commonest ones in a mask. Only a photograph or a JPEG has more.
+_USUAL_NO_DATA = (-9999, -32768, -32767, -99999)
+
+# A pair's files, and a hash of all else that its result depends on.
+_Source = tuple[str, str, str]
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
@@ -26,17 +35,28 @@ class Pair:
     sample: Sample
     digest: str  # Of the image file's bytes.
     values: np.ndarray  # (N,) the mask's distinct values, ascending.
-    counts: np.ndarray  # (N,) the pixels that hold each.
+    counts: np.ndarray  # (N,) the pixels that hold each, where the image has data.
     palette: np.ndarray | None  # As `Mask.palette`, filled in only at `values`.
     lossy: bool  # The mask is a JPEG.
     turned: bool  # EXIF rotated the image.
-    dim: bool  # The image has 16 bits and uses no more than 12.
+    dim: bool  # The image has 16 bits, and its high bytes are nearly all alike.
+    form: Form = Form(3, "8 bits")  # noqa: RUF009
+    moments: Moments | None = None  # Of the picked bands, unless it is an ordinary picture.
+    measured_alpha: bool = False  # The band that is dropped as alpha has too many levels to be an outline.
+    unmarked: float = 0  # A usual value for no data that the image holds, and that nothing marks as such.
 
 
-def survey(samples: list[Sample], label: str) -> tuple[list[Pair], list[Finding]]:
-    """The samples that can be read, and a finding for each of the others."""
-    sources = [(sample.image, sample.mask) for sample in samples]
-    results = scan(sources, _probe, files=list, cache_name="pairs-2", label=label)
+def survey(
+    samples: list[Sample], label: str, bands: Bands = AS_VIEWED, values: Mapping[str, int] = {}
+) -> tuple[list[Pair], list[Finding]]:
+    """The samples that can be read, and a finding for each of the others. Shapes are drawn with these `values`."""
+    settings = json.dumps([bands.picked, bands.no_data, bands.as_viewed, sorted(values.items())])
+    settings = _hash(settings)
+    sources = [(one.image, one.mask, _hash(settings + one.shapes) if one.shapes else settings) for one in samples]
+    probe = functools.partial(_probe, dict(zip(sources, samples, strict=True)), bands, values)
+    results = scan(
+        sources, probe, files=lambda source: list(filter(None, source[:2])), cache_name="pairs-3", label=label
+    )
     pairs = []
     problems = []
     for sample, result in zip(samples, results, strict=True):
@@ -57,38 +77,101 @@ def pixels_by_value(pairs: Iterable[Pair]) -> collections.Counter[int]:
     return totals
 
 
-def _probe(source: tuple[str, str]) -> dict[str, Any]:
-    image_path, mask_path = source
-    photo = read_photo(image_path)
-    mask = read_mask(mask_path)
-    if Path(image_path).samefile(mask_path):
-        raise BadFile(mask_path, "not a pair", "it is given as both the image and the mask.")
-    height, width = photo.pixels.shape[:2]
-    mask_height, mask_width = mask.values.shape
-    if (height, width) != (mask_height, mask_width):
-        reason = f"it is {mask_width} x {mask_height}, but its image {image_path} is {width} x {height}"
-        if photo.turned and (height, width) == (mask_width, mask_height):
-            reason += " once turned as its EXIF tag says. Turn the mask too, or remove the image's tag."
-        else:
-            reason += ". Export the mask at the image's size."
-        raise BadFile(mask_path, "size mismatch", reason)
-    values, counts = _histogram(mask.values)
-    with Path(image_path).open("rb") as file:
+def look_smoothed(pixels: Mapping[int, int]) -> bool:
+    """Whether these pixel counts, by mask value, are of black and white with many greys along the edges."""
+    greys = {value: number for value, number in pixels.items() if value not in (0, 255)}
+    if len(greys) <= 8 or not 0 < min(greys) < 96 < 160 < max(greys) < 255:
+        return False
+    ends = [pixels.get(0, 0), pixels.get(255, 0)]
+    return min(ends) > 0 and sum(ends) > sum(greys.values())
+
+
+def read_labels(sample: Sample, size: tuple[int, int], values: Mapping[str, int]) -> Mask:
+    """The sample's mask, or its shapes drawn for an image of `size`. Raises BadFile."""
+    if not sample.shapes:
+        return read_mask(sample.mask)
+    return Mask(draw(sample.mask, Drawing.from_text(sample.shapes), size, values), None, lossy=False)
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _probe(samples: dict[_Source, Sample], bands: Bands, values: Mapping[str, int], source: _Source) -> dict[str, Any]:
+    sample = samples[source]
+    scene, facts = _measure(sample.image, bands)
+    height, width = scene.pixels.shape[:2]
+    stated = Drawing.from_text(sample.shapes).size if sample.shapes else ()
+    if stated:
+        _require_size(sample, tuple(stated), (height, width), facts["turned"])
+    mask = read_labels(sample, (height, width), values)
+    if not sample.shapes and Path(sample.image).samefile(sample.mask):
+        raise BadFile(sample.mask, "not a pair", "it is given as both the image and the mask.")
+    _require_size(sample, mask.values.shape, (height, width), facts["turned"])
+    labels, counts = _histogram(mask.values if scene.missing is None else mask.values[~scene.missing][None])
+    with Path(sample.image).open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()[:24]
-    return {
+    return facts | {
         "size": (height, width),
         "digest": digest,
-        "values": values.tolist(),
+        "values": labels.tolist(),
         "counts": counts.tolist(),
-        "colours": None if mask.palette is None else mask.palette[values].tolist(),
+        "colours": None if mask.palette is None else mask.palette[labels].tolist(),
         "lossy": mask.lossy,
-        "turned": photo.turned,
-        "dim": photo.deep and int(photo.pixels.max()) < 16,
     }
+
+
+def _measure(path: str, bands: Bands) -> tuple[Scene, dict[str, Any]]:
+    """The image, and those fields of a `Pair` that describe it."""
+    if bands.as_viewed:
+        photo = read_photo(path)
+        facts = {"turned": photo.turned, "dim": photo.deep and is_dim(photo.pixels)}
+        return Scene(photo.pixels, None, Form(3, "8 bits")), facts
+    raster = read_raster(path)
+    scene = bands.select(path, raster)
+    measures: dict[str, Any] = {"turned": raster.turned, "form": scene.form}
+    measures["dim"] = scene.form.depth == "16 bits" and is_dim(scene.pixels)
+    measures["measured_alpha"] = not bands.picked and _has_measured_alpha(raster)
+    if bands.picked or not scene.form.is_ordinary:
+        moments = Moments.of(scene)
+        measures["moments"] = moments.pixels, moments.mean.tolist(), moments.variance.tolist()
+        measures["unmarked"] = _unmarked(scene)
+    return scene, measures
+
+
+def _has_measured_alpha(raster: Raster) -> bool:
+    """Real transparency is all or nothing, but along its edges."""
+    if not raster.has_alpha:
+        return False
+    alpha = raster.pixels[..., -1]
+    return bool(np.count_nonzero((alpha > alpha.min()) & (alpha < alpha.max())) > alpha.size / 4)
+
+
+def _unmarked(scene: Scene) -> float:
+    if scene.pixels.dtype.kind == "u":
+        return 0
+    lowest = scene.pixels.min(-1)
+    least = float(lowest.min(initial=0, where=True if scene.missing is None else ~scene.missing))
+    return least if least in _USUAL_NO_DATA else 0
+
+
+def _require_size(sample: Sample, labelled: tuple[int, ...], size: tuple[int, int], turned: bool) -> None:
+    if labelled == size:
+        return
+    height, width = size
+    what = "its shapes are for" if sample.shapes else "it is"
+    reason = f"{what} {labelled[1]} x {labelled[0]}, but its image {sample.image} is {width} x {height}"
+    if turned and labelled == (width, height):
+        reason += " once turned as its EXIF tag says. Turn the mask too, or remove the image's tag."
+    else:
+        reason += ". Export the mask at the image's size."
+    raise BadFile(sample.mask, "size mismatch", reason)
 
 
 def _histogram(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct values, ascending, and their counts."""
+    if not mask.size:
+        return np.zeros(0, int), np.zeros(0, int)
     if mask.dtype == np.uint8:  # Pillow counts in one pass, where NumPy would sort or widen the pixels.
         counts = np.array(Image.fromarray(mask).histogram())
         return np.flatnonzero(counts), counts[counts > 0]
@@ -103,6 +186,8 @@ def _pair(
     values: list[int],
     counts: list[int],
     colours: list[int] | None,
+    form: tuple[int, str] = (3, "8 bits"),
+    moments: tuple[int, list[float], list[float]] | None = None,
     **facts: Any,
 ) -> Pair:
     palette = None
@@ -110,4 +195,8 @@ def _pair(
         palette = np.zeros(256, np.int32)
         palette[values] = colours
     sample = dataclasses.replace(sample, height=size[0], width=size[1])
-    return Pair(sample, values=np.array(values), counts=np.array(counts), palette=palette, **facts)
+    if moments:
+        pixels, mean, variance = moments
+        facts["moments"] = Moments(pixels, np.array(mean), np.array(variance))
+    histogram = {"values": np.array(values, int), "counts": np.array(counts, int)}
+    return Pair(sample, palette=palette, form=Form(*form), **histogram, **facts)

@@ -2,26 +2,28 @@
 
 import contextlib
 import dataclasses
-import stat
 from collections.abc import Iterator
-from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile
 
 from common.io.errors import BadFile, Refusal
+from segmentation.images import rasters
+from segmentation.images.rasters import FORMATS, TURNED, Raster, decoding, over_limit, require_size, upright
 from segmentation.images.settings import no_pillow_limit
+from segmentation.images.tiff import read_tiff
 
-MAX_PIXELS = 150_000_000
-MAX_SIDE = 200_000
+MAX_PIXELS = rasters.MAX_PIXELS
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".ppm", ".pgm")
 
 # In a mask, a colour is the integer COLOUR | 0xRRGGBB, so that it can't be taken for a class number.
 COLOUR = 1 << 24
 
-_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "PPM")
-_TURNED = range(2, 9)  # The EXIF orientations that rotate or mirror an image.
+DIM = (
+    "it uses a narrow part of its 16 bits, and this model reads only the high 8, so it is nearly flat. "
+    "Scale it to 0..65535, or train on 16-bit images alone."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +52,8 @@ def from_array(image: np.ndarray) -> np.ndarray:
     if array.ndim not in (2, 3) or pixels.shape[2] not in (1, 3, 4) or not array.size or array.dtype.kind not in "uif":
         raise Refusal(f"the image is {array.dtype} of shape {array.shape}. Give (height, width, 3) uint8 RGB.")
     height, width = array.shape[:2]
-    if max(height, width) > MAX_SIDE:
-        raise Refusal(f"an image of {_too_long(width, height)}")
+    if max(height, width) > rasters.MAX_SIDE:
+        raise Refusal(f"an image of {over_limit(width, height)}")
     if array.dtype != np.uint8:
         least = array.min()
         most = array.max()
@@ -63,37 +65,59 @@ def from_array(image: np.ndarray) -> np.ndarray:
 
 def read_photo(path: str) -> Photo:
     """`read_image`, with what was done to the stored pixels."""
-    with _opened(path) as image:
-        deep = _is_deep(image)
-        if image.mode == "F" or image.mode.startswith("I"):
-            grey = np.asarray(image)
-            if image.mode == "F" or grey.min() < 0 or grey.max() > 0xFFFF:
-                reason = "its pixels are floating-point, signed or 32-bit. Save it with 8 or 16 bits."
-                raise BadFile(path, "unsupported pixels", reason)
-            pixels = np.repeat((grey >> 8).astype(np.uint8)[..., None], 3, axis=2)
-        else:
-            image.info.pop("transparency", None)  # Alpha is dropped, not blended.
-            pixels = np.array(image if image.mode == "RGB" else image.convert("RGB"))
-        orientation = _orientation(image)
-    return Photo(_upright(pixels, orientation), turned=orientation in _TURNED, deep=deep)
+    with decoding(path):
+        raster = read_tiff(path) or _read_picture(path, deep_colour=False)
+    bands = raster.pixels.shape[2]
+    if bands > 4 and not raster.is_rgb:
+        raise BadFile(path, "other bands", f"it has {bands} bands, so it is not RGB. Pick three with --bands.")
+    return Photo(as_rgb(path, raster.opaque), raster.turned, deep=raster.pixels.itemsize > 1)
+
+
+def read_raster(path: str) -> Raster:
+    """Every band at its full depth. A palette or another colour model gives RGB. Raises BadFile."""
+    with decoding(path):
+        return read_tiff(path) or _read_picture(path, deep_colour=True)
+
+
+def as_rgb(path: str, pixels: np.ndarray) -> np.ndarray:
+    """(H, W, 3) uint8 from (H, W, bands): the first three or else the first, and the high byte of 16 bits."""
+    if pixels.dtype != np.uint8:
+        if pixels.dtype.kind == "f" or pixels.min() < 0 or pixels.max() > 0xFFFF:
+            reason = "its pixels are floating-point, signed or 32-bit, and this model reads RGB. Save it with 8 bits."
+            raise BadFile(path, "unsupported pixels", reason)
+        pixels = (pixels >> 8 if pixels.itemsize > 1 else pixels).astype(np.uint8)
+    if pixels.shape[2] < 3:
+        return np.repeat(pixels[..., :1], 3, axis=2)
+    return np.ascontiguousarray(pixels[..., :3])
+
+
+def is_dim(pixels: np.ndarray) -> bool:
+    """Whether an image of 16 bits, or its high bytes, would be nearly flat as RGB. A few hot pixels don't count."""
+    step = max(min(pixels.shape[:2]) // 256, 1)
+    low, high = np.percentile(pixels[::step, ::step], [1, 99], method="nearest").tolist()
+    return high - low < (16 if pixels.itemsize == 1 else 16 * 256)
 
 
 def read_mask(path: str) -> Mask:
     """The values that a mask stores, upright. Grey saved as RGB gives grey levels. Raises BadFile."""
-    with _opened(path) as image:
-        palette = None
-        if image.mode in ("P", "PA", "1"):
-            values, palette = _indices(image)
-        elif image.mode == "F":
-            values = _whole_numbers(path, np.asarray(image))
-        elif len(image.getbands()) == 1:
-            values = np.asarray(image)
-        elif _is_deep(image):
-            values = _merge_channels(path, _deep_channels(path))
-        else:
-            plain = image.mode in ("LA", "RGB", "RGBA")
-            values = _merge_channels(path, np.asarray(image if plain else image.convert("RGB")))
-        return Mask(_upright(values, _orientation(image)), palette, lossy=image.format in ("JPEG", "MPO"))
+    with decoding(path):
+        raster = read_tiff(path)
+        if raster:
+            return Mask(_tiff_labels(path, raster), None, lossy=False)
+        with _opened(path) as image:
+            palette = None
+            if image.mode in ("P", "PA", "1"):
+                values, palette = _indices(image)
+            elif image.mode == "F":
+                values = _whole_numbers(path, np.asarray(image))
+            elif len(image.getbands()) == 1:
+                values = np.asarray(image)
+            elif _is_deep(image):
+                values = _merge_channels(path, _deep_channels(path))
+            else:
+                plain = image.mode in ("LA", "RGB", "RGBA")
+                values = _merge_channels(path, np.asarray(image if plain else image.convert("RGB")))
+            return Mask(upright(values, _orientation(image)), palette, lossy=image.format in ("JPEG", "MPO"))
 
 
 def pack(rgb: np.ndarray) -> np.ndarray:
@@ -118,57 +142,33 @@ def is_colour(value: int) -> bool:
 
 @contextlib.contextmanager
 def _opened(path: str) -> Iterator[ImageFile.ImageFile]:
-    """The image with its header read. Whatever goes wrong with it, then or later, becomes a BadFile."""
-    try:
-        status = Path(path).stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise BadFile(path, "not an image", "it is a folder or a device, not a file.")
-        if not status.st_size:
-            raise BadFile(path, "empty file", "the file is empty. Copy it again.")
-        with no_pillow_limit, Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                reason = (
-                    f"{image.width:,} x {image.height:,} is over the limit of {MAX_PIXELS:,} pixels. "
-                    "Cut it into tiles, or scale it down."
-                )
-                raise BadFile(path, "too large", reason)
-            if max(image.size) > MAX_SIDE:
-                raise BadFile(path, "too large", _too_long(image.width, image.height))
-            if isinstance(image, TiffImagePlugin.TiffImageFile) and _is_stack(image):
-                raise BadFile(path, "image stack", "it holds several pages. Save each as a file of its own.")
-            yield image
-    except (BadFile, MemoryError):
-        raise
-    except (FileNotFoundError, NotADirectoryError) as error:
-        raise BadFile(path, "missing file", "there is no such file.") from error
-    except UnidentifiedImageError as error:
-        reason = f"it is not an image that Keel reads ({', '.join(_FORMATS)}; up to 4 channels)."
-        raise BadFile(path, "not an image", reason) from error
-    except Exception as error:  # Decoders raise many types on damaged bytes.
-        if isinstance(error, OSError) and error.strerror:
-            raise BadFile(path, "unreadable file", f"it can't be read: {error.strerror}.") from error
-        reason = f"it is cut short or damaged ({error}). Copy it again."
-        raise BadFile(path, "damaged image", reason) from error
+    """The image in Pillow, with only its header read."""
+    with no_pillow_limit, Image.open(path, formats=FORMATS) as image:
+        require_size(path, image.width, image.height)
+        yield image
 
 
-def _too_long(width: int, height: int) -> str:
-    return f"{width:,} x {height:,} is over the limit of {MAX_SIDE:,} pixels a side. Cut it into tiles."
-
-
-def _is_stack(image: TiffImagePlugin.TiffImageFile) -> bool:
-    """Whether it has a second page of full size. A smaller one is an overview of the first."""
-    if image.n_frames < 2:
-        return False
-    size = image.size
-    image.seek(1)
-    second_size = image.size
-    image.seek(0)
-    return second_size == size
+def _read_picture(path: str, deep_colour: bool) -> Raster:
+    """Without `deep_colour`, a colour image of 16 bits comes with 8."""
+    with _opened(path) as image:
+        if image.mode.startswith("I"):
+            pixels = np.asarray(image).astype(np.uint16)  # Only a TIFF can hold more.
+        elif deep_colour and image.mode in ("RGB", "RGBA") and _is_deep(image):
+            pixels = _deep_channels(path)
+        else:
+            image.info.pop("transparency", None)  # Alpha is dropped, not blended.
+            pixels = np.array(image if image.mode in ("L", "LA", "RGB", "RGBA", "F") else image.convert("RGB"))
+        orientation = _orientation(image)
+    pixels = upright(np.atleast_3d(pixels), orientation)
+    bands = pixels.shape[2]
+    return Raster(pixels, has_alpha=bands in (2, 4), is_rgb=bands > 2, turned=orientation in TURNED)
 
 
 def _is_deep(image: ImageFile.ImageFile) -> bool:
-    """Whether the file has 16 bits a channel. Pillow's mode hides that for colour, so ask before loading."""
-    return image.mode.startswith("I") or any(";16" in str(tile.args) for tile in image.tile)
+    """Whether a colour file has 16 bits a channel. Pillow's mode hides that, so ask before loading."""
+    if image.format == "PPM":  # Its decoder is given the highest level, unless that is 255.
+        return any(isinstance(tile.args, tuple) and tile.args[-1] > 255 for tile in image.tile)
+    return image.format == "PNG" and any(";16" in str(tile.args) for tile in image.tile)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -179,13 +179,20 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    """Pillow is given this one tag, since it would write the file's others again, and they may be garbled."""
-    if orientation not in _TURNED:
-        return pixels
-    picture = Image.fromarray(pixels)
-    picture.getexif()[ExifTags.Base.Orientation] = orientation
-    return np.array(ImageOps.exif_transpose(picture))
+def _tiff_labels(path: str, raster: Raster) -> np.ndarray:
+    """A no-data tag is passed over, since rasterising tools put it on the background."""
+    pixels = raster.pixels if raster.has_alpha or not raster.is_rgb else raster.pixels[..., :3]
+    bands = pixels.shape[2] - raster.has_alpha
+    if bands not in (1, 3):
+        reason = f"it has {bands} bands. Save one band of class numbers. In a pair, the image comes first."
+        raise BadFile(path, "unsupported pixels", reason)
+    if pixels.dtype == np.int8:
+        pixels = pixels.view(np.uint8)  # So -1 is the usual ignore label.
+    elif pixels.dtype.kind == "f":
+        pixels = _whole_numbers(path, pixels)
+    elif pixels.itemsize > 2:
+        pixels = pixels.clip(max(np.iinfo(pixels.dtype).min, -(2**31)), 2**31 - 1).astype(np.int32)
+    return _merge_channels(path, pixels)
 
 
 def _indices(image: Image.Image) -> tuple[np.ndarray, np.ndarray]:

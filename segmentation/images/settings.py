@@ -1,6 +1,7 @@
-"""The process-wide settings of Pillow and OpenCV that Keel needs. Each holds only while Keel is using the library."""
+"""The process-wide settings that Keel needs of its image libraries. Each holds only while Keel is using one."""
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -40,6 +41,10 @@ def _set_pixel_limit(limit: int | None) -> None:
 
 # Keel has a limit of its own, with a message that names the file.
 no_pillow_limit = _Setting(lambda: Image.MAX_IMAGE_PIXELS, _set_pixel_limit, None)
+
+# It would log each odd tag at every reading, without the file's name. What matters becomes a BadFile.
+_tifffile_log = logging.getLogger("tifffile")
+quiet_tifffile = _Setting(lambda: _tifffile_log.level, _tifffile_log.setLevel, logging.CRITICAL)
 
 # The loader's threads are the parallelism. OpenCV's own would fight the step for cores.
 one_opencv_thread = _Setting(cv2.getNumThreads, cv2.setNumThreads, 0)

@@ -14,6 +14,7 @@ from common.exporting.to_onnx import Signature, write_onnx
 from common.io.console import log
 from common.layers.mode import Mode
 from common.layers.network import Weights
+from segmentation.images.bands import VAST, Bands
 from segmentation.inference.predictor import Inference
 from segmentation.inference.segmenter import restore
 from segmentation.metrics.iou import answerable
@@ -33,6 +34,7 @@ def as_folder(spec: str, folder: Path) -> list[Path]:
 def as_onnx(spec: str, folder: Path) -> list[Path]:
     model = open_model(spec)
     labels, padding, network = restore(model)
+    bands = Bands.from_stored(model.config.data, model.assets)
     inference = Inference(**model.config.inference)
     if not inference.is_plain:
         log.info(f"Note: the file sees an image whole and once, where this model's own way is {inference}.")
@@ -42,15 +44,33 @@ def as_onnx(spec: str, folder: Path) -> list[Path]:
         rows, height, width, _ = images.shape
         margins = [(0, 0), (0, _UNIT * units["down"] - height), (0, _UNIT * units["across"] - width)]
         inside = jnp.pad(jnp.ones((rows, height, width)), margins) > 0
-        padded = jnp.where(inside[..., None], jnp.pad(images.astype(float), [*margins, (0, 0)]), padding.image((1, 1)))
+        pixels = _picked(images, bands) if bands.form else images.astype(float)
+        padded = jnp.where(inside[..., None], jnp.pad(pixels, [*margins, (0, 0)]), padding.image((1, 1)))
         logits = network.bind(weights)(padded, Mode(), inside)
         unpadded = jax.lax.slice(logits, (0, 0, 0, 0), (rows, height, width, len(labels.names)))
         return answerable(unpadded, labels.ignore_index)
 
+    channels, dtype = (bands.form.bands, np.float32) if bands.form else (3, np.uint8)
     signature = Signature(
-        inputs={"images": ("batch, height, width, 3", np.uint8)},
+        inputs={"images": (f"batch, height, width, {channels}", dtype)},
         outputs={"logits": f"batch, height, width, {len(labels.names)}"},
         constraints=[f"{_UNIT}*down >= height", f"{_UNIT}*across >= width", "down >= 4", "across >= 4"],
         rounded={"down": ("height", _SIDES, _UNIT), "across": ("width", _SIDES, _UNIT)},
     )
-    return [write_onnx(folder, forward, model.weights(network), signature, {"classes": labels.names})]
+    return [write_onnx(folder, forward, model.weights(network), signature, {"classes": labels.names} | bands.assets())]
+
+
+def _picked(images: jax.Array, bands: Bands) -> jax.Array:
+    """What `Bands.from_array` does: the model's bands, with their means where a pixel has no data."""
+    if bands.picked:
+        images = jnp.concatenate([jax.lax.slice_in_dim(images, band - 1, band, axis=3) for band in bands.picked], 3)
+    missing = _any(~(abs(images) < VAST))
+    for value in bands.no_data:
+        marked = images == value
+        missing |= ~_any(~marked) if bands.needs_every_band(value) else _any(marked)
+    return jnp.where(missing, np.array(bands.mean, np.float32), images)
+
+
+def _any(marks: jax.Array) -> jax.Array:
+    """Over the bands. ONNX reduces no booleans."""
+    return marks.astype(float).max(3, keepdims=True) > 0

@@ -31,7 +31,8 @@ from segmentation.data.batches import EvaluationBatches, Padding, padded_shape
 from segmentation.data.blocks import Blocks
 from segmentation.data.splits import Split, list_images, load_split
 from segmentation.datasets import Sample
-from segmentation.images.files import from_array, read_image
+from segmentation.images.bands import Bands, Scene
+from segmentation.images.files import DIM, is_dim
 from segmentation.images.labels import Labels
 from segmentation.inference.predictor import Inference
 from segmentation.inference.scores import EACH_IMAGE, Scores, image_scores
@@ -47,10 +48,11 @@ Picture = str | os.PathLike[str] | np.ndarray
 def restore(stored: StoredModel) -> tuple[Labels, Padding, Network[SegmentationModel]]:
     """What running a stored model takes, besides its weights."""
     labels = Labels.from_json(stored.assets["labels"])
+    bands = Bands.from_stored(stored.config.data, stored.assets)
     fields = stored.config.model
     with validation.building(stored.name, fields):
-        network = Network(lambda rngs: SegmentationModel(**fields, classes=len(labels.names), rngs=rngs))
-    return labels, Padding(fields.pixel_mean, labels.ignore_index), network
+        network = Network(lambda rngs: SegmentationModel(**fields, classes=len(labels.names), bands=bands, rngs=rngs))
+    return labels, Padding(fields.pixel_mean, labels.ignore_index, bands.mean), network
 
 
 class Segmenter:
@@ -61,6 +63,7 @@ class Segmenter:
         self.name = stored.name
         self.config = stored.config
         self.labels = labels
+        self.bands = Bands.from_stored(stored.config.data, stored.assets)
         self.network = network
         self._padding = padding
         hardware = as_trained(hardware, self.config.precision)
@@ -91,7 +94,8 @@ class Segmenter:
     def predict(self, image: Picture | list[Any]) -> np.ndarray | list[np.ndarray]:
         """(height, width) class ids, just as `evaluate` scores them: of a file, an array, or each in a list.
 
-        An array is (height, width, 3) RGB in 0..255, or else grey or RGBA.
+        An array is (height, width, 3) RGB in 0..255, or else grey or RGBA. For a model of other `bands`,
+        it is (height, width, bands) as in the training files, in their units, with NaN for no data.
         """
         if isinstance(image, list | tuple):
             return [self.predict(one) for one in image]
@@ -100,42 +104,73 @@ class Segmenter:
     @os_errors.as_refusals()
     def predict_with_confidence(self, image: Picture) -> tuple[np.ndarray, np.ndarray]:
         """The same, and the probability of each pixel's class as uint8, where 255 is 1."""
-        if isinstance(image, str | os.PathLike):
-            pixels = read_image(str(Path(image).expanduser()))
-        else:
-            pixels = from_array(image)
+        return self.classify(self.read(image))
+
+    def read(self, image: Picture) -> Scene:
+        """A file or an array as the network takes it."""
+        if not isinstance(image, str | os.PathLike):
+            return self.bands.from_array(image)
+        scene = self.bands.read(str(Path(image).expanduser()))
+        if scene.form.depth == "16 bits" and not self.bands.form and is_dim(scene.pixels):
+            log.warning(f"{image}: {DIM}")
+        return scene
+
+    def classify(self, scene: Scene) -> tuple[np.ndarray, np.ndarray]:
+        """`predict_with_confidence`, for what `read` gave. Where there is no data, the confidence is 0."""
+        classes, confidence = self._classify(scene.pixels)
+        return classes, confidence if scene.missing is None else np.where(scene.missing, 0, confidence)
+
+    @os_errors.as_refusals()
+    def evaluate(
+        self,
+        dataset_path: str | os.PathLike[str] = "",
+        split: str = "val",
+        data_root: str = "",
+        label_map: str = "auto",
+        *,
+        images: str = "",
+        masks: str = "",
+    ) -> Scores:
+        """Scores one split, at each image's full size. The result has `metrics`, and `examples` for each image.
+
+        The globs `images` and `masks` may stand in for `dataset_path`.
+        """
+        settings = self._data_settings(dataset_path, data_root, images, masks)
+        return self._score(load_split(settings, split, self.labels, label_map, self.bands))
+
+    @os_errors.as_refusals()
+    def submit(
+        self,
+        folder: str,
+        dataset_path: str,
+        split: str,
+        data_root: str = "",
+        label_map: str = "auto",
+        *,
+        images: str = "",
+        masks: str = "",
+    ) -> tuple[int, Scores | None]:
+        """Writes a Cityscapes submission. Returns its size, and what `evaluate` does if the split has labels."""
+        settings = self._data_settings(dataset_path, data_root, images, masks)
+        files, labelled = list_images(settings, split)
+        submission = Submission(folder, files, self.labels)
+        scores = None
+        if labelled:
+            data = load_split(settings, split, self.labels, label_map, self.bands)
+            if not data.unlabelled:
+                scores = self._score(data, submission)
+        with Progress("image", len(submission.pending)) as progress:
+            for image in list(submission.pending):
+                submission.write(image, self.predict(image))
+                progress.advance()
+        return len(files), scores
+
+    def _classify(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         height, width, _ = pixels.shape
         inference = self.inference
         if inference.is_plain and not inference.blocks.are_needed(height, width):
             return self._run(pixels, padded_shape(height, width), decide=True)
         return inference.classify(self._run, pixels)
-
-    @os_errors.as_refusals()
-    def evaluate(
-        self, dataset_path: str | os.PathLike[str], split: str = "val", data_root: str = "", label_map: str = "auto"
-    ) -> Scores:
-        """Scores one split, at each image's full size. The result has `metrics`, and `examples` for each image."""
-        settings = self._data_settings(dataset_path, data_root)
-        return self._score(load_split(settings, split, self.labels, label_map))
-
-    @os_errors.as_refusals()
-    def submit(
-        self, folder: str, dataset_path: str, split: str, data_root: str = "", label_map: str = "auto"
-    ) -> tuple[int, Scores | None]:
-        """Writes a Cityscapes submission. Returns its size, and what `evaluate` does if the split has labels."""
-        settings = self._data_settings(dataset_path, data_root)
-        images, masks = list_images(settings, split)
-        submission = Submission(folder, images, self.labels)
-        scores = None
-        if masks:
-            data = load_split(settings, split, self.labels, label_map)
-            if not data.unlabelled:
-                scores = self._score(data, submission)
-        with Progress("image", len(submission.pending)) as progress:
-            for image in list(submission.pending):
-                submission.write(image, self.predict(read_image(image)))
-                progress.advance()
-        return len(images), scores
 
     def _run(self, image: np.ndarray, shape: tuple[int, int], decide: bool = False) -> Any:
         """The probabilities of an image that is padded to `shape`, or with `decide` its classes and confidence."""
@@ -148,9 +183,11 @@ class Segmenter:
             outputs = self._forward(self.weights, padded, inside, decide)
         return jax.tree.map(lambda x: np.asarray(x)[:height, :width], outputs)
 
-    def _data_settings(self, dataset_path: str | os.PathLike[str], data_root: str) -> ConfigDict:
+    def _data_settings(self, path: str | os.PathLike[str], data_root: str, images: str, masks: str) -> ConfigDict:
         settings = copy.deepcopy(self.config.data)
-        settings.update(path=os.fspath(dataset_path), root=os.fspath(data_root))
+        settings.update(
+            path=os.fspath(path), root=os.fspath(data_root), images=os.fspath(images), masks=os.fspath(masks)
+        )
         return settings
 
     def _score(self, data: Split, submission: Submission | None = None) -> Scores:
@@ -193,7 +230,7 @@ class Segmenter:
             return evaluator(self.weights, batches, progress.advance, use_workers=self.config.loader.workers != 0)
 
     def _score_in_turn(self, data: Split, scorer: SceneScorer, keep: Callable[[Sample, Row], None]) -> Evaluation:
-        """One image at a time, through `predict`, while the next is read. That gives no loss."""
+        """One image at a time, as `predict` goes, while the next is read. That gives no loss."""
         totals: Sums = collections.defaultdict(int)
         broken = []
         with Progress("image", len(data.samples)) as progress:
@@ -203,7 +240,7 @@ class Segmenter:
                 except BadFile as fault:
                     broken.append(fault)
                     continue
-                output = {"classes": self.predict(image), "loss": np.array(np.nan)}
+                output = {"classes": self._classify(image)[0], "loss": np.array(np.nan)}
                 keep(sample, output)
                 sums, _ = scorer.score(sample, {"mask": mask}, output)
                 for name, value in sums.items():

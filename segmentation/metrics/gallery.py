@@ -10,6 +10,7 @@ from common.reporting.charts import key
 from common.reporting.markup import Html, file_heading, note, picture, section, table, tag
 from common.task import Gallery, Sums
 from segmentation.data.batches import Part
+from segmentation.images.bands import RGB, Bands
 from segmentation.images.labels import Labels
 from segmentation.metrics.iou import class_iou, error_rate
 
@@ -21,8 +22,9 @@ _WRONG = np.array([230, 40, 30], np.uint8)
 class SceneGallery(Gallery):
     title = "Worst images"
 
-    def __init__(self, labels: Labels) -> None:
+    def __init__(self, labels: Labels, bands: Bands = RGB) -> None:
         self._labels = labels
+        self._bands = bands
 
     def badness(self, sums: Sums) -> float:
         return error_rate(sums["confusion"])
@@ -30,7 +32,7 @@ class SceneGallery(Gallery):
     def draw(self, item: Any, row: Row, output: Row) -> Html:
         height = row["inside"][:, 0].sum()
         width = row["inside"][0].sum()
-        image = row["image"][:height, :width]
+        image = self._bands.preview(row["image"][:height, :width])
         truth = row["mask"][:height, :width]
         predicted = output["classes"][:height, :width]
         labelled = truth != self._labels.ignore_index

@@ -2,7 +2,7 @@
 
 A backbone is an `nnx.Module`, made as `Backbone(output_stride, rngs=rngs)`. It has `channels`, and `backbone(x, mode)`
 maps normalised images to a list of feature maps with that many channels, from fine to coarse. One that attends over the
-whole image adds a parameter `inside`.
+whole image adds a parameter `inside`, and one for images of other than three bands is also given `bands`.
 
 A head is made as `Head(channels, classes, rngs=rngs)`. It may also name `strides`, those of the features, and the
 fields `width`, `rates`, `dropout` and `align_corners` of `config.model`. `head(features, mode)` gives logits, which
@@ -21,10 +21,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 from common.config.classes import build, class_of, load_piece
-from common.config.pieces import Piece
+from common.config.pieces import Piece, shown
+from common.io.console import count
+from common.io.errors import Refusal
 from common.layers import use_group_norm
 from common.layers.mode import Mode
 from common.ops import upsample
+from segmentation.images.bands import RGB, Bands
 from segmentation.models import checks
 from segmentation.models.backbones import BACKBONES, TRANSFORMERS
 from segmentation.models.blocks import ConvUnit
@@ -47,7 +50,7 @@ class Forward(NamedTuple):
 
 
 class SegmentationModel(nnx.Module):
-    """Its arguments are `classes` and the fields of `config.model`. Those that it doesn't name go to the head."""
+    """Its arguments are `classes`, `bands` and the fields of `config.model`. Any others go to the head."""
 
     def __init__(
         self,
@@ -63,17 +66,22 @@ class SegmentationModel(nnx.Module):
         detail: int = 0,
         zoom: float = 1.0,
         vit: Mapping[str, Any] = {},
+        bands: Bands = RGB,
         rngs: nnx.Rngs,
         **head: Any,
     ) -> None:
         self.classes = classes
-        self.pixel_mean = tuple(pixel_mean)
-        self.pixel_std = tuple(pixel_std)
+        self.white = 1 if bands.mean else 255  # The unit of the mean and the deviation.
+        self.pixel_mean = bands.mean or tuple(pixel_mean)
+        self.pixel_std = bands.std or tuple(pixel_std)
         self.auxiliary_weight = auxiliary
         self.own_backbone = _own(backbone, "model.backbone")
         self.own_head = _own(name, "model.name")
 
         options = {**vit, "zoom": zoom} if backbone in TRANSFORMERS else {}
+        if bands.inputs != 3:
+            _require_bands(backbone, bands.inputs)
+            options["bands"] = bands.inputs
         self.backbone = build(BACKBONES, backbone, "model.backbone", output_stride, **options, rngs=rngs)
         if self.own_backbone:
             checks.require_channels(self.own_backbone, self.backbone)
@@ -82,7 +90,7 @@ class SegmentationModel(nnx.Module):
         self.detail = nnx.List[ConvUnit]()
         channels = list(self.backbone.channels)
         if detail:
-            self.detail.append(ConvUnit(3, detail, 3, 2, rngs=rngs))
+            self.detail.append(ConvUnit(bands.inputs, detail, 3, 2, rngs=rngs))
             self.detail.append(ConvUnit(detail, 2 * detail, 3, 2, rngs=rngs))
             channels = [detail, 2 * detail, *channels]
 
@@ -105,8 +113,9 @@ class SegmentationModel(nnx.Module):
             use_group_norm(self)
 
     def __call__(self, images: jax.Array, mode: Mode, inside: jax.Array | None = None) -> jax.Array:
-        """(rows, height, width, 3) RGB in 0..255 -> (rows, height, width, classes) float32 logits.
+        """(rows, height, width, bands) -> (rows, height, width, classes) float32 logits.
 
+        The images are RGB in 0..255, or else in their files' own units.
         `inside` is (rows, height, width), and False for the padding of a whole image.
         """
         coarse = self.coarse_logits(images, mode, inside)
@@ -133,7 +142,7 @@ class SegmentationModel(nnx.Module):
 
     def _features(self, images: jax.Array, mode: Mode, inside: jax.Array | None) -> list[jax.Array]:
         """Those of the detail convolutions, and then the backbone's."""
-        normalised = ((images / 255 - jnp.array(self.pixel_mean)) / jnp.array(self.pixel_std)).astype(mode.dtype)
+        normalised = ((images / self.white - jnp.array(self.pixel_mean)) / jnp.array(self.pixel_std)).astype(mode.dtype)
         fine = []
         x = normalised
         for unit in self.detail:
@@ -159,7 +168,7 @@ class SegmentationModel(nnx.Module):
         def run(state: nnx.State, x: jax.Array) -> Sequence[jax.Array]:
             return _run_backbone(nnx.merge(graph, state, copy=True), self.own_backbone, x, Mode(), None)
 
-        image = jax.ShapeDtypeStruct((1, _PROBE_SIDE, _PROBE_SIDE, 3), jnp.float32)
+        image = jax.ShapeDtypeStruct((1, _PROBE_SIDE, _PROBE_SIDE, len(self.pixel_mean)), jnp.float32)
         strides = [_PROBE_SIDE // one.shape[1] for one in jax.eval_shape(run, state, image)]
         return [*_DETAIL_STRIDES, *strides] if len(self.detail) else strides
 
@@ -167,6 +176,14 @@ class SegmentationModel(nnx.Module):
 def _own(name: str, field: str) -> Piece | None:
     """The user's piece, with its class, if `name` is one."""
     return load_piece(name, field, nnx.Module) if isinstance(name, Piece) else None
+
+
+def _require_bands(backbone: str, bands: int) -> None:
+    if not _has_parameter(class_of(BACKBONES, backbone, "model.backbone"), "__init__", "bands"):
+        raise Refusal(
+            f"the images give {count(bands, 'band')}, and the backbone {shown(backbone)} takes three. "
+            "Add a parameter `bands` to its __init__, or pick three with --bands."
+        )
 
 
 def _asks_for_strides(name: str) -> bool:

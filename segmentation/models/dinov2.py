@@ -30,10 +30,10 @@ class Layer(TransformerLayer):
 class Embedding(nnx.Module):
     """Patch and position embeddings, after a class token."""
 
-    def __init__(self, width: int, patch: int, grid: int, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, width: int, patch: int, grid: int, bands: int = 3, *, rngs: nnx.Rngs) -> None:
         self.patch = patch
         self.grid = grid
-        self.project = Dense(patch * patch * 3, width, rngs=rngs)
+        self.project = Dense(patch * patch * bands, width, rngs=rngs)
         self.summary = random_kernel(rngs, (width,), 4e-4)  # The class token.
         self.positions = random_kernel(rngs, (1 + grid * grid, width), 4e-4)
 
@@ -67,11 +67,12 @@ class Dinov2(nnx.Module):
         patch: int = 14,
         grid: int = 37,
         epsilon: float = 1e-6,
+        bands: int = 3,
         rngs: nnx.Rngs,
     ) -> None:
         self.output_stride = output_stride
         self.zoom = zoom
-        self.embedding = Embedding(width, patch, grid, rngs=rngs)
+        self.embedding = Embedding(width, patch, grid, bands, rngs=rngs)
         self.norm = LayerNorm(width, epsilon)
         self.layers = nnx.List([Layer(width, heads, hidden, epsilon, rngs=rngs) for _ in range(layers)])
         self.taps = tuple(sorted({math.ceil(layers * tap / _TAPS) for tap in range(1, _TAPS + 1)}))

@@ -9,8 +9,8 @@ from segmentation.models.blocks import Shortcut, max_pool, stage_strides
 
 
 class Stem(nnx.Module):
-    def __init__(self, *, rngs: nnx.Rngs) -> None:
-        self.conv1 = Conv(3, 64, 7, 2, rngs=rngs)
+    def __init__(self, bands: int = 3, *, rngs: nnx.Rngs) -> None:
+        self.conv1 = Conv(bands, 64, 7, 2, rngs=rngs)
         self.bn1 = BatchNorm(64)
 
     def __call__(self, x: jax.Array, mode: Mode) -> jax.Array:
@@ -57,8 +57,8 @@ class ResNet18(nnx.Module):
     depths = (2, 2, 2, 2)
     channels = (64, 128, 256, 512)
 
-    def __init__(self, output_stride: int, *, rngs: nnx.Rngs) -> None:
-        self.stem = Stem(rngs=rngs)
+    def __init__(self, output_stride: int, *, bands: int = 3, rngs: nnx.Rngs) -> None:
+        self.stem = Stem(bands, rngs=rngs)
         self.stages = nnx.List[nnx.List[nnx.Module]]()
         inputs = 64
         stages = zip(self.depths, self.channels, stage_strides(output_stride), strict=True)

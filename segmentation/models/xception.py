@@ -50,11 +50,11 @@ class Block(nnx.Module):
 class Xception65(nnx.Module):
     channels = (256, 2048)
 
-    def __init__(self, output_stride: int, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, output_stride: int, *, bands: int = 3, rngs: nnx.Rngs) -> None:
         stages = stage_strides(output_stride)
         entry_stride, _, middle_dilation = stages[2]
         exit_stride, _, top_dilation = stages[3]
-        self.stem = nnx.List([ConvUnit(3, 32, 3, 2, rngs=rngs), ConvUnit(32, 64, 3, rngs=rngs)])
+        self.stem = nnx.List([ConvUnit(bands, 32, 3, 2, rngs=rngs), ConvUnit(32, 64, 3, rngs=rngs)])
         entry = (64, 128, 2), (128, 256, 2), (256, 728, entry_stride)
         self.entry = nnx.List([Block(inputs, [width] * 3, stride, 1, rngs=rngs) for inputs, width, stride in entry])
         self.middle = Repeated(

@@ -6,17 +6,19 @@
 import functools
 from collections.abc import Mapping
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from common.config.classes import identity
 from common.config.editing import Given
 from common.config.pieces import shown
 from common.config.values import fields, from_json
-from common.io.console import log
-from common.layers.network import Weights, replace_weights
+from common.io.console import count, log
+from common.layers.network import Arrays, Weights, replace_weights
 from common.runs import stored
 from common.runs.origin import find_origin, follow
 from common.runs.stored import StoredModel
+from segmentation.images.bands import RGB, Bands
 from segmentation.images.labels import Labels
 from segmentation.pretrained import validation
 from segmentation.pretrained.timm import describe_backbone, read_arrays
@@ -40,12 +42,14 @@ def inherit(config: ConfigDict, given: Mapping[str, Given]) -> None:
             log.warning(f"{source.name} expects config.{name}={theirs[name]}, and not {given[name].flag}.")
 
 
-def warm_start(config: ConfigDict, labels: Labels, weights: Weights, source: str) -> Weights:
+def warm_start(config: ConfigDict, labels: Labels, weights: Weights, source: str, bands: Bands = RGB) -> Weights:
     """From others, the backbone. From Keel, everything but the classifiers for other classes."""
     if not stored.is_workdir(source):
-        return _from_backbone(config.model, weights, source)
+        return _from_backbone(config.model, weights, source, bands)
     trained = validation.open_model(source)
     trained.require_same(config, *_INHERITED, "model.backbone", "model.norm", "model.align_corners")
+    theirs = Bands.from_stored(trained.config.data, trained.assets)
+    trained = trained._replace(arrays=_for_bands(trained.arrays, theirs.inputs, bands.inputs, weights))
     return _from_keel(config.model, labels, weights, trained, config.load_classifier)
 
 
@@ -56,8 +60,35 @@ def _describe(source: str, backbone: str) -> StoredModel:
     return StoredModel(source, from_json({"model": describe_backbone(source, backbone)}), {}, {})
 
 
-def _from_backbone(model: ConfigDict, weights: Weights, source: str) -> Weights:
+def _for_bands(arrays: Arrays, before: int, after: int, weights: Weights) -> Arrays:
+    """`arrays`, with the kernels that see the image made to fit `after` bands in place of `before`.
+
+    The old bands are dealt out to the new in turn, each divided among those that get it. So an image whose bands
+    are all alike gives the features that it did.
+    """
+    if before == after:
+        return arrays
+    fewer = min(before, after)
+    shares = np.equal.outer(np.arange(before) % fewer, np.arange(after) % fewer).astype(np.float32)
+    shares /= shares.sum(1, keepdims=True)
+    adapted = {}
+    for name, ours in weights.named().items():
+        theirs = arrays.get(name)
+        if theirs is None or theirs.ndim < 2 or theirs.shape[-2] % before:
+            continue
+        # A convolution's inputs are the bands. A patch embedding's are the bands of each pixel in turn.
+        *taps, inputs, outputs = theirs.shape
+        if ours.shape == (*taps, inputs // before * after, outputs):
+            by_band = np.asarray(theirs, np.float32).reshape(-1, before, outputs)
+            adapted[name] = np.einsum("tbo,ba->tao", by_band, shares).reshape(ours.shape)
+    if adapted:
+        log.info(f"Adapted from {count(before, 'band')} to {after}: {', '.join(adapted)}.")
+    return arrays | adapted
+
+
+def _from_backbone(model: ConfigDict, weights: Weights, source: str, bands: Bands) -> Weights:
     arrays = {f"backbone.{name}": array for name, array in read_arrays(source, model.backbone).items()}
+    arrays = _for_bands(arrays, RGB.inputs, bands.inputs, weights)
     if model.norm == "gn" and any(name.endswith(_STATISTICS) for name in arrays):
         log.warning(f"{source} was trained with BatchNorm. GroupNorm takes its scales and biases only.")
         arrays = {name: array for name, array in arrays.items() if not name.endswith(_STATISTICS)}

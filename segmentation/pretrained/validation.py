@@ -1,6 +1,7 @@
 """Checks the config and the assets of a stored segmentation model: the fields that opening it reads."""
 
 import inspect
+import math
 import re
 from typing import Any
 
@@ -10,6 +11,8 @@ from common.io import json_checks
 from common.io.json_checks import require, require_arguments, require_like, require_like_where_given
 from common.runs import stored, validation
 from common.runs.stored import StoredModel
+from segmentation.images.bands import DEPTHS
+from segmentation.images.rasters import MAX_BANDS
 from segmentation.models import HEADS, SegmentationModel
 from segmentation.models.backbones import TRANSFORMERS
 
@@ -27,17 +30,20 @@ def checked(model: StoredModel) -> StoredModel:
         _check_config(model.config.to_dict())
     with json_checks.checking(f"the model.json of {model.name}"):
         _check_labels(model.assets)
+        if "bands" in model.assets:
+            _check_bands(model.assets["bands"])
     return model
 
 
 def _check_config(config: dict[str, Any]) -> None:
     require_like(config, {"inference": {}, "data": {"label_map": "", "max_unusable": 0.0, "dev_fraction": 0.0}})
+    require_like(config, {"data": {"bands": [0], "no_data": [0.0], "rgb": False, "trust_layout": False}})
     require_like(config, {"precision": ""})
     for name in "path", "root":
         json_checks.require_text_or_null(config["data"], name, "data")
     _check_inference(config["inference"])
     _check_model(config["model"])
-    validation.require_limits(config, ("model.", "inference.", "data.max_unusable", "data.dev_fraction"))
+    validation.require_limits(config, ("model.", "inference.", "data.bands", "data.max_unusable", "data.dev_fraction"))
 
 
 def _check_inference(inference: dict[str, Any]) -> None:
@@ -50,15 +56,30 @@ def _check_inference(inference: dict[str, Any]) -> None:
 
 def _check_model(model: dict[str, Any]) -> None:
     """The fields must fit the constructors of Keel's classes. Only a user's own class can check its fields."""
-    require_arguments(model, SegmentationModel.__init__, "model", supplied=["self", "classes", "rngs"])
+    require_arguments(model, SegmentationModel.__init__, "model", supplied=["self", "classes", "bands", "rngs"])
     transformer = TRANSFORMERS.get(model["backbone"])
     if transformer:
-        require_arguments(model["vit"], transformer.__init__, "model.vit", ["self", "output_stride", "zoom", "rngs"])
+        supplied = ["self", "output_stride", "zoom", "bands", "rngs"]
+        require_arguments(model["vit"], transformer.__init__, "model.vit", supplied)
     head = HEADS.get(model["name"])
     if head and is_keels(definition(head)[0]):
         taken = inspect.signature(SegmentationModel.__init__).parameters
         head_fields = {name: value for name, value in model.items() if name not in taken}
         require_arguments(head_fields, head.__init__, "model", ["self", "channels", "classes", "strides", "rngs"])
+
+
+def _check_bands(bands: Any) -> None:
+    name = "assets.bands"
+    require_like(bands, {"count": 0, "depth": "", "picked": [0], "mean": [0.0], "std": [0.0]}, name)
+    require(0 < bands["count"] <= MAX_BANDS, f"{name}.count", f"from 1 to {MAX_BANDS:,}", bands["count"])
+    require(bands["depth"] in DEPTHS, f"{name}.depth", f"one of {', '.join(DEPTHS)}", bands["depth"])
+    are_bands = all(0 < band <= bands["count"] for band in bands["picked"])
+    require(are_bands, f"{name}.picked", "bands, counted from 1", bands["picked"])
+    inputs = len(bands["picked"]) or bands["count"]
+    for field, least in ("mean", -math.inf), ("std", 0):
+        values = bands[field]
+        is_whole = len(values) == inputs and all(least < value < math.inf for value in values)
+        require(is_whole, f"{name}.{field}", "a usable number for each band", values)
 
 
 def _check_labels(assets: dict[str, Any]) -> None:

@@ -10,8 +10,8 @@ from segmentation.models.resnet import BasicBlock, Stem
 class Tiny(nnx.Module):
     channels = (64, 8)
 
-    def __init__(self, output_stride, *, rngs):
-        self.stem, self.block = Stem(rngs=rngs), BasicBlock(64, 8, 4, (1, 1), rngs=rngs)
+    def __init__(self, output_stride, *, bands=3, rngs):
+        self.stem, self.block = Stem(bands, rngs=rngs), BasicBlock(64, 8, 4, (1, 1), rngs=rngs)
 
     def __call__(self, x, mode):
         x = mode.run(self.stem, x)
