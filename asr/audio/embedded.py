@@ -5,6 +5,7 @@ column is copied once into a tar archive under `$KEEL_CACHE`.
 """
 
 import contextlib
+import functools
 import hashlib
 import io
 import re
@@ -28,6 +29,7 @@ _BATCH_ROWS = 16
 _BUFFER_BYTES = 1 << 20
 
 _unpacking = threading.Lock()
+_damaged: dict[Path, str] = {}  # Why each archive can't be made. Else every row of its file would try again.
 
 
 class Cell(NamedTuple):
@@ -84,12 +86,21 @@ def read(path: str, cell: Cell) -> bytes:
 
 def _unpacked(file: str, column: str) -> str:
     status = Path(file).stat()
-    digest = hashlib.sha256(ascii((file, column, status.st_size, status.st_mtime_ns)).encode()).hexdigest()
-    archive = cache_dir("parquet") / f"{digest}.tar"
+    archive = _archive_of(file, column, status.st_size, status.st_mtime_ns)
     with _unpacking:
-        if not archive.exists():
-            _unpack(file, column, archive)
+        if archive not in _damaged and not archive.exists():
+            try:
+                _unpack(file, column, archive)
+            except BadFile as fault:
+                _damaged[archive] = fault.reason
+    if archive in _damaged:
+        raise BadFile(file, "unreadable archive", _damaged[archive])
     return str(archive)
+
+
+@functools.cache
+def _archive_of(*source: str | int) -> Path:
+    return cache_dir("parquet") / f"{hashlib.sha256(ascii(source).encode()).hexdigest()}.tar"
 
 
 def _unpack(file: str, column: str, archive: Path) -> None:

@@ -38,6 +38,9 @@ class Media:
     frames = 2**62  # The length is known only once it is decoded.
     exact = False
 
+    _blocks: Iterator[np.ndarray]
+    _held: np.ndarray  # What has been decoded, and not yet read.
+
     def __init__(self, file: BinaryIO, path: str) -> None:
         self._file = file
         self._path = path
@@ -90,6 +93,7 @@ class Media:
         self._track = max(tracks, key=lambda track: bool(track.disposition & av.stream.Disposition.default))
         if self._track.codec_context is None:
             raise BadFile(self._path, "not audio", "FFmpeg has no decoder for its sound track. Save it as FLAC.")
+        self._tick = float(self._track.time_base or 1)  # Seconds, of its timestamps.
         self.stated_seconds = self._stated_seconds()
 
         decoded = self._decode()
@@ -104,7 +108,7 @@ class Media:
     def _jump(self, seconds: float, latest: int) -> bool:
         """Whether it landed at or before the frame `latest`. A file with no index may not let it."""
         try:
-            self._container.seek(int((self._origin + seconds) / self._track.time_base), stream=self._track)
+            self._container.seek(int((self._origin + seconds) / self._tick), stream=self._track)
             decoded = self._decode()
             first = next(decoded, None)
         except (av.FFmpegError, BadFile):
@@ -152,13 +156,13 @@ class Media:
             raise self._truncated(position / self.samplerate)
 
     def _place(self, frame: av.AudioFrame) -> int:
-        return round((frame.time - self._origin) * self.samplerate)
+        return round(((frame.time or 0.0) - self._origin) * self.samplerate)
 
     def _stated_seconds(self) -> float:
         """The track's length where its header promises one, and else 0. For other formats FFmpeg only estimates it."""
         kind = self._container.format.name
         if "mp4" in kind and self._track.duration:
-            return float(self._track.duration * self._track.time_base)
+            return self._track.duration * self._tick
         if "matroska" not in kind:
             return 0.0
         if len(self._container.streams) == 1:

@@ -85,7 +85,7 @@ def _utterances(
     rows = (row for batch in table.iter_batches(columns=wanted, use_threads=False) for row in batch.to_pylist())
     file = str(path.absolute())
     for number in range(1, table.metadata.num_rows + 1):
-        row = next(rows, {})
+        row: dict[str, Any] = next(rows, {})
         record = {name: str(value) if isinstance(value, int | float) else value for name, value in row.items()}
         if is_embedded:
             name = (row.get(audio) or {}).get("path") or ""

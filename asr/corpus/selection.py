@@ -84,6 +84,10 @@ class Selector:
             if units[time] == "frames":
                 raise ValueError(f"its {names[time]} counts frames. If those are samples: {self._in('samples', names)}")
             times[time] = seconds(value, names[time], self._per_second(units[time], whole.file))
+        # A duration may be that of the whole recording, but it is never far under the segment's.
+        if len(times) == len(TIMES) and 0 < times["duration"] < (times["end"] - times["start"] - 1) / 2:
+            stated = ", ".join(f"{names[time]} {values[time]}" for time in TIMES)
+            raise ValueError(f"its times disagree: {stated}. Give all in seconds, with no mark between thousands.")
         return [times.get(time) for time in TIMES]
 
     def _unnamed_unit(self, file: str, values: Mapping[str, str], names: Mapping[str, str]) -> str:

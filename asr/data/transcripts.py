@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from asr.corpus import Utterance
 from asr.text import apostrophes, markers
-from asr.text.normalizer import Normalizer
+from asr.text.normalizer import Normalizer, split_words
 from common.data.findings import Finding
 from common.io.console import count
 
@@ -49,9 +49,18 @@ def _lookalikes(utterances: Sequence[Utterance]) -> Iterator[Finding]:
             yield alike[0].finding(f"transcripts that look like {kind}", reason)
             return
     first = utterances[0]
-    if len(utterances) > 1 and all(one.text == first.text for one in utterances):
+    values = {one.text for one in utterances}
+    if len(utterances) > 1 and len(values) == 1:
         reason = f"all {len(utterances):,} transcripts are {first.text[:60]!r}. {_SAY_WHICH}"
         yield first.finding("one transcript for every line", reason)
+    elif 3 * len(values) <= 2 * len(utterances) and all(map(_is_label, values)):
+        shown = ", ".join(repr(value[:40]) for value in sorted(values)[:5])
+        reason = f"each transcript is one of {count(len(values), 'word')}, as speakers are: {shown}. {_SAY_WHICH}"
+        yield first.finding("transcripts that look like labels", reason)
+
+
+def _is_label(text: str) -> bool:
+    return len(text) <= _LONGEST_LOOKALIKE and len(split_words(text)) == 1
 
 
 def _markers(utterances: Sequence[Utterance], normalize: Normalizer) -> Iterator[Finding]:

@@ -1,10 +1,13 @@
 """What the data checks found, and whether training may go on."""
 
 import dataclasses
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from common.io.errors import Refusal
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # From a list, they would drive the terminal.
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -18,7 +21,8 @@ class Finding:
 
     def __str__(self) -> str:
         source = f" ({self.where})" if self.where and self.where != self.file else ""
-        return f"{self.file}{source}: {self.reason}"
+        line = f"{self.file}{source}: {self.reason}"
+        return _CONTROL.sub(lambda found: repr(found[0])[1:-1], line)
 
 
 @dataclasses.dataclass

@@ -85,6 +85,18 @@ def test_transcripts_that_need_a_look_get_one_warning(keel, folder, first, secon
     assert said in warning["reason"]
 
 
+def test_speakers_in_the_place_of_transcripts_get_a_warning(keel, folder):
+    assert (
+        "one of 2 words, as speakers are"
+        in keel(check, listing(folder, "wavs/a.flac|ann\nwavs/b.flac|bob\nlong.flac|ann")).out
+    )
+
+
+def test_a_name_in_a_list_cannot_drive_the_terminal(keel, folder):
+    ran = keel(check, listing(folder, f"\x1b[2Ja.wav|{A}"), status=2)
+    assert "\\x1b[2Ja.wav" in ran.err and "\x1b" not in ran.out + ran.err
+
+
 def test_a_language_ends_its_hint(keel, folder):
     report = keel(check, with_texts(folder, "IŞIK yandı", "evet"), "--config.text.language=tr", "--json").json
     assert not report["warnings"] and report["shown"][0]["text"] == "ışık yandı"

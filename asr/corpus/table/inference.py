@@ -12,7 +12,7 @@ from asr.corpus.selection import header_of
 from asr.corpus.utterance import is_audio_name
 from asr.text.normalizer import is_unspaced, split_words
 
-_NUMBER = re.compile(r"-?\d+([.,]\d*)?|\d+(:\d\d)+([.,]\d*)?")
+_NUMBER = re.compile(r"-?\d+([.,]\d*)?([eE][-+]\d+)?|\d+(:\d\d)+([.,]\d*)?")
 _SIDE = re.compile("[01abrl]|left|right", re.IGNORECASE)
 _TRIED = 12  # The cells of a column that are looked for on disk.
 _MOST_NAME_WORDS = 3
@@ -36,7 +36,7 @@ class Column:
 
     @functools.cached_property
     def is_numbers(self) -> bool:
-        return 10 * sum(bool(_NUMBER.fullmatch(cell)) for cell in self.filled) > 9 * len(self.filled)
+        return self.mostly(_NUMBER.fullmatch)
 
     @functools.cached_property
     def is_prose(self) -> bool:
