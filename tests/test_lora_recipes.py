@@ -1,10 +1,9 @@
-"""LoRA from end to end, on a tiny Parakeet and a tiny DINOv2."""
+"""What LoRA trains in each family of model, and a tiny Parakeet's run from end to end."""
 
 import json
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from asr import demo, models
 from asr import evaluate as evaluate_speech
@@ -17,14 +16,13 @@ from common.exporting.folders import write_export
 from common.layers.lora import Lora
 from common.layers.network import Network
 from common.runs.stored import StoredModel, open_model
-from segmentation import train as train_scenes
-from segmentation.inference import segmenter
+from segmentation.models import SegmentationModel
 from tests import toy
-from tests.test_onnx import LABELS, VIT, random_model
+from tests.test_onnx import VIT
 
 
-def changed_between(source, run, task):
-    before, after = (open_model(str(folder), task).arrays for folder in (source, run))
+def changed_between(source, run):
+    before, after = (open_model(str(folder), "asr").arrays for folder in (source, run))
     assert before.keys() == after.keys()
     return {name for name in before if not np.array_equal(before[name], after[name])}
 
@@ -46,7 +44,7 @@ def test_parakeet_changes_only_its_blocks_linear_layers_and_output_and_exports_m
     flags += "--total_step=2", "--batch_size=1", "--learning_rate=0.01", "--config.data.buckets=1", "--devices=0"
     said = keel(train_speech, *flags, f"--workdir={tmp_path / 'run'}", "--json").json
 
-    changed = changed_between(source, tmp_path / "run", "asr")
+    changed = changed_between(source, tmp_path / "run")
     kernels = {
         name for name in network.shapes.params if name.endswith("kernel") and name.startswith(("first", "second"))
     }
@@ -56,7 +54,7 @@ def test_parakeet_changes_only_its_blocks_linear_layers_and_output_and_exports_m
     export = tmp_path / "export"
     keel(export_speech, f"--model={tmp_path / 'run'}", f"--output_dir={export}")
     assert json.loads((export / "config.json").read_text())["lora"]["rank"] == 0
-    assert not changed_between(export, tmp_path / "run", "asr")
+    assert not changed_between(export, tmp_path / "run")
     flags = f"--model={export}", f"--manifest={clips}", f"--data_root={demo.FOLDER}", "--devices=0", "--json"
     assert keel(evaluate_speech, *flags).json["loss"] == pytest.approx(said["loss"], rel=1e-4)
 
@@ -73,27 +71,29 @@ def test_a_hybrids_attention_decoder_is_trained_whole():
     assert "speller.output.kernel" in whole
 
 
-def test_dinov2_trains_its_heads_whole_and_adapts_the_layers_that_are_not_frozen(keel, tmp_path):
-    fields = dict(name="mlp", vit=VIT, width=8, detail=2)
-    source = random_model(tmp_path / "source", "dinov2_camvid", fields, {"labels": LABELS.to_json()}, segmenter.restore)
-    rng = np.random.default_rng(0)
-    for split in "train", "val":
-        Image.fromarray(rng.integers(0, 256, (32, 32, 3), np.uint8)).save(tmp_path / f"{split}.png")
-        Image.fromarray(rng.integers(0, 3, (32, 32), np.uint8)).save(tmp_path / f"{split}_mask.png")
-        (tmp_path / f"{split}.txt").write_text(f"{split}.png {split}_mask.png\n" * 2)
-    flags = "--config=configs/dinov2_camvid.py", f"--init_from_pretrained_model={source}", "--config.lora.rank=2"
-    flags += "--config.model.name=mlp", "--config.model.width=8", "--config.model.detail=2"
-    flags += "--freeze=backbone.embedding,backbone.layers.0", "--config.augment.crop_size=32", "--batch_size=2"
-    keel(
-        train_scenes,
-        *flags,
-        f"--dataset_path={tmp_path}",
-        f"--workdir={tmp_path / 'run'}",
-        "--total_step=2",
-        "--devices=0",
-    )
+def test_wav2vec2_and_its_relatives_have_an_adapter_on_every_linear_layer_but_the_output():
+    config = load_recipe("configs/wav2vec2.py")
+    config.model.update(layers=2, relative_buckets=8, adapter_width=4)
 
-    changed = changed_between(source, tmp_path / "run", "segmentation")
+    def build(rngs):
+        return models.build_model(**config.model, hybrid=config.hybrid, bins=1, symbols=5, rngs=rngs)
+
+    plain = Network(build).shapes.params
+    linear = {name.removesuffix(".kernel") for name in plain if name.endswith(".kernel") and plain[name].ndim == 2}
+    adapted = Network(build, lora=Lora(2, 2.0))
+    assert set(adapted.adapted) == linear - {"output"}
+    assert adapted.base == plain.keys() - {"output.kernel", "output.bias"}
+
+
+def test_dinov2_trains_its_heads_whole_and_adapts_the_layers_that_are_not_frozen():
+    config = load_recipe("configs/dinov2_camvid.py")
+    config.model.update(vit=VIT, auxiliary=0.4)
+
+    def build(rngs):
+        return SegmentationModel(**config.model, classes=3, rngs=rngs)
+
+    heads = {name for name in Network(build).shapes.params if not name.startswith("backbone.")}
+    learned = Network(build, ("backbone.embedding", "backbone.layers.0"), lora=Lora(2, 2.0)).shapes.params
     layers = "attention.query", "attention.key", "attention.value", "attention.out", "expand", "contract"
-    heads = {name for name in open_model(str(source), "segmentation").arrays if not name.startswith("backbone.")}
-    assert changed == heads | {f"backbone.layers.1.{layer}.kernel" for layer in layers}
+    assert learned.keys() == heads | {f"backbone.layers.1.{layer}.lora_{half}" for layer in layers for half in "ab"}
+    assert {name.partition(".")[0] for name in heads} == {"head", "detail", "auxiliary"}

@@ -3,6 +3,7 @@
 Arrays are channels-last. Weights are float32, and are cast to the input's type where they are used.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from common.layers.mode import Mode, copies_no_weights
+from common.layers.mode import Mode
 from common.ops import conv, norm
 from common.ops.recompute import costly, keeping_costly_values, recomputed_on_gpu
 
@@ -183,20 +184,21 @@ class Repeated(nnx.Module):
         """Each block is called as `block(x, *context, mode)`, and draws random numbers of its own."""
         graph = nnx.graphdef(self.blocks)
         params, stats = nnx.state(self.blocks, nnx.Param, ...)
+        # Where a block rematerialises its own parts, the scan keeps a copy of their weights.
+        remat_whole = mode.remat and self.frozen and self.recomputable
+        inner = dataclasses.replace(mode, remat=False) if remat_whole else mode
 
         def apply(x: jax.Array, layer: tuple) -> tuple[jax.Array, nnx.State]:
             number, *weights = layer
             block = nnx.merge(graph, *weights, copy=True)
-            return block(x, *context, mode.branch(number)), nnx.state(block, nnx.Not(nnx.Param))
+            return block(x, *context, inner.branch(number)), nnx.state(block, nnx.Not(nnx.Param))
 
         # On a CPU, stacking values for the gradient is slow. A few blocks are unrolled, and many keep fewer values.
         tuned = mode.platform == "cpu" and not mode.remat
         unroll = tuned and self.count <= _FEW_BLOCKS
-        body: Callable[..., tuple] = apply
-        if self.recomputable and tuned and not unroll:
-            body = keeping_costly_values(apply)
-        elif self.recomputable and self.frozen:
-            body = jax.checkpoint(apply, prevent_cse=False, policy=copies_no_weights)
+        body = keeping_costly_values(apply) if tuned and self.recomputable and not unroll else apply
+        if remat_whole:
+            body = jax.checkpoint(apply, prevent_cse=False)
         x, stats = jax.lax.scan(body, x, (jnp.arange(self.count), params, stats), unroll=unroll)
         nnx.update(self.blocks, stats)
         return x

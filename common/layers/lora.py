@@ -45,7 +45,8 @@ class Adapted(nnx.Module):
         self.scale = lora.scale
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = self.lora_base(x)
+        # The gradient then needs only the kernel itself, and keeps no copy of it in the type of x.
+        y = jax.checkpoint(lambda x: self.lora_base(x))(x)
         narrow = conv.pointwise(x.astype(y.dtype), self.lora_a[...].astype(y.dtype)) * self.scale
         return costly(y + conv.pointwise(narrow, self.lora_b[...].astype(y.dtype)))  # Or both terms would be kept.
 

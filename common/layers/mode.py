@@ -11,13 +11,6 @@ from flax import nnx
 
 from common.ops.fence import rematerialised
 
-_COPYING = "all_gather", "convert_element_type", "reshape", "transpose"
-
-
-def copies_no_weights(primitive: Any, *_: Any, **__: Any) -> bool:
-    """A policy for `jax.checkpoint`. The backward pass does again whatever could leave a whole copy of a weight."""
-    return primitive.name not in _COPYING
-
 
 @functools.partial(
     jax.tree_util.register_dataclass,

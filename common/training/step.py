@@ -11,7 +11,7 @@ import optax
 from common.data.batches import Batch
 from common.hardware.sharding import AXIS, Shards
 from common.io.errors import Refusal
-from common.layers.mode import Mode, copies_no_weights
+from common.layers.mode import Mode
 from common.layers.network import Arrays, Network, Weights, within
 from common.runs import averaging
 from common.runs.state import AVERAGE, State
@@ -23,6 +23,9 @@ LossFunction = Callable[[Any, Rows, Mode], Losses]
 Teaching = Callable[[Any, Rows, Mode], Rows]
 Forward = Callable[[Weights, Batch], tuple[Losses, Arrays]]  # It also returns the new statistics.
 Pooled = tuple[Arrays, jax.Array, Arrays, Arrays]  # The global batch's gradients, loss, terms and counts.
+
+# With sharded weights, the backward pass does these again. Their results would be whole copies of the weights.
+_NOT_KEPT = "all_gather", "convert_element_type", "reshape", "transpose"
 
 
 class Report(NamedTuple):
@@ -133,7 +136,7 @@ def _gathering(forward: Forward, network: Network, shards: Shards) -> Forward:
         return losses, shards.own(_pooled_statistics(changed, network), like)
 
     def run(weights: Weights, part: Batch) -> tuple[Losses, Arrays]:
-        losses, changed = jax.checkpoint(gathered, policy=copies_no_weights)(weights, part)
+        losses, changed = jax.checkpoint(gathered, policy=_is_kept)(weights, part)
         return losses, weights.stats | changed
 
     return run
@@ -150,6 +153,10 @@ def _refusing_side_effects() -> Iterator[None]:
             "with sharding=weights, the model and the loss can have no side effect, such as an io_callback.\n"
             "  Use jax.debug.callback, or --config.sharding=optimizer with enough devices."
         ) from error
+
+
+def _is_kept(primitive: Any, *_: Any, **__: Any) -> bool:
+    return primitive.name not in _NOT_KEPT
 
 
 def _pooled_statistics(stats: Arrays, network: Network) -> Arrays:

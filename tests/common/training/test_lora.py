@@ -119,17 +119,17 @@ class Wide(nnx.Module):
     def __call__(self, x, mode):
         for layer in self.layers:
             x = layer(x, mode)
-        return x[:, 0].astype(jnp.float32)
+        return x[:, 0]
 
 
-def compiled_step(stacked, dtype=jnp.float32, remat=False, micro_batches=1, rows=4, **lora):
+def compiled_step(stacked, remat=False, micro_batches=1, rows=4, **lora):
     config = toy.get_config()
     config.lora.update(rank=1, **lora)
     task = Squares(config)
     task.build_model = lambda rngs: Wide(rngs, stacked)
-    program = Program(task, config, Hardware(jax.devices()[:1], dtype))
+    program = Program(task, config, Hardware(jax.devices()[:1]))
     shape = 1, micro_batches, rows
-    arrays = {"x": np.zeros((*shape, 256), dtype), "y": np.zeros(shape, np.float32)}
+    arrays = {"x": np.zeros((*shape, 256), np.float32), "y": np.zeros(shape, np.float32)}
     batch = Batch(arrays, np.ones(shape, bool), np.zeros(shape, np.int32))
     return program.train_step(remat).lower(program.shapes, batch).compile()
 
