@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from absl import flags
 from rich.cells import cell_len
 
-from asr.cli.flags import define_manifest_flags, one_manifest
+from asr.cli.flags import corpus_options, define_manifest_flags, one_manifest
 from asr.text.normalizer import Normalizer
 from common.cli import command
 from common.io.console import count, log
@@ -60,7 +60,7 @@ def main(_: list[str]) -> command.Outcome:
     if len(FLAGS.hypotheses) > 2:
         raise Refusal("--hypotheses is given more than twice. Compare two systems at a time.")
     normalize = Normalizer(FLAGS.lowercase, FLAGS.strip_punctuation, FLAGS.keep, FLAGS.language, markers=FLAGS.markers)
-    listed = read_corpus(manifest, FLAGS.data_root, FLAGS.allow_commands, extra_fields=ID_FIELDS)
+    listed = read_corpus(manifest, extra_fields=ID_FIELDS, **corpus_options(FLAGS))
     references = References(manifest, listed, normalize)
     systems = [references.score(Path(file).expanduser()) for file in FLAGS.hypotheses]
     for finding in references.unusable:

@@ -11,6 +11,7 @@ from typing import Any
 
 from absl import flags
 
+from asr.cli.flags import define_channel_flag
 from asr.inference.segmenting.options import Limits
 from common.cli import command
 from common.cli.config_flags import define_model_flags, start_hardware
@@ -20,6 +21,7 @@ from common.io.files import claim_output
 
 FLAGS = command.new_flags()
 define_model_flags(FLAGS)
+define_channel_flag(FLAGS)
 for _name, _about in {
     "audio": "The recording.",
     "text": "A file of what is read in it: running prose, or one sentence a line.",
@@ -39,16 +41,16 @@ def main(_: list[str]) -> command.Outcome:
     from asr.inference.segmenting.pieces import segment
     from asr.inference.segmenting.sentences import read_sentences
 
-    audio = str(Path(FLAGS.audio).expanduser().absolute())
+    audio = Clip(str(Path(FLAGS.audio).expanduser().absolute()), channel=None if FLAGS.channel < 0 else FLAGS.channel)
     folder = Path(FLAGS.output_dir).expanduser()
     sentences = read_sentences(Path(FLAGS.text).expanduser())
-    next(stream_clip(Clip(audio), 16000))  # A wrong file is refused before a model is fetched.
+    next(stream_clip(audio, 16000))  # A wrong file is refused before a model is fetched.
     for name in recordings.MANIFEST, recordings.LEFT_OUT:
-        claim_output(folder / name, [audio, FLAGS.text], "--output_dir")
+        claim_output(folder / name, [audio.path, FLAGS.text], "--output_dir")
     recordings.spare_other_manifest(folder, audio)
 
     recognizer = Recognizer(FLAGS.model, start_hardware(FLAGS), "greedy")
-    words, seconds = recordings.hear(recognizer, recognizer.listen(Clip(audio)))
+    words, seconds = recordings.hear(recognizer, recognizer.listen(audio))
     result = segment(sentences, words, seconds, recognizer.normalize, Limits(FLAGS.min_score, FLAGS.max_duration))
     recordings.write(folder, audio, result)
 

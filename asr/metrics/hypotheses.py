@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from asr.corpus.records import NAMES, plain_name
+from asr.corpus.columns import NAMES, plain_name
 from asr.corpus.utterance import seconds
 from common.data.lists import read_lines
 from common.io.errors import Refusal

@@ -24,7 +24,7 @@ class System(NamedTuple):
 
 
 class References:
-    """A corpus's transcripts. Its audio is never opened, and need not be there."""
+    """A corpus's transcripts. Its audio need not be there."""
 
     def __init__(self, manifest: str, listed: Sequence[Utterance], normalize: Callable[[str], str]) -> None:
         """`listed` was read with `hypotheses.ID_FIELDS` as its extra fields."""

@@ -123,7 +123,7 @@ class _Reading:
         """Its start and end, with up to half of the pause on each side."""
         start = self.heard[speech[0]].start - min(padding, self.pause(speech.start) / 2)
         end = self.heard[speech[-1]].end + min(padding, self.pause(speech.stop) / 2)
-        return round(max(start, 0), 3), round(min(end, self.seconds), 3)
+        return round(max(start, 0.0), 3), round(min(end, self.seconds), 3)
 
     def spans(self, max_duration: float) -> Iterator[range]:
         """The sentences, joined where no pause parts them, and split where they last too long."""

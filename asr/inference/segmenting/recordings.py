@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asr.audio.files import Clip
 from asr.decoding.alignment import Word
 from asr.inference.recognizer import Recognizer
 from asr.inference.segmenting.pieces import Segmentation
@@ -37,22 +38,27 @@ def hear(recognizer: Recognizer, parts: Iterable[np.ndarray]) -> Heard:
     return Heard(words, round(max(frames - 1, 0) * recognizer.frame_seconds, 3))  # The last frame may overhang.
 
 
-def spare_other_manifest(folder: Path, audio: str) -> None:
+def spare_other_manifest(folder: Path, audio: Clip) -> None:
     """Refuses to replace a manifest that has anything but pieces of this recording."""
     path = folder / MANIFEST
-    opening = _json({"audio_filepath": audio}).removesuffix("}") + ', "offset"'
+    opening = _json(_source(audio)).removesuffix("}") + ', "offset"'
     lines = read_lines(path) if path.exists() else ()
     if not all(line.startswith(opening) and '"written": ' in line for _, line in lines):
         raise Refusal(f"{path} lists other clips, and would be replaced. Give each recording its own --output_dir.")
 
 
-def write(folder: Path, audio: str, result: Segmentation) -> None:
-    manifest = [{"audio_filepath": audio, **piece._asdict()} for piece in result.pieces]
+def write(folder: Path, audio: Clip, result: Segmentation) -> None:
+    manifest = [_source(audio) | piece._asdict() for piece in result.pieces]
     left_out = [{"kind": "text", **left._asdict()} for left in result.left_text]
     left_out += [{"kind": "audio", **left._asdict()} for left in result.left_audio]
     with writing_in(folder, "--output_dir"):
         for name, rows in (MANIFEST, manifest), (LEFT_OUT, left_out):
             (folder / name).write_text("".join(_json(row) + "\n" for row in rows), "utf-8")
+
+
+def _source(audio: Clip) -> dict[str, Any]:
+    channel = {} if audio.channel is None else {"channel": audio.channel}
+    return {"audio_filepath": audio.path, **channel}
 
 
 def _json(row: dict[str, Any]) -> str:

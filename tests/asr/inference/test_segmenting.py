@@ -284,8 +284,10 @@ def test_the_command_writes_a_manifest_that_training_reads(keel, folder, tmp_pat
         assert (utterance.offset, len(clip) / 16000) == pytest.approx((start, end - start), abs=0.1)
     assert keel(check, f"--manifest={data['manifest']}", "--json").json["usable"] == 4
 
-    soundfile.write("other.wav", samples, 16000)
-    assert "its own --output_dir" in run("--audio=other.wav", status=2).err
+    soundfile.write("call.wav", np.stack([0 * samples, samples], 1), 16000)
+    assert "its own --output_dir" in run("--audio=call.wav", status=2).err
+    run("--audio=call.wav", "--channel=1", "--output_dir=right")
+    assert [utterance.channel for utterance in read_corpus("right/manifest.jsonl")] == [1] * 4
     assert "absent.wav" in run("--audio=absent.wav", status=2).err
     wrong_texts = {"": "holds no words", "00:00:01,000 --> 00:00:02,000": "subtitle", UNREAD: "no sentence of"}
     for text, message in wrong_texts.items():

@@ -114,6 +114,13 @@ def test_references_may_have_ids_and_no_audio(scored):
     assert counts(scored(["X three", "7 for", "x one two"], manifest=manifest).json["systems"][0]) == [1, 0, 0, 4]
 
 
+def test_columns_say_what_the_manifests_are(scored, tmp_path):
+    manifest = write(tmp_path / "list.tsv", [f"{name[0]}\t{text}\tnote\t{name}.wav" for name, text in SAID.items()])
+    flags = "--json", "--columns=speaker,text,_,audio"
+    (system,) = scored([" ".join(heard) for heard in HEARD.items()], manifest=manifest, flags=flags).json["systems"]
+    assert counts(system) == [1, 1, 4, 11] and list(system["speakers"]) == ["a", "b"]
+
+
 def test_whatever_does_not_pair_cleanly_is_named(scored):
     lines = [
         {"file": "/elsewhere/a/a1.wav", "hypothesis": "the cat sat"},
