@@ -1,4 +1,4 @@
-"""Error analysis: the kinds of word error, confidence intervals, and the worst utterances."""
+"""Error analysis: the kinds of word error, confidence intervals, the commonest errors and the worst utterances."""
 
 import collections
 import itertools
@@ -10,7 +10,8 @@ from rapidfuzz.distance import Levenshtein
 from rich.cells import cell_len
 
 from asr.corpus import Utterance
-from asr.metrics.scoring import edits, error_rates
+from asr.metrics.rates import edits, error_rates
+from asr.text.normalizer import split_words
 
 _KINDS = {"replace": "substitutions", "insert": "insertions", "delete": "deletions"}
 _RESAMPLES = 2000
@@ -18,24 +19,55 @@ _RESAMPLES = 2000
 
 def summarise(utterances: Sequence[Utterance], heard: Sequence[str]) -> dict[str, Any]:
     """The rates, totals of each kind of word error, 95% intervals, and the `hypotheses` in the utterances' order."""
+    rows = scored_rows(utterances, heard)
+    return {
+        **totals(rows),
+        "wer_interval": interval(column(rows, "word_errors"), column(rows, "words")),
+        "cer_interval": interval(column(rows, "character_errors"), column(rows, "characters")),
+        "hypotheses": rows,
+    }
+
+
+def scored_rows(utterances: Sequence[Utterance], heard: Sequence[str]) -> list[dict[str, Any]]:
+    """For each utterance: what tells it from the others, its two texts, and its counts."""
     rows = []
     for utterance, hypothesis in zip(utterances, heard, strict=True):
         kinds = collections.Counter(
             edit.tag for edit in Levenshtein.editops(utterance.text.split(), hypothesis.split())
         )
         place: dict[str, Any] = {"file": utterance.file}
-        if utterance.length:
+        if utterance.length or utterance.offset:
             place["offset"] = utterance.offset
+        if utterance.channel is not None:
+            place["channel"] = utterance.channel
         counts = edits(utterance.text, hypothesis) | {name: kinds[tag] for tag, name in _KINDS.items()}
         rows.append(place | {"reference": utterance.text, "hypothesis": hypothesis} | counts)
-    columns = {name: np.array([row[name] for row in rows]) for name in [*edits("", ""), *_KINDS.values()]}
+    return rows
+
+
+def totals(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The rates of the rows pooled, and their totals of each kind of word error."""
+    sums = {name: sum(row[name] for row in rows) for name in [*edits("", ""), *_KINDS.values()]}
+    return {**error_rates(sums), "utterances": len(rows), **{name: sums[name] for name in ("words", *_KINDS.values())}}
+
+
+def column(rows: Sequence[dict[str, Any]], name: str) -> np.ndarray:
+    return np.array([row[name] for row in rows])
+
+
+def commonest_errors(rows: Sequence[dict[str, Any]], most: int) -> dict[str, list[dict[str, Any]]]:
+    """By kind. In an unspaced script they are errors of characters."""
+    counts: dict[str, collections.Counter] = {mark: collections.Counter() for mark in "SID"}
+    for row in rows:
+        texts = [" ".join(split_words(row[side])) for side in ("reference", "hypothesis")]
+        for said, heard in word_pairs(*texts):
+            if said != heard:
+                counts[_mark(said, heard)][said, heard] += 1
     return {
-        **error_rates({name: int(column.sum()) for name, column in columns.items()}),
-        "utterances": len(rows),
-        **{name: int(columns[name].sum()) for name in ("words", *_KINDS.values())},
-        "wer_interval": interval(columns["word_errors"], columns["words"]),
-        "cer_interval": interval(columns["character_errors"], columns["characters"]),
-        "hypotheses": rows,
+        kind: [
+            {"reference": said, "hypothesis": heard, "count": count} for (said, heard), count in found.most_common(most)
+        ]
+        for kind, found in zip(_KINDS.values(), counts.values(), strict=True)
     }
 
 

@@ -111,7 +111,7 @@ def _table_records(
             raise Refusal(f"{path}:{lines[0][0]} has two columns named {name}. Rename one.")
     width = 1 + max(place for place, name in enumerate(header) if name)
     # Programs that write tabs leave a text's quotes unpaired, and a parser would then join many rows into one.
-    quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
     rows = csv.reader(
         (f"{line}\n" for _, line in lines), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
     )
