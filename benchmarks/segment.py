@@ -68,7 +68,7 @@ def draw(clips: Sequence[Line], foreign: Sequence[str], seed: int) -> list[Line]
     places = [*removed[: FOREIGN // 2], *rng.choice(len(clips), FOREIGN // 2)]
     lines = []
     for number, clip in enumerate(clips):
-        lines += [Line(foreign[rng.integers(len(foreign))], None) for _ in range(places.count(number))]
+        lines += [Line(foreign[int(rng.integers(len(foreign)))], None) for _ in range(places.count(number))]
         if number not in removed:
             lines.append(clip)
     return lines

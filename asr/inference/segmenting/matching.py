@@ -97,7 +97,9 @@ def _anchors(text: np.ndarray, speech: np.ndarray) -> tuple[np.ndarray, np.ndarr
     numbers = np.arange(len(chain))
 
     def drift(reach: int) -> np.ndarray:
-        return sum(np.abs(lags.take(numbers + step, mode="clip") - lags) for step in (-reach, reach))
+        earlier = lags.take(numbers - reach, mode="clip")
+        later = lags.take(numbers + reach, mode="clip")
+        return np.abs(earlier - lags) + np.abs(later - lags)
 
     is_sure = (drift(_NEAR) <= _SLACK) & (numbers >= _NEAR) & (numbers < len(chain) - _NEAR)
     chain[:, 0] = is_letter[chain[:, 0]]

@@ -235,7 +235,8 @@ def _left_audio(
         speech = range(numbers[0], numbers[-1] + 1)
         start, end = reading.padded(speech)
         left.append(LeftAudio(start, round(end - start, 3), reason, reading.transcript(speech)))
-    covered = sorted((one.offset, round(one.offset + one.duration, 3)) for one in (*pieces, *left))
+    listed: list[Piece | LeftAudio] = [*pieces, *left]
+    covered = sorted((one.offset, round(one.offset + one.duration, 3)) for one in listed)
     for (_, start), (end, _) in itertools.pairwise([(0.0, 0.0), *covered, (reading.seconds, 0.0)]):
         if end - start >= _LONG_SILENCE:
             left.append(LeftAudio(start, round(end - start, 3), "no speech", ""))
