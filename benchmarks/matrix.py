@@ -3,10 +3,13 @@
     PYTHONPATH=.compilers/cuda:.compilers/tpu python -m benchmarks.matrix [--only=REGEX] [--jobs=2]
 
 Each row is a trainer's own command with --target, on made-up data of the recipe's sizes, without pretrained weights.
+LoRA needs a model to start from, and is given one of zeros.
 """
 
+import copy
 import json
 import re
+import string
 import subprocess
 import sys
 import tempfile
@@ -17,17 +20,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy as np
 from absl import flags
+from ml_collections import ConfigDict
 
+from asr.inference import recognizer
+from asr.text.vocabulary import Vocabulary
 from benchmarks import made_up
 from common.cli import command
 from common.config.declarations import PACKAGED
 from common.config.editing import set_field
 from common.config.recipes import load_recipe
+from common.exporting.folders import write_export
 from common.hardware import deviceless
 from common.hardware.targets import parse_target
 from common.io.console import log
 from common.io.errors import CRASHED, DONE
+from common.runs.stored import StoredModel
+from segmentation.images.labels import Labels
+from segmentation.inference import segmenter
 
 FLAGS = command.new_flags()
 flags.DEFINE_string("only", "", "Compile only the rows whose names match this regular expression.", flag_values=FLAGS)
@@ -45,17 +56,25 @@ FAMILIES = {
 }
 ODD_SIZES = {"asr": "batch_size=19 data.max_duration=7.77", "segmentation": "batch_size=5 augment.crop_size=333"}
 SHORT_OF_MEMORY = "remat=true micro_batches=2"
+WAVLM = "model.relative_buckets=320"
+MMS = "model.conv_norm=layer model.conv_bias=true model.norm_first=true model.adapter_width=16"
 OPTIONS = [
     ("ds2.py", "l4", "model.cell=rnn deterministic=true"),
     ("ds2.py", "a100", "model.cell=paddle_gru"),
     ("conformer.py", "h200", "hybrid.attention=0.3"),
     ("wav2vec2.py", "a100-80gb", "model.conv_norm=layer model.conv_bias=true model.norm_first=true freeze="),
+    ("wav2vec2.py", "a100", WAVLM),
+    ("wav2vec2.py", "a100", MMS),
+    ("wav2vec2.py", "v5ex4", f"{WAVLM} {MMS}"),
+    ("parakeet.py", "l4", "lora.rank=8"),
+    ("parakeet.py", "v5ex4", "lora.rank=8"),
     ("semi_an4.py", "l4", "unpaired.distance=gaussian_kl"),
     ("semi_an4.py:pseudo", "l4", "hybrid.attention=0"),
     ("deeplab.py", "l4", "model.norm=gn loss.ohem=0.7 loss.label_smoothing=0.1 loss.balance=median"),
     ("deeplab.py", "h100x16", "model.name=mlp model.auxiliary=0.4 loss.dice=1 loss.lovasz=1"),
     ("deeplab.py", "t4", "model.name=unet model.backbone=resnet34 deterministic=true"),
     ("dinov2_camvid.py", "a100", "model.name=deeplabv3plus freeze="),
+    ("dinov2_camvid.py", "l4", "lora.rank=8 freeze="),
     ("conformer.py", "l4x8", "sharding=optimizer average.ema=0.999"),
     ("wav2vec2.py", "l4x8", "sharding=weights"),
 ]
@@ -104,12 +123,31 @@ def rows() -> Iterator[Row]:
 def command_of(row: Row, folder: Path) -> list[str]:
     """The row's training command, with the data that it names written in `folder`."""
     config = load_recipe(f"configs/{row.recipe}")
-    changes = [f"precision={row.precision}", "init_from_pretrained_model=", *row.changes.split()]
+    changes = [f"precision={row.precision}", *row.changes.split()]
     for change in changes:
         set_field(config, *change.split("="))
+    source = blank_model(folder / "source", config) if config.lora.rank else ""
+    changes.append(f"init_from_pretrained_model={source}")
     data = made_up.speech(folder, config) if config.task == "asr" else made_up.images(folder, config)
     fields = [f"--config.{change}" for change in changes]
     return [f"{config.task}.train", f"--config=configs/{row.recipe}", f"--target={row.target}", *fields, *data]
+
+
+def blank_model(folder: Path, config: ConfigDict) -> Path:
+    """Writes an export of the config's model, with weights of zero."""
+    config = copy.deepcopy(config)
+    config.lora.rank = 0
+    if config.task == "asr":
+        config.tokens.kind = "characters"
+        assets = Vocabulary.from_texts([" ".join(string.ascii_lowercase)]).assets()
+        network = recognizer.restore(StoredModel("", config, assets, {}))[-1]
+    else:
+        assets = {"labels": Labels(("one", "other")).to_json()}
+        network = segmenter.restore(StoredModel("", config, assets, {}))[-1]
+    zeros = {name: np.zeros(like.shape, like.dtype) for name, like in network.shapes.named().items()}
+    folder.mkdir()
+    write_export(folder, config, assets, zeros)
+    return folder
 
 
 def compile_row(row: Row) -> dict[str, Any]:

@@ -15,15 +15,18 @@ from benchmarks.matrix import Row
 ROOT = Path(__file__).parent.parent
 SHORT = "batch_size=4 data.max_duration=2.3"
 TRANSFORMER = "model.layers=2 model.width=32 model.heads=2 model.hidden=64"
+PARAKEET = "model.name=fastconformer model.attention=relative"
+LORA = "lora.rank=2 lora.whole=backbone.embedding"
+RELATIVES = f"{matrix.WAVLM} model.adapter_width=4"  # The layers that WavLM and MMS add.
 RECURRENT = f"{SHORT} model.rnn_layers=1 model.rnn_width=32 model.conv_channels=8"
 SMALL = {
     "ds2": Row("ds2.py", "h100x8", "auto", RECURRENT),
-    "conformer": Row("conformer.py", "l4", "auto", f"{SHORT} {TRANSFORMER} model.attention=relative remat=true"),
-    "wav2vec2": Row("wav2vec2.py", "t4", "auto", f"{SHORT} {TRANSFORMER} model.position_groups=2"),
+    "conformer": Row("conformer.py", "l4", "auto", f"{SHORT} {TRANSFORMER} {PARAKEET} remat=true"),
+    "wav2vec2": Row("wav2vec2.py", "t4", "auto", f"{SHORT} {TRANSFORMER} model.position_groups=2 {RELATIVES}"),
     "hybrid": Row("semi_an4.py:pseudo", "h100", "auto", f"{RECURRENT} micro_batches=2"),
     "resnet": Row("deeplab.py", "h100x8", "auto"),
     "xception": Row("deeplab_cityscapes.py", "a100", "auto", "augment.crop_size=65"),
-    "dinov2": Row("dinov2_camvid.py", "h100", "auto", "model.vit.layers=1 model.width=32 freeze="),
+    "dinov2": Row("dinov2_camvid.py", "h100", "auto", f"model.vit.layers=1 model.width=32 freeze= {LORA}"),
 }
 
 
