@@ -37,6 +37,12 @@ class Measurement(NamedTuple):
     digest: str  # Equal for equal samples, whatever the file's name or container.
 
 
+class Survey(NamedTuple):
+    measurement: Measurement
+    cancels: bool  # Whether the channels do, in their mean.
+    needs_ffmpeg: bool
+
+
 def read_audio(path: str, sample_rate: int, offset: float = 0.0, duration: float | None = None) -> np.ndarray:
     """Mono float32 samples [time] at `sample_rate`, with full scale at 1. Times are in seconds."""
     return read_clip(Clip(path, offset, duration), sample_rate)
@@ -93,11 +99,11 @@ def read_header(path: str) -> Header:
 
 def measure(clip: Clip) -> Measurement:
     """Decodes all of `clip`, a block at a time, so it raises whatever `read_clip` would."""
-    return survey(clip)[0]
+    return survey(clip).measurement
 
 
-def survey(clip: Clip) -> tuple[Measurement, bool]:
-    """`measure`, and whether the clip's channels cancel."""
+def survey(clip: Clip) -> Survey:
+    """`measure`, with what else the check wants to know."""
     frames = 0
     peak = 0.0
     digest = hashlib.sha256()
@@ -107,7 +113,8 @@ def survey(clip: Clip) -> tuple[Measurement, bool]:
             frames += len(block)
             peak = max(peak, float(np.abs(block).max()))
             digest.update(block.tobytes())
-        return Measurement(frames / sound.samplerate, sound.samplerate, peak, digest.hexdigest()[:16]), mix.cancels
+        measurement = Measurement(frames / sound.samplerate, sound.samplerate, peak, digest.hexdigest()[:16])
+        return Survey(measurement, mix.cancels, sound.format == "FFmpeg")
 
 
 class _Mix:

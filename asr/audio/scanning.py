@@ -15,8 +15,8 @@ def measure(clips: list[files.Clip]) -> list[Any]:
 
 
 def survey(clips: list[files.Clip]) -> list[Any]:
-    """For each clip, what `files.survey` gives, or its BadFile."""
-    return scan(clips, files.survey, files=_files, cache_name="audio-4", label="Checking audio")
+    """For each clip, the fields of a `files.Survey`, or its BadFile."""
+    return scan(clips, files.survey, files=_files, cache_name="audio-5", label="Checking audio")
 
 
 def _files(clip: files.Clip) -> list[str]:

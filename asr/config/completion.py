@@ -14,6 +14,7 @@ from common.config.classes import load_piece
 from common.config.editing import Given
 from common.config.pieces import Piece
 from common.config.values import fields
+from common.io import storage
 from common.io.console import log
 from common.runs.origin import find_origin, follow
 from common.runs.stored import StoredModel
@@ -35,7 +36,7 @@ def complete(config: ConfigDict, given: Mapping[str, Given], origin: StoredModel
     _drop_unread_model_fields(config, given)
     if config.init_from_pretrained_model:
         origin = origin or pretrained.origin(config)
-    _keep_older_text_rules(config, given, origin or find_origin(config, pretrained.open_model))
+    _keep_first_rules(config, given, origin or find_origin(config, pretrained.open_model))
     pretrained.follow_source(config, given, origin)
     if needs_teacher(config.unpaired) and not config.average.ema and "average.ema" not in given:
         note = f"the teacher of pseudo-labels is a moving average, so config.average.ema is {_TEACHER_DECAY}."
@@ -48,10 +49,14 @@ def complete(config: ConfigDict, given: Mapping[str, Given], origin: StoredModel
     return origin
 
 
-def _keep_older_text_rules(config: ConfigDict, given: Mapping[str, Given], run: StoredModel | None) -> None:
-    """A run that began under them resumes with the same command, though its recipe now has today's."""
-    if run and dict(fields(run.config)).get("text.version") == 1:
-        follow(config, run.name, {f"text.{name}": run.config.text[name] for name in ("version", "markers")}, given)
+def _keep_first_rules(config: ConfigDict, given: Mapping[str, Given], run: StoredModel | None) -> None:
+    """A run of the first release resumes with the same command and examples, though its recipe has today's rules."""
+    theirs = dict(fields(run.config)) if run else {}
+    if run and theirs.get("text.version") == 1:
+        names = ["text.version", "text.markers"]
+        if run.name == str(storage.open_path(config.workdir)):  # And not a model that is fine-tuned.
+            names.append("data.ffmpeg")
+        follow(config, run.name, {name: theirs[name] for name in names}, given)
 
 
 def _drop_unread_model_fields(config: ConfigDict, given: Mapping[str, Given]) -> None:

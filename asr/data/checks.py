@@ -57,8 +57,10 @@ def read_utterances(
         measurement: Any = next(measurements)
         if isinstance(measurement, BadFile):
             return dataclasses.replace(listed, text=text).failed(measurement.kind, measurement.reason)
-        (seconds, rate, peak, digest), cancels = measurement
+        (seconds, rate, peak, digest), cancels, needs_ffmpeg = measurement
         found = dataclasses.replace(listed, text=text, duration=seconds, digest=digest)
+        if needs_ffmpeg and not data.ffmpeg:
+            return found.failed("needs FFmpeg", "this run leaves out such clips. To use it: --config.data.ffmpeg=True.")
         most = MAX_CHARACTERS + round(MAX_CHARACTERS_A_SECOND * seconds)
         if len(text) > most:
             reason = (

@@ -242,6 +242,7 @@ class Recognizer:
         data.allow_commands = allow_commands  # Never the model's own, since that may be a stranger's.
         data.columns = columns
         data.channel = channel
+        data.ffmpeg = True
         utterances, findings = read_references(os.fspath(manifest), data, self.normalize)
         findings.raise_refusal()
         return utterances, findings

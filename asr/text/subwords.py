@@ -56,7 +56,7 @@ def read(path: Path) -> str:
 
 def from_scores(scores: Mapping[str, float], *, bpe: bool) -> str:
     """The model that has these pieces. A unigram model's scores are log-probabilities, and BPE merges the highest."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
 
     model = ModelProto(trainer_spec={"model_type": TrainerSpec.BPE if bpe else TrainerSpec.UNIGRAM})
     model.pieces.add(piece=UNKNOWN, type=ModelProto.SentencePiece.UNKNOWN)
@@ -67,7 +67,7 @@ def from_scores(scores: Mapping[str, float], *, bpe: bool) -> str:
 
 def to_scores(model: str) -> tuple[dict[str, float], bool]:
     """The arguments of `from_scores`."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
 
     parsed = ModelProto.FromString(base64.b64decode(model))
     return {one.piece: one.score for one in parsed.pieces}, parsed.trainer_spec.model_type == TrainerSpec.BPE

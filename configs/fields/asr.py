@@ -155,6 +155,11 @@ FIELDS: Declarations = {
         (lambda channel: channel >= -1, "-1, or a channel from 0"),
         before=-1,
     ),
+    "data.ffmpeg": Field(
+        True,
+        "Use the clips that only FFmpeg decodes. A run that began without them resumes without them.",
+        before=False,
+    ),
     "data.allow_commands": Field(False, "Run the commands in a Kaldi wav.scp."),
     "data.batch_seconds": Field(
         0.0, "Fill each batch with this much padded audio, in place of batch_size clips.", NOT_NEGATIVE

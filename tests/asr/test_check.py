@@ -8,6 +8,7 @@ import soundfile
 
 from asr import check, evaluate, lm, train, transcribe
 from asr.corpus import read_corpus
+from tests.asr.audio.test_audio import encoded
 from tests.asr.test_commands import TINY
 from tests.models import speech_export
 
@@ -124,14 +125,20 @@ def test_the_other_commands_take_columns_and_a_channel(keel, folder):
     assert "two <unk>" in (folder / "lm").read_text()
 
 
-def test_a_run_of_the_first_release_resumes_under_its_own_rules(keel, folder):
-    with_texts(folder, "[noise] пʼять", "go <PERIOD>")
-    flags = [*TINY, f"--train_manifest={folder / 'train.csv'}", f"--workdir={folder / 'run'}", "--batch_size=2"]
-    keel(train, *flags, "--total_step=1", "--config.text.version=1", "--config.text.markers=text")
+def test_a_run_of_the_first_release_resumes_with_its_own_examples(keel, folder):
+    (folder / "zero.wav").write_bytes(encoded(SOUND_A[::-1])[:40] + bytes(4) + encoded(SOUND_A[::-1])[44:])
+    manifest = listing(folder, "wav|text\nwavs/a.flac|[noise] пʼять\nwavs/b.flac|go <PERIOD>\nzero.wav|go")
+    assert keel(check, manifest, "--json").json["usable"] == 3
+    flags = [*TINY, manifest.replace("--", "--train_", 1), f"--workdir={folder / 'run'}", "--batch_size=2"]
+    flags.append("--config.data.max_unusable=0.5")
+    first = {"text.version": 1, "text.markers": "text", "data.ffmpeg": False}
+    keel(train, *flags, "--total_step=1", *(f"--config.{name}={value}" for name, value in first.items()))
+    assert {"<", "ʼ"} <= set(json.loads((folder / "run/model.json").read_text())["assets"]["symbols"])
+
     config = json.loads((folder / "run/config.json").read_text())
-    del config["text"]["version"], config["text"]["markers"], config["data"]["columns"], config["data"]["channel"]
+    for name in *first, "data.columns", "data.channel":
+        section, field = name.split(".")
+        del config[section][field]
     (folder / "run/config.json").write_text(json.dumps(config))
-    before = json.loads((folder / "run/model.json").read_text())
-    keel(train, *flags, "--total_step=2", "--dry_run")
-    assert {"<", "ʼ"} <= set(before["assets"]["symbols"])
+    assert "1 x needs FFmpeg" in keel(train, *flags, "--total_step=2", "--dry_run").err
     assert "text.markers" in keel(train, *flags, "--total_step=2", "--config.text.markers=drop", status=2).err
