@@ -9,7 +9,7 @@ import sys
 
 from absl import flags
 
-from asr.cli.flags import define_manifest_flags, one_manifest
+from asr.cli.flags import corpus_options, define_channel_flag, define_manifest_flags, one_manifest
 from common.cli import command
 from common.cli.config_flags import define_export_flags, require_flag
 from common.io.errors import require_extra
@@ -18,6 +18,7 @@ FLAGS = command.new_flags()
 define_export_flags(FLAGS, transformers="a folder for from_pretrained")
 flags.DEFINE_bool("audio_input", False, "The ONNX model takes samples, and computes its features.", flag_values=FLAGS)
 define_manifest_flags(FLAGS, "With --quantize, a corpus to score both forms on.", required=False)
+define_channel_flag(FLAGS)
 
 
 def main(_: list[str]) -> command.Outcome:
@@ -41,7 +42,7 @@ def _quantized(as_onnx: functools.partial) -> command.Outcome:
     folder = folders.claim_folder(FLAGS.output_dir, FLAGS.format)
     trial = OnnxTrial(FLAGS.model, FLAGS.audio_input)
     if FLAGS.manifest:
-        trial.use_corpus(one_manifest(FLAGS), data_root=FLAGS.data_root, allow_commands=FLAGS.allow_commands)
+        trial.use_corpus(one_manifest(FLAGS), **corpus_options(FLAGS))
     return quantizing.export(FLAGS.model, folder, as_onnx, trial)
 
 

@@ -14,18 +14,15 @@ from common.io.errors import Refusal
 from segmentation.cli.evaluation import scored, unscored
 from segmentation.cli.flags import (
     define_bands_flag,
-    define_dataset_flags,
     define_inference_flags,
+    define_split_flags,
     set_bands,
     set_inference,
 )
 
 FLAGS = command.new_flags()
 config_flags.define_model_flags(FLAGS)
-define_dataset_flags(FLAGS)
-flags.DEFINE_string("split", "val", "The split to score.", flag_values=FLAGS)
-flags.DEFINE_string("label_map", "auto", "How these masks store the model's classes.", flag_values=FLAGS)
-flags.DEFINE_string("data_root", "", config_flags.DATA_ROOT["data_root"].help, flag_values=FLAGS)
+define_split_flags(FLAGS)
 flags.DEFINE_string("submission_dir", "", "Write here the PNGs that the Cityscapes server takes.", flag_values=FLAGS)
 flags.DEFINE_integer("worst", 5, "List this many of the worst images.", lower_bound=0, flag_values=FLAGS)
 define_bands_flag(FLAGS)

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import tifffile
 
 import asr
 import segmentation
@@ -119,3 +120,30 @@ def test_what_cannot_be_written_is_refused_by_name(tmp_path, function, message):
     with pytest.raises(Refusal, match=message):
         write_onnx(tmp_path, lambda _, sizes, x: function(x), Weights({}, {}), signature, {})
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("bands", [0, 4])
+def test_int8_segmentation_is_smaller_and_is_scored_as_evaluate_does(keel, tmp_path, monkeypatch, bands):
+    monkeypatch.setattr("jax.lax.platform_dependent", lambda *x, default, **_: default(*x))
+    assets = {"labels": LABELS.to_json()}
+    if bands:
+        assets["bands"] = dict(count=bands, depth="16 bits", picked=[4, 2], mean=[128, 128], std=[70, 70])
+    fields = SCENES["dinov2"] | {"width": 32, "vit": VIT | dict(width=64, hidden=256)}
+    folder = random_model(tmp_path / "model", "deeplab", fields, assets, segmenter.restore)
+    model = segmentation.load(folder)
+    patches = np.random.default_rng(0).integers(256, size=(4, 4, bands or 3), dtype=np.uint16 if bands else np.uint8)
+    image = patches.repeat(16, 0).repeat(16, 1)
+    tifffile.imwrite(tmp_path / "a.tif", image, photometric="minisblack" if bands else "rgb", planarconfig="contig")
+    classes = model.predict(tmp_path / "a.tif").copy()
+    assert len(np.unique(classes)) > 1
+    classes[:16] = 1
+    tifffile.imwrite(tmp_path / "mask.tif", classes.astype(np.uint8))
+    (tmp_path / "val.txt").write_text("a.tif mask.tif\n")
+
+    flags = f"--model={folder}", f"--output_dir={tmp_path / 'int8'}", "--format=onnx", "--quantize=int8", "--json"
+    told = keel(segmentation_export, *flags, f"--dataset_path={tmp_path}").json
+    assert told["float32"]["miou"] == pytest.approx(model.evaluate(tmp_path).metrics["miou"], abs=2e-3)
+    assert told["int8"]["miou"] == pytest.approx(told["float32"]["miou"], abs=0.1)
+    assert told["int8"]["bytes"] < 0.6 * told["float32"]["bytes"]  # So small a file is much graph.
+    if bands:
+        assert keel(segmentation_export, *flags).json["int8"].keys() == {"bytes", "seconds"}

@@ -15,7 +15,7 @@ from asr.decoding import Decoder
 from asr.decoding.beam import BeamDecoder
 from asr.decoding.options import GRID, WEIGHTS
 from asr.inference.recognizer import Recognizer
-from asr.metrics.scoring import edits, error_rates
+from asr.metrics.rates import edits, error_rates
 from common.config.values import to_json
 from common.data.outages import DataLost, Outage
 from common.io.cache import cached_arrays

@@ -26,7 +26,9 @@ class OnnxTrial(Recognizer):
 
     def use_corpus(self, manifest: str, **options: Any) -> None:
         """The `options` are those of `references`."""
-        self._utterances, _ = self.references(manifest, **options)
+        self._utterances, findings = self.references(manifest, **options)
+        if findings.warnings:
+            log.info("\n".join(findings.summary()))
 
     def __call__(self, run: Run) -> dict[str, float]:
         self._run = run

@@ -31,7 +31,8 @@ from asr.decoding.stored import choose_joint, choose_search
 from asr.inference import chunking
 from asr.inference.transcripts import Transcript
 from asr.metrics import comparison
-from asr.metrics.scoring import SpeechScorer, error_rates
+from asr.metrics.rates import error_rates
+from asr.metrics.scoring import SpeechScorer
 from asr.pretrained.sources import model_folder, open_model, vocabulary_of
 from asr.text.normalizer import Normalizer, join_words
 from asr.text.vocabulary import frames_needed
@@ -51,6 +52,9 @@ from common.training.evaluation import Evaluation, Evaluator
 Audio = str | os.PathLike[str] | np.ndarray
 
 _SEARCH_SECONDS = 90  # The most that one search goes through.
+# On a CPU, a model of this many weights spends more time on padding than on compiling, until it has this many shapes.
+_LARGE_MODEL = 50e6
+_MANY_BUCKETS = 20
 
 
 class Scores(NamedTuple):
@@ -252,11 +256,12 @@ class Recognizer:
         if not utterances:
             return Evaluation(scorer.metrics(collections.defaultdict(int)), [], [])
         devices = self._hardware.devices
+        on_cpu = devices[0].platform == "cpu"
         # One clip is work enough for a CPU under a model of the waveform, and more would only spill its cache.
-        share = 0 if self.frontend.hop == 1 and devices[0].platform == "cpu" else 1
-        batches = EvaluationBatches(
-            utterances, self.frontend, self.vocabulary, self.config.data.buckets, len(devices), share
-        )
+        share = 0 if on_cpu and self.frontend.hop == 1 else 1
+        is_large = sum(array.size for array in self.network.shapes.named().values()) > _LARGE_MODEL
+        buckets = _MANY_BUCKETS if on_cpu and is_large else self.config.data.buckets
+        batches = EvaluationBatches(utterances, self.frontend, self.vocabulary, buckets, len(devices), share)
         evaluator = Evaluator(self.network, scorer, self._hardware)
         with Progress("batch", len(batches)) as progress, self._precision():
             return evaluator(self.weights, batches, progress.advance, use_workers=self.config.loader.workers != 0)

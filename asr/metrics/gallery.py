@@ -10,7 +10,8 @@ from asr.audio.features import Frontend
 from asr.corpus import Utterance
 from asr.data.batches import Clip
 from asr.metrics.comparison import word_pairs
-from asr.metrics.scoring import SpeechScorer, edits, error_rates
+from asr.metrics.rates import edits, error_rates
+from asr.metrics.scoring import SpeechScorer
 from common.data.plans import Row
 from common.reporting.markup import Html, data_url, file_heading, note, picture, tag
 from common.task import Gallery, Sums

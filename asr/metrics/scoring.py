@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from rapidfuzz.distance import Levenshtein
 
 from asr.corpus import Utterance
 from asr.data.batches import Clip
@@ -14,33 +13,15 @@ from asr.decoding import greedy
 from asr.decoding.joint import joint_search
 from asr.decoding.options import Joint
 from asr.loss.sequence import alignable, ctc_loss
+from asr.metrics.rates import edits, error_rates
 from asr.models import emitted
-from asr.text.normalizer import Normalizer, without_optional_spaces
+from asr.text.normalizer import Normalizer
 from asr.text.vocabulary import Vocabulary
 from common.data.plans import Row
 from common.layers.mode import Mode
 from common.task import Rows, Scorer, Sums
 
 _COLLAPSED = 0.02  # Characters predicted for each one in the references.
-
-
-def edits(reference: str, hypothesis: str) -> Sums:
-    """For normalised text. Spaces count as characters, as in jiwer, except in an unspaced script."""
-    words = reference.split()
-    characters = without_optional_spaces(reference)
-    return {
-        "word_errors": Levenshtein.distance(words, hypothesis.split()),
-        "words": len(words),
-        "character_errors": Levenshtein.distance(characters, without_optional_spaces(hypothesis)),
-        "characters": len(characters),
-    }
-
-
-def error_rates(totals: Sums) -> dict[str, float]:
-    return {
-        "wer": totals["word_errors"] / max(totals["words"], 1),
-        "cer": totals["character_errors"] / max(totals["characters"], 1),
-    }
 
 
 class SpeechScorer(Scorer):

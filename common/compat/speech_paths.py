@@ -30,7 +30,7 @@ MODULES = {
     "asr.pieces": ["asr.text.subwords"],
     "asr.pretrained": ["asr.pretrained.sources"],
     "asr.recognizer": ["asr.inference.recognizer"],
-    "asr.scoring": ["asr.metrics.scoring"],
+    "asr.scoring": ["asr.metrics.scoring", "asr.metrics.rates"],
     "asr.settings": ["asr.cli.flags", "asr.pretrained.recipes", "asr.compat"],
     "asr.statistics": ["asr.data.statistics"],
     "asr.task": ["asr.compat.old_task"],

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from absl import flags
 from ml_collections import ConfigDict
 
-from common.cli.config_flags import Flags, Old, Short, unused
+from common.cli.config_flags import DATA_ROOT, Flags, Old, Short, unused
 from common.config.declarations import declared, rules_of
 from common.config.editing import parse_as, require, set_field
 from common.io.errors import Refusal
@@ -46,12 +46,15 @@ _INFERENCE: dict[str, Any] = {
 }
 
 
-def define_dataset_flags(values: flags.FlagValues) -> None:
+def define_split_flags(values: flags.FlagValues) -> None:
     """For a command that scores a trained model."""
     declarations = declared("segmentation")
     flags.DEFINE_string("dataset_path", "", "The data set's folder.", flag_values=values)
     for name in "images", "masks":
         flags.DEFINE_string(name, "", declarations[f"data.{name}"].help, flag_values=values)
+    flags.DEFINE_string("split", "val", "The split to score.", flag_values=values)
+    flags.DEFINE_string("label_map", "auto", "How these masks store the model's classes.", flag_values=values)
+    flags.DEFINE_string("data_root", "", DATA_ROOT["data_root"].help, flag_values=values)
 
 
 def define_bands_flag(values: flags.FlagValues) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from common.data.batches import padded_size
 from common.exporting import folders as exports
-from common.exporting.to_onnx import Signature, write_onnx
+from common.exporting.to_onnx import Signature, files_in, write_onnx
 from common.io.console import log
 from common.layers.mode import Mode
 from common.layers.network import Weights
@@ -57,7 +57,8 @@ def as_onnx(spec: str, folder: Path) -> list[Path]:
         constraints=[f"{_UNIT}*down >= height", f"{_UNIT}*across >= width", "down >= 4", "across >= 4"],
         rounded={"down": ("height", _SIDES, _UNIT), "across": ("width", _SIDES, _UNIT)},
     )
-    return [write_onnx(folder, forward, model.weights(network), signature, {"classes": labels.names} | bands.assets())]
+    write_onnx(folder, forward, model.weights(network), signature, {"classes": labels.names} | bands.assets())
+    return files_in(folder)
 
 
 def _picked(images: jax.Array, bands: Bands) -> jax.Array:

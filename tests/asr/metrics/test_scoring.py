@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asr.metrics.scoring import edits, error_rates
+from asr.metrics.rates import edits, error_rates
 
 
 def sentences(least):

@@ -1,0 +1,63 @@
+"""Runs a segmentation model's ONNX form on a data set, or on noise, to time and score it."""
+
+from typing import Any
+
+import numpy as np
+import scipy.special
+
+from common.exporting.quantizing import Run
+from common.hardware import devices
+from common.io.console import log
+from common.training.evaluation import Evaluation
+from segmentation.data.splits import Split, load_split
+from segmentation.inference.segmenter import Segmenter
+
+_NOISE_SHAPE = 5, 512, 512  # Images, and the height and width of each.
+
+
+class OnnxTrial(Segmenter):
+    """Keel's own reading, windows and scoring, around an ONNX model."""
+
+    def __init__(self, spec: str) -> None:
+        super().__init__(spec, devices.start("cpu"))
+        del self.weights  # The ONNX model has its own.
+        self._data: Split | None = None
+
+    def use_split(self, path: str, split: str, data_root: str, label_map: str, images: str, masks: str) -> None:
+        """The arguments are those of `evaluate`."""
+        settings = self._data_settings(path, data_root, images, masks)
+        self._data = load_split(settings, split, self.labels, label_map, self.bands)
+        self._data.findings.raise_refusal()
+
+    def __call__(self, run: Run) -> dict[str, float]:
+        self._run_file = run
+        if self._data:
+            scores = self._score(self._data)
+            for fault in scores.evaluation.broken:
+                log.warning(f"{fault} It is left out of the score.")
+            return {"mIoU": scores.metrics["miou"]}
+        images, height, width = _NOISE_SHAPE
+        log.info(f"It is timed on {images} images of noise, of {width} x {height}. Add --dataset_path to score it.")
+        blank = self._padding.image((height, width))
+        for seed in range(images):
+            self._classify(np.random.default_rng(seed).integers(256, size=blank.shape).astype(blank.dtype))
+        return {}
+
+    def _score_in_batches(self, *arguments: Any, **options: Any) -> Evaluation:
+        return self._score_in_turn(*arguments, **options)
+
+    def _run(self, image: np.ndarray, shape: tuple[int, int], decide: bool = False) -> Any:
+        """The file pads an image itself."""
+        (logits,) = self._run_file({"images": self._as_in_files(image)[None]})
+        probabilities = scipy.special.softmax(logits[0], -1)
+        if decide:
+            return probabilities.argmax(-1), np.round(255 * probabilities.max(-1)).astype(np.uint8)
+        return probabilities
+
+    def _as_in_files(self, image: np.ndarray) -> np.ndarray:
+        """The model's bands, back in the places that the ONNX model picks them from."""
+        if not self.bands.form:
+            return image
+        every_band = np.zeros((*image.shape[:2], self.bands.form.bands), np.float32)
+        every_band[..., np.array(self.bands.picked) - 1 if self.bands.picked else slice(None)] = image
+        return every_band
