@@ -156,7 +156,7 @@ def _likely_fix(pairs: list[Pair], stray: list[Pair], labels: Labels, flag: str,
             f"These masks are colour-coded. Add {flag}=FILE, with a line such as `road 128 64 128` a class.",
             "If they are the photographs, the pairs are the wrong way round: the image comes first.",
         ]
-    if look_smoothed(pixels):
+    if look_smoothed(pairs):
         fixes = [f"These look like black and white masks with smoothed edges. Add {flag}=threshold."]
         return (
             fixes if classes == 2 or not training else [*fixes, "That map has 2 classes, so leave out --num_classes."]

@@ -28,8 +28,9 @@ BACKGROUND = re.compile(r"_*(background|bg)_*", re.I)
 IGNORED = re.compile(r"_*(void|ignored?)_*", re.I)
 
 _MAX_BYTES = 10_000_000
+_MOST_FOLDERS = 100  # To look in, where each example has its own.
 _DELIMITERS = ",;|\t"
-_NUMBER = re.compile(r"-?[0-9]{1,7}(\.0+)?")
+_NUMBER = re.compile(r"-?[0-9]{1,7}(\.0+)?([Ee]\+?0+)?")
 _NUMBERED = re.compile(r"(-?[0-9]{1,7})(?:\s*[:=]\s*|\.?\s+)(.+)")
 _NUMBERED_LAST = re.compile(r"(.+?)\s*[:=]\s*(-?[0-9]{1,7})")
 _COLOUR = re.compile(r"#[0-9a-f]{6}\b|\b\d{1,3}(\.0+)?(\W{1,4}\d{1,3}(\.0+)?\b){2}", re.I)
@@ -67,7 +68,8 @@ class ClassList:
 
 def find_class_list(folder: Path, files: Iterable[str]) -> tuple[ClassList | None, list[str]]:
     """The list in the data set's `folder` or on the way down to its label `files`, and notes on any passed over."""
-    homes = dict.fromkeys(file.rpartition("/")[0] for file in files)
+    homes = list(dict.fromkeys(file.rpartition("/")[0] for file in files))
+    homes = homes[:: max(len(homes) // _MOST_FOLDERS, 1)]
     above = (place for home in map(Path, homes) for place in (home, *home.parents))
     places = dict.fromkeys([folder, *(place for place in above if place.is_relative_to(folder))])
     notes = []
@@ -156,8 +158,10 @@ def _from_lines(path: Path) -> ClassList:
     first = next((place for place, (number, _) in enumerate(rows) if number is not None), 0)
     if len(numbered) == len(rows) - first and (first == 0 or len(numbered) > 1):  # A title or a header may come first.
         return _checked(path, numbered, is_numbered=True)
-    if path.suffix.lower() == ".csv" and len(numbered) > 1:
-        raise ValueError("some of its rows have no number")
+    is_table = path.suffix.lower() in (".csv", ".tsv")
+    unnamed = [line for line, (_, name) in zip(lines, rows, strict=True) if _NUMBER.fullmatch(name)]
+    if is_table and (unnamed or any(len(_cells(line)) > 1 for line in lines)):
+        raise ValueError("some of its rows lack a whole number or a name")
     names = [line.strip(_DELIMITERS + '" ') for line in lines]
     if len(names) == 1:
         names = _cells(lines[0])

@@ -196,7 +196,7 @@ def _highest_class(pairs: list[Pair], ignore_index: int) -> int:
     pixels = pixels_by_value(pair for pair in pairs if not pair.lossy)
     if published.look_like_label_ids(pixels):
         return 18
-    if look_smoothed(pixels):
+    if look_smoothed(pairs):
         return 1
     values = sorted(value for value in pixels if 0 <= value < MAX_CLASSES and value != ignore_index)
     # A few far-flung values, such as 0, 128 and 255, are grey levels and not the last of 256 classes.

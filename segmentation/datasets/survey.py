@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -77,13 +77,15 @@ def pixels_by_value(pairs: Iterable[Pair]) -> collections.Counter[int]:
     return totals
 
 
-def look_smoothed(pixels: Mapping[int, int]) -> bool:
-    """Whether these pixel counts, by mask value, are of black and white with many greys along the edges."""
-    greys = {value: number for value, number in pixels.items() if value not in (0, 255)}
+def look_smoothed(pairs: Sequence[Pair]) -> bool:
+    """Whether the masks are black and white with many greys along the edges, and not of many classes."""
+    pixels = pixels_by_value(pairs)
+    greys = pixels.keys() - {0, 255}
     if len(greys) <= 8 or not 0 < min(greys) < 96 < 160 < max(greys) < 255:
         return False
-    ends = [pixels.get(0, 0), pixels.get(255, 0)]
-    return min(ends) > 0 and sum(ends) > sum(greys.values())
+    # An object of one class is larger than its void outline, where any one grey is rarer than the white.
+    commonest = sum(pair.counts[pair.values % 255 > 0].max(initial=0) for pair in pairs)
+    return bool(min(pixels[0], pixels[255]) > commonest and pixels[0] + pixels[255] > pixels.total() / 2)
 
 
 def read_labels(sample: Sample, size: tuple[int, int], values: Mapping[str, int]) -> Mask:
@@ -198,5 +200,5 @@ def _pair(
     if moments:
         pixels, mean, variance = moments
         facts["moments"] = Moments(pixels, np.array(mean), np.array(variance))
-    histogram = {"values": np.array(values, int), "counts": np.array(counts, int)}
-    return Pair(sample, palette=palette, form=Form(*form), **histogram, **facts)
+    facts["form"] = Form(*form)
+    return Pair(sample, values=np.array(values, int), counts=np.array(counts, int), palette=palette, **facts)

@@ -83,6 +83,12 @@ def _for_bands(arrays: Arrays, before: int, after: int, weights: Weights) -> Arr
             adapted[name] = np.einsum("tbo,ba->tao", by_band, shares).reshape(ours.shape)
     if adapted:
         log.info(f"Adapted from {count(before, 'band')} to {after}: {', '.join(adapted)}.")
+    frozen = [name.removesuffix(".kernel") for name in adapted if name in weights.stats]
+    if frozen and after > before:
+        log.warning(
+            f"{frozen[0]} is frozen, so its weights can't learn to tell band {before + 1} from band 1. "
+            "Give a --freeze without it, or with LoRA name it in config.lora.whole."
+        )
     return arrays | adapted
 
 

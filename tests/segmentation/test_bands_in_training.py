@@ -18,7 +18,7 @@ from common.config.recipes import load_recipe
 from common.data.examples import ExampleIndex
 from common.io.errors import Refusal
 from common.layers.mode import Mode
-from common.layers.network import Network
+from common.layers.network import Network, Weights
 from common.runs.stored import open_model
 from segmentation import evaluate, predict, train
 from segmentation.data.batches import padded_shape
@@ -125,7 +125,7 @@ def bands_of(count):
 
 
 @pytest.mark.parametrize("backbone", ["tiny", "dinov2"])
-def test_an_adapted_stem_sees_a_grey_image_as_before(tmp_path, backbone):
+def test_an_adapted_stem_sees_a_grey_image_as_before(tmp_path, backbone, caplog):
     config = tiny.get_config()
     fields = {"backbone": backbone, "name": "mlp", "width": 8, "detail": 2, "vit": VIT | {"layers": 1}}
     config.model.update(fields)
@@ -143,6 +143,9 @@ def test_an_adapted_stem_sees_a_grey_image_as_before(tmp_path, backbone):
     assert logits[3].std((1, 2)).max() > 1e-4
     for count in 1, 7:
         np.testing.assert_allclose(logits[count], logits[3], atol=1e-5)
+    assert "is frozen" not in caplog.text
+    warm_start(config, LABELS, Weights({}, weights.named()), source, bands)
+    assert "can't learn to tell band 4 from band 1" in caplog.text
 
 
 def test_a_backbone_that_takes_only_three_bands_is_refused(monkeypatch):

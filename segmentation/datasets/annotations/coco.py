@@ -1,6 +1,7 @@
 """COCO JSON: one file with the polygons and run lengths of many images."""
 
 import collections
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -23,7 +24,7 @@ _COMPRESSED = re.compile(f"(?:{_RUN.pattern})*+")
 
 
 def is_coco(path: Path) -> bool:
-    if path.suffix.lower() != ".json" or not path.is_file():
+    if path.suffix.lower() != ".json" or not path.is_file() or not os.access(path, os.R_OK):
         return False
     with path.open("rb") as file:
         return bool(_LIST.search(file.read(_HEAD).replace(b"\0", b"")))  # UTF-16 has a zero beside each letter.
@@ -33,7 +34,7 @@ def find_files(root: Path) -> dict[str, list[Path]]:
     """Each split's COCO files, in `root`, its splits' folders, and their folders of annotations."""
     places = [root, *(folder for name, folder in subfolders(root).items() if _split_in(name))]
     places += [folder for place in places for name, folder in subfolders(place).items() if name in _FOLDERS]
-    files = []
+    files: list[Path] = []
     for place in places:
         candidates = [file for file in entries(place) if file.suffix.lower() == ".json"]
         if len(candidates) <= _MOST_FILES:

@@ -148,6 +148,13 @@ def test_a_smoothed_binary_mask_gets_advice_that_works(tmp_path, checked, blur):
     assert pixels == {"background": (mask < 128).sum(), "foreground": (mask >= 128).sum()}
 
 
+def test_many_classes_with_void_outlines_are_not_taken_for_smoothing(tmp_path):
+    for number in range(1, 200, 3):
+        write(tmp_path / f"images/{number}.png", photo(number))
+        write(tmp_path / f"masks/{number}.png", np.array([0] * 5 + [255, number, number], np.uint8)[stripes(8)])
+    assert len(load(tmp_path).labels.names) == 200
+
+
 def test_masks_with_a_suffix_get_globs_that_pair_them(keel, tmp_path, checked):
     for split, number in ("training", 21), ("training", 22), ("validation", 1):
         write(tmp_path / f"images/{split}/{number}.png", photo(number))

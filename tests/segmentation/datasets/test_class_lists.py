@@ -62,6 +62,13 @@ def test_a_list_that_is_not_the_masks_is_passed_over_aloud(tmp_path, text, why):
     assert data.labels.names == ("0", "1", "2") and why in "".join(data.notes)
 
 
+@pytest.mark.parametrize("rows", ["", "0,\n1,\n2,", "0.5,a\n1.5,b\n2.5,c"])
+def test_a_table_without_its_names_or_numbers_is_not_taken_for_bare_names(tmp_path, rows):
+    write(tmp_path / "_classes.csv", f"Pixel Value, Class\n{rows}")
+    with pytest.raises(Refusal, match="lack a whole number or a name"):
+        read_class_list(tmp_path / "_classes.csv")
+
+
 def test_a_model_scores_masks_whose_list_has_another_order(tmp_path):
     labels = load(labelled(tmp_path / "a", "classes.txt", "background\nleaf\nstem")).labels
     other = labelled(tmp_path / "b", "classes.txt", "background\nstem\nleaf", (0, 2, 1))
