@@ -83,7 +83,7 @@ def _power(frontend: Frontend, audio: jax.Array, taper: np.ndarray, left: int) -
     dft = scipy.fft.rfft(np.diag(taper), frontend.fft_size)
     kernel = np.hstack([dft.real, dft.imag]).astype(np.float32)[:, None]
     parts = jax.lax.conv_general_dilated(
-        padded[..., None], kernel, [frontend.hop], "VALID", None, None, ("NWC", "WIO", "NWC")
+        padded[..., None], jnp.asarray(kernel), [frontend.hop], "VALID", None, None, ("NWC", "WIO", "NWC")
     )
     real, imaginary = jnp.split(jnp.square(parts), 2, -1)
     return real + imaginary
