@@ -140,11 +140,11 @@ def blank_model(folder: Path, config: ConfigDict) -> Path:
     if config.task == "asr":
         config.tokens.kind = "characters"
         assets = Vocabulary.from_texts([" ".join(string.ascii_lowercase)]).assets()
-        network = recognizer.restore(StoredModel("", config, assets, {}))[-1]
+        shapes = recognizer.restore(StoredModel("", config, assets, {}))[-1].shapes
     else:
         assets = {"labels": Labels(("one", "other")).to_json()}
-        network = segmenter.restore(StoredModel("", config, assets, {}))[-1]
-    zeros = {name: np.zeros(like.shape, like.dtype) for name, like in network.shapes.named().items()}
+        shapes = segmenter.restore(StoredModel("", config, assets, {}))[-1].shapes
+    zeros = {name: np.zeros(like.shape, like.dtype) for name, like in shapes.named().items()}
     folder.mkdir()
     write_export(folder, config, assets, zeros)
     return folder

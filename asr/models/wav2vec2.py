@@ -168,6 +168,7 @@ class Layer(TransformerLayer):
         def attend(x: jax.Array) -> jax.Array:
             if self.gate is None:
                 return self.attention(x, mask)
+            assert bias is not None
             return self.attention(x, mask, functools.partial(self.gate, self.attention.split(x), bias))
 
         x = self.with_attention(attend, x, mode)
