@@ -107,12 +107,17 @@ def stream(
 def one_ahead(read: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Future[Any]]:
     """The future of `read(item)` for each item. A thread reads the next while the caller works on this one."""
     with ThreadPoolExecutor(1, "loader") as thread:
-        started: collections.deque[Future[Any]] = collections.deque()
-        for item in items:
-            started.append(thread.submit(read, item))
-            if len(started) > 1:
-                yield started.popleft()
-        yield from started
+        yield from lagging(thread.submit(read, item) for item in items)
+
+
+def lagging(items: Iterable[Any]) -> Iterator[Any]:
+    """Yields each item only once the next has been made, so that any work which making it starts is under way."""
+    made: collections.deque[Any] = collections.deque()
+    for item in items:
+        made.append(item)
+        if len(made) > 1:
+            yield made.popleft()
+    yield from made
 
 
 def padded_size(size: int, steps_per_doubling: int = 4) -> int:

@@ -169,7 +169,7 @@ def use_group_norm(model: nnx.Module) -> None:
 
 
 class Repeated(nnx.Module):
-    """Blocks of one shape in sequence. Their weights are stacked, and a scan compiles the block once."""
+    """Blocks of one shape in sequence. Their weights are stacked for a scan, which a CPU unrolls if it is short."""
 
     frozen = False  # LoRA sets it. The weights then take far more memory than all that is learned.
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from common import cluster
 from common.data import workers
-from common.data.batches import Batch, Loaded, stream
+from common.data.batches import Batch, Loaded, lagging, stream
 from common.data.plans import Batches, Row
 from common.hardware import sharding
 from common.hardware.devices import Hardware
@@ -113,12 +113,7 @@ class Evaluator:
 
     def _outputs(self, weights: Weights, loader: Iterable[Loaded]) -> Iterator[tuple[Loaded, Rows]]:
         """Runs one batch ahead, so that the devices work while the host scores."""
-        running: collections.deque[tuple[Loaded, Rows]] = collections.deque()
-        for loaded in loader:
-            running.append((loaded, self._infer(weights, loaded.placed)))
-            if len(running) > 1:
-                yield running.popleft()
-        yield from running
+        return lagging((loaded, self._infer(weights, loaded.placed)) for loaded in loader)
 
     def _scores(self, loaded: Loaded, outputs: Rows, worst: Worst | None) -> Iterator[tuple[Sums, str]]:
         """The sums and the printed line of each of this process's examples in the batch."""
