@@ -49,13 +49,14 @@ def main(_: list[str]) -> command.Outcome:
     frontend = build_frontend(**config.features)
     outline = outline_model(config.model, frontend)
     data = read_corpora(config, frontend, outline, hold_out=False)
-    first = facts.first_examples(flatten(data.train), FLAGS.show)
+    first = flatten(data.train)[: FLAGS.show]
     lines = [*data.notes, *describe(data), *facts.example_lines(first)]
     if data.findings.usable:
         lines += survey_fields(config.data.extra_fields, flatten(data.train), data.vocabulary.split).describe()
 
     tokens = shown(config.tokens.kind)
-    data.findings.facts |= {"subsampling": outline.subsampling, "tokens": tokens, "shown": first}
+    examples = [{"file": one.file, "text": one.text, "duration": one.duration} for one in first]
+    data.findings.facts |= {"subsampling": outline.subsampling, "tokens": tokens, "shown": examples}
     frame_ms = 1000 * outline.subsampling * frontend.hop / frontend.sample_rate
     assumed = (
         f"Assumed, from {FLAGS.config}: {tokens.removesuffix('s')} tokens, subsampling by {outline.subsampling} "

@@ -181,7 +181,7 @@ def _blocks(sound: Sound, clip: Clip, *, limited: bool = True) -> Iterator[np.nd
             span += f" to {clip.offset + clip.duration:g} s"
         reason = (
             f"the segment from {span} runs past the recording's end at {end:.2f} s. Times are in seconds. "
-            "If the clip is cut already, skip them: --columns=start=_,end=_."
+            "If they are named fields, and the clip is cut already, skip them: --columns=start=_,end=_."
         )
         raise BadFile(clip.path, "segment past the end", reason)
     if not done:

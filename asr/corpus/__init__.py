@@ -28,16 +28,18 @@ def read_corpus(
     extra_fields: Sequence[str] = (),
     columns: str = "",
     channel: int = -1,
+    first_release: bool = False,
 ) -> list[Utterance]:
     """Every entry of the list or folder `manifest`, in order. One that can't be used has a `fault`.
 
     With `transcribed=False`, a list needs no text. A list of fields also gives its `extra_fields`.
-    `columns` and `channel` are as the flags.
+    `columns` and `channel` are as the flags. `first_release` is for resuming a run of that release.
     """
     if not manifest:
         raise Refusal("a manifest's name is empty. Name a list or a folder.")
     path = Path(manifest).expanduser()
-    reader = _Reader(data_root, allow_commands, transcribed, extra_fields, Columns.parse(columns))
+    roles = dataclasses.replace(Columns.parse(columns), first_release=first_release)
+    reader = _Reader(data_root, allow_commands, transcribed, extra_fields, roles)
     utterances = list(reader.folder(path) if path.is_dir() else reader.file(path))
     if not utterances:
         raise Refusal(f"{manifest} lists no utterances.")

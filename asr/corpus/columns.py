@@ -23,7 +23,7 @@ NAMES = {
         "start": "offset start start_time begin begin_time",
         "end": "end end_time stop stop_time",
         "speaker": "speaker speaker_id client_id spk spk_id",
-        "channel": "channel channel_id channel_index channel_selector",
+        "channel": "channel channel_id channel_index channel_selector channel_idx channel_number audio_channel chan",
     }.items()
 }
 TIMES = "start", "end", "duration"
@@ -70,6 +70,7 @@ class Columns:
 
     places: tuple[str, ...] = ()
     named: tuple[tuple[str, str], ...] = ()
+    first_release: bool = False  # Whether a run of that release is resuming, and so needs the same examples.
 
     @classmethod
     def parse(cls, flag: str) -> Self:

@@ -49,8 +49,11 @@ def read_sidecars(folder: Path, files: list[str]) -> Iterator[Utterance]:
         if file.lower().endswith(SIDECARS):
             sidecars.setdefault(_stem(file), []).append(file)
     audio = audio_files(files)
+    # Videos of which none has a transcript are what the clips were cut from.
+    wanted = (*COMMON_SUFFIXES, *{Path(file).suffix.lower() for file in audio if _stem(file) in sidecars})
     for file in audio:
-        yield _with_sidecars(file, sidecars.get(_stem(file), []), folder)
+        if file.lower().endswith(wanted):
+            yield _with_sidecars(file, sidecars.get(_stem(file), []), folder)
     for stem in sorted(sidecars.keys() - set(map(_stem, audio))):
         if not _PROSE.match(stem.rpartition("/")[2]):
             yield _without_audio(sidecars[stem][0])

@@ -18,6 +18,8 @@ from common.data.lists import Resolver
 from common.io.errors import BadFile, Refusal
 
 _ROOT_VARIABLE = re.compile(r"^\$?\{?data_(root|folder)}?/")  # SpeechBrain's.
+# Where a bare name is looked for, in order. Common Voice, LJSpeech and Piper keep the audio in a folder by the list.
+_AUDIO_FOLDERS = "clips/", "wavs/", "", "wav/", "audio/"
 
 
 class Records:
@@ -34,9 +36,8 @@ class Records:
     ) -> None:
         self._path = path
         self._resolve = Resolver(path.parent, data_root)
-        # Common Voice and LJSpeech list bare names, and keep the audio in a folder beside the list.
-        places = [path.parent, Path(data_root)] if data_root else [path.parent]
-        self._folders = [f"{name}/" for name in ("clips", "wavs") if any((p / name).is_dir() for p in places)]
+        roots = [path.parent, Path(data_root)] if data_root else [path.parent]
+        self._folders = [name for name in _AUDIO_FOLDERS if any((root / name).is_dir() for root in roots)]
         self._tarred = path.name.startswith("tarred_audio")
         self._columns = columns
         self._transcribed = transcribed
@@ -93,7 +94,7 @@ class Records:
         return next(filter(None, paths), None)
 
     def _places(self, name: str) -> list[str]:
-        return [name] if "/" in name else [*(folder + name for folder in self._folders), name]
+        return [name] if "/" in name else [folder + name for folder in self._folders]
 
     def _transcript(self, text: str, is_path: bool) -> str:
         """`text`, or what is in the file that it names."""

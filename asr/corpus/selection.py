@@ -17,6 +17,9 @@ _WHOLE = re.compile(r"\d{1,15}(\.0*)?")
 _SIDES = {"a": 0, "l": 0, "left": 0, "b": 1, "r": 1, "right": 1}
 _ALL_CHANNELS = {"-1", "average", "mean", "mix", "mono", "both", "stereo"}
 _SUSPECT_LENGTH = 100  # A segment of more whole seconds than this is likelier to be in another unit.
+_CUT_TOLERANCE = 0.1  # Seconds, between a clip and the segment that it was cut as.
+_ROWS_TRIED = 20
+_MOST_SIDES = 4
 
 
 class Selector:
@@ -28,6 +31,8 @@ class Selector:
         self._decimal_commas = decimal_commas
         self._header = functools.lru_cache(maxsize=1024)(header_of)
         self._blanks: dict[str, str] = {}  # By line, a key that it leaves empty.
+        self._open_ends: dict[str, str] = {}  # Those of them that are an end or a duration, after a start.
+        self._channel_names: dict[str, tuple[str, str]] = {}  # By line, one that picks no channel, and its fault.
         self._has_channel_0 = False
         self._counts_from_1 = ""  # A sign that the channels do, as a refusal.
 
@@ -39,7 +44,8 @@ class Selector:
         except BadFile as fault:
             return whole.failed(fault.kind, fault.reason)
         except ValueError as error:
-            return whole.failed("bad time", str(error))
+            skipped = self._advise({time: SKIP for time in TIMES if time in map(family, keys)})
+            return whole.failed("bad time", f"{error} If the clips are cut already, add {skipped}.")
         utterance = dataclasses.replace(whole, duration=duration or 0.0, channel=channel)
         if end is not None:
             return utterance.segment(start or 0.0, end - (start or 0.0))
@@ -48,18 +54,56 @@ class Selector:
         return utterance
 
     def settle(self, listed: Iterable[Utterance]) -> list[Utterance]:
-        """With the faults that only the whole list shows."""
+        """With what only the whole list shows."""
         utterances = list(listed)
         if self._counts_from_1 and not self._has_channel_0:
             raise Refusal(self._counts_from_1)
-        if not self._blanks:
+        if self._blanks:
+            utterances = self._with_blanks_refused(utterances)
+        if self._channel_names:
+            utterances = self._with_channel_names_refused(utterances)
+        return self._without_origins(utterances)
+
+    def _without_origins(self, utterances: list[Utterance]) -> list[Utterance]:
+        """Hub data sets have a file for each clip, and times that say where in a lost recording it was cut."""
+        tried = utterances[:: len(utterances) // _ROWS_TRIED + 1]
+        beyond = [one for one in tried if one.length and one.offset > one.length and self._is_cut(one)]
+        if len(beyond) < max(2, len(tried) / 2) or len({one.file for one in utterances}) < len(utterances):
             return utterances
-        rows = collections.Counter(utterance.file for utterance in utterances)
-        for place, one in enumerate(utterances):
-            if one.where in self._blanks and rows[one.file] > 1 and not one.fault:
-                reason = f"its {self._blanks[one.where]} is empty, and other lines share its recording. Fill it in."
-                utterances[place] = one.failed("empty field", reason)
-        return utterances
+        return [dataclasses.replace(one, offset=0.0, length=None) if self._is_cut(one) else one for one in utterances]
+
+    def _is_cut(self, one: Utterance) -> bool:
+        """Whether its whole file is as long as its segment."""
+        header = self._header(one.file) if one.length else None
+        return bool(header and one.length and abs(header.seconds - one.length) <= _CUT_TOLERANCE)
+
+    def _with_blanks_refused(self, utterances: list[Utterance]) -> list[Utterance]:
+        """An empty field can mean all of a recording that has one utterance, or the rest of one after its last."""
+        by_file = collections.defaultdict(set)
+        for one in utterances:
+            by_file[one.file].add((one.offset, one.text))
+        last_start = {file: max(lines)[0] for file, lines in by_file.items()}
+
+        def checked(one: Utterance) -> Utterance:
+            key = self._blanks.get(one.where)
+            is_the_rest = key == self._open_ends.get(one.where) and 0 < one.offset == last_start[one.file]
+            if not key or one.fault or len(by_file[one.file]) == 1 or is_the_rest:
+                return one
+            return one.failed("empty field", f"its {key} is empty, and other lines share its recording. Fill it in.")
+
+        return list(map(checked, utterances))
+
+    def _with_channel_names_refused(self, utterances: list[Utterance]) -> list[Utterance]:
+        """Unless they are broadcasters: too many to be the sides of a call, and only one to a recording."""
+        named = {
+            (one.file, self._channel_names[one.where][0]) for one in utterances if one.where in self._channel_names
+        }
+        if len({name for _, name in named}) > _MOST_SIDES and len(named) == len({file for file, _ in named}):
+            return utterances
+        return [
+            one.failed("bad channel", self._channel_names[one.where][1]) if one.where in self._channel_names else one
+            for one in utterances
+        ]
 
     def _times(self, whole: Utterance, record: Mapping[str, Any], keys: Mapping[str, str]) -> list[float | None]:
         """The start, end and duration in seconds, each None where the record gives none."""
@@ -70,7 +114,9 @@ class Selector:
             raise ValueError(f"its {names['start']} is empty. Write 0 if it starts with the recording.")
         blank = [names[time] for time in TIMES if time in names and time not in values]
         if blank and "start" in names and not ("start" in values and len(values) > 1):
-            self._blanks[whole.where] = blank[0]
+            self._blanks.setdefault(whole.where, blank[0])
+            if "start" in values:
+                self._open_ends[whole.where] = blank[0]
 
         units = {time: roles[time].partition("_")[2] for time in values}
         ends = [time for time in ("start", "end") if time in values]
@@ -82,7 +128,9 @@ class Selector:
             if time != "duration" and not self._decimal_commas and _GROUPED.fullmatch(value):
                 raise ValueError(f"its {names[time]} {value} could be decimals or thousands. Write a point.")
             if units[time] == "frames":
-                raise ValueError(f"its {names[time]} counts frames. If those are samples: {self._in('samples', names)}")
+                raise ValueError(
+                    f"its {names[time]} counts frames. If those are samples: {self._in('samples', names)}."
+                )
             times[time] = seconds(value, names[time], self._per_second(units[time], whole.file))
         # A duration may be that of the whole recording, but it is never far under the segment's.
         if len(times) == len(TIMES) and 0 < times["duration"] < (times["end"] - times["start"] - 1) / 2:
@@ -156,7 +204,8 @@ class Selector:
             f"its {key} is {name[:40]!r}. Give a number from {first}, or left or right. "
             f"If it is no channel of the audio, add {self._advise({'channel': SKIP})}."
         )
-        raise BadFile(whole.file, "bad channel", reason)
+        self._channel_names[whole.where] = name, reason
+        return None
 
 
 def header_of(file: str) -> Header | None:

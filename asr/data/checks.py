@@ -39,9 +39,13 @@ def read_utterances(
     A reference is scored all the same, with a warning. Unless it is `transcribed`, any text is dropped.
     """
     if transcribed:
-        extra_fields = data.extra_fields if training else ()
         utterances = read_corpus(
-            manifest, data.root, data.allow_commands, extra_fields=extra_fields, columns=data.columns
+            manifest,
+            data.root,
+            data.allow_commands,
+            extra_fields=data.extra_fields if training else (),
+            columns=data.columns,
+            first_release=normalize.version == 1 and not data.ffmpeg,  # Only its runs have both.
         )
         warnings += transcripts.warnings(utterances, normalize)
     else:
@@ -145,7 +149,10 @@ def duplicates(utterances: Iterable[Utterance]) -> Iterator[Finding]:
         first = seen.setdefault(utterance.digest, utterance)
         if utterance.digest and first is not utterance:
             note = "" if first.text == utterance.text else ", with another transcript"
-            yield utterance.finding("duplicate", f"it is a duplicate of {_name(first)}{note}.")
+            reason = f"it is a duplicate of {_name(first)}{note}."
+            if note and first.file == utterance.file:
+                reason += " If fields give its times or its channel, name them with --columns."
+            yield utterance.finding("duplicate", reason)
 
 
 def overlap(train: Iterable[Utterance], dev: list[Utterance]) -> Iterator[Finding]:

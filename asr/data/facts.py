@@ -60,30 +60,17 @@ def as_lines(facts: Mapping[str, Any]) -> list[str]:
     return lines
 
 
-def first_examples(utterances: Sequence[Utterance], most: int) -> list[dict[str, Any]]:
-    """Each has its `offset`, `channel` and `speaker` only where the list gives one."""
-    examples = []
-    for one in utterances[:most]:
-        example = {"file": one.file, "text": one.text, "duration": one.duration}
+def example_lines(utterances: Sequence[Utterance]) -> list[str]:
+    lines = ["First, as training reads them:"] if utterances else []
+    for one in utterances:
+        details = [one.file if one.file.isprintable() else repr(one.file), f"{one.duration:.2f} s"]
         if one.offset or one.length:
-            example["offset"] = one.offset
+            details[-1] += f" from {one.offset:g} s"
         if one.channel is not None:
-            example["channel"] = one.channel
+            details.append(f"channel {one.channel}")
         if one.speaker:
-            example["speaker"] = one.speaker
-        examples.append(example)
-    return examples
-
-
-def example_lines(examples: Sequence[Mapping[str, Any]]) -> list[str]:
-    lines = ["First, as training reads them:"] if examples else []
-    for one in examples:
-        file = one["file"] if one["file"].isprintable() else repr(one["file"])
-        details = [file, f"{one['duration']:.2f} s"]
-        if "offset" in one:
-            details[-1] += f" from {one['offset']:g} s"
-        details += [f"{name} {one[name]!r:.40}" for name in ("channel", "speaker") if name in one]
-        lines += [f"  {', '.join(details)}", f"    {one['text']!r}"]
+            details.append(f"speaker {one.speaker[:40]!r}")
+        lines += [f"  {', '.join(details)}", f"    {one.text!r}"]
     return lines
 
 

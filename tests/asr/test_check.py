@@ -108,7 +108,8 @@ def test_channels_that_cancel_get_a_warning_and_a_flag(keel, folder):
     (warning,) = keel(check, flag, "--json").json["warnings"]
     assert "cancel" in warning["reason"] and "--channel=0" in warning["reason"]
     report = keel(check, flag, "--channel=0", "--json").json
-    assert not report["warnings"] and report["shown"][0]["channel"] == 0
+    assert not report["warnings"] and list(report["shown"][0]) == ["file", "text", "duration"]
+    assert "1.70 s, channel 0" in keel(check, flag, "--channel=0").out
     (utterance,) = read_corpus(str(folder / "train.csv"), channel=1)
     assert utterance.read(16000).std() == pytest.approx(0.066, abs=0.002)
 

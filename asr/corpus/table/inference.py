@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import PureWindowsPath
@@ -14,6 +15,9 @@ from asr.text.normalizer import is_unspaced, split_words
 
 _NUMBER = re.compile(r"-?\d+([.,]\d*)?([eE][-+]\d+)?|\d+(:\d\d)+([.,]\d*)?")
 _SIDE = re.compile("[01abrl]|left|right", re.IGNORECASE)
+_DECIMAL = re.compile(r"\d+(\.\d*)?")
+_ID = re.compile(r"[\d_]")
+_PUNCTUATION = re.compile(r"[\W\d_]")  # And digits, which may be spelt out.
 _TRIED = 12  # The cells of a column that are looked for on disk.
 _MOST_NAME_WORDS = 3
 
@@ -41,7 +45,7 @@ class Column:
     @functools.cached_property
     def is_prose(self) -> bool:
         """Whether it has sentences. A few short phrases, many times over, may as well be names or classes."""
-        is_few_labels = 2 * self.distinct <= len(self.filled) and self.mostly(lambda cell: len(split_words(cell)) < 3)
+        is_few_labels = 2 * self.distinct <= len(self.filled) and self.mostly(lambda cell: _size(cell) < 3)
         return self.mostly(_is_phrase) and not is_few_labels
 
 
@@ -79,6 +83,9 @@ def infer(
         doubts += ["several columns name audio files"] * bool(others)
     audio = table[next(place for place, role in roles.items() if role == "audio")]
     left = [place for place, column in enumerate(table) if place not in roles and column.filled]
+    is_pairs = len(table) == 2 and needs_text and not has_header and not has_companion
+    if is_pairs and not doubts:  # Nothing else could be the text. If it looks like counts or labels, the check warns.
+        return roles | {place: "text" for place in left if _could_be_speech(table[place], audio, find)}
     left = [place for place in left if not _repeats_names(table[place], audio)]
 
     if needs_text:
@@ -101,17 +108,31 @@ def infer(
 def _text(table: Sequence[Column], left: list[int], has_header: bool, has_companion: bool) -> tuple[int | None, str]:
     """The place of the transcripts, or of their files, and any doubt about it."""
     likely = [place for place in left if table[place].is_prose or table[place].mostly(is_transcript_name)]
-    if len(likely) == 1:
-        return likely[0], ""
     words = [place for place in left if not table[place].is_numbers]
+    if len(likely) == 1:
+        rivals = [place for place in words if place not in likely and _could_name(table[likely[0]], table[place])]
+        most_varied = max(likely + rivals, key=lambda place: table[place].distinct)
+        return most_varied, "no column is plainly the transcript" if rivals else ""
     longest = max(likely or words or left, key=lambda place: sum(map(len, table[place].filled)), default=None)
     if likely:
         return longest, "several columns could be the transcript"
     if not left or (has_companion and (len(left) > 1 or not words)):
         return None, ""
-    if len(left) == 1 and words and not has_header:
+    if len(left) == 1 and not has_header and words:
         return longest, ""
     return longest, "no column is plainly the transcript"
+
+
+def _could_name(phrases: Column, words: Column) -> bool:
+    """Whether short `phrases` may be the speakers of single `words`, as "john smith" or 欧阳娜娜 may."""
+    if words.distinct < phrases.distinct or words.mostly(_ID.search) or phrases.mostly(is_transcript_name):
+        return False
+    return all(_size(cell) <= 2 for cell in phrases.filled)
+
+
+def _size(cell: str) -> float:
+    """In words, of which an unspaced script has about one for two characters."""
+    return sum(0.5 if is_unspaced(word[0]) else 1 for word in split_words(cell))
 
 
 def _add_selection(
@@ -141,7 +162,7 @@ def _add_speaker(table: Sequence[Column], left: list[int], roles: dict[int, str]
         column = table[place]
         if column.is_numbers and not column.mostly(str.isdecimal):
             roles[place] = "duration"  # It selects nothing, and is checked against the audio.
-        elif column.distinct < len(column.filled) or len(column.filled) <= _TRIED:  # Else they are ids or counts.
+        elif column.distinct <= max(_TRIED, 0.75 * len(column.filled)):  # Else they are ids or counts.
             labels.append(place)
     speakers = [place for place in labels if table[place].distinct > 1] or labels[:1]
     if speakers:
@@ -170,6 +191,38 @@ def _are_twins(one: str, other: str) -> bool:
     return bool(fewer) and fewer <= more and bool(re.search(r"\d", one)) != bool(re.search(r"\d", other))
 
 
+def spells_out(printed: Column, spoken: Column) -> bool:
+    """Whether they could be LJSpeech's two transcripts. This allows more than `_are_twins`, such as Dr. for doctor."""
+    pairs = list(zip(printed.cells, spoken.cells, strict=True))
+    if printed.is_numbers:  # A speaker's number would go with several transcripts.
+        return len(set(pairs)) == printed.distinct == spoken.distinct < len(pairs) or printed.cells == spoken.cells
+    return 2 * sum(_share_words(*pair) for pair in pairs) > len(pairs)
+
+
+def _share_words(printed: str, spoken: str) -> bool:
+    words = set(split_words(_PUNCTUATION.sub(" ", printed.casefold())))
+    others = set(split_words(_PUNCTUATION.sub(" ", spoken.casefold())))
+    return bool(printed and others) and 2 * len(words & others) >= len(words)
+
+
+def _could_be_speech(column: Column, audio: Column, find: Callable[[str], str | None]) -> bool:
+    """Unless it has the clips' lengths or ids. A word, a letter or a number may be its own clip's name."""
+    if column.is_numbers:
+        return not _has_lengths(column, audio, find)
+    return not (_repeats_names(column, audio) and column.mostly(_ID.search))
+
+
+def _has_lengths(column: Column, audio: Column, find: Callable[[str], str | None]) -> bool:
+    """Whether its first numbers are their clips' seconds, milliseconds or samples."""
+    matches = []
+    for cell, name in zip(column.cells[:_TRIED], audio.cells, strict=False):
+        header = header_of(find(name) or "")
+        if header and _DECIMAL.fullmatch(cell):
+            lengths = (header.seconds * rate for rate in (1, 1000, header.sample_rate))
+            matches.append(any(math.isclose(float(cell), length, rel_tol=0.02) for length in lengths))
+    return bool(matches) and all(matches)
+
+
 def _repeats_names(column: Column, audio: Column) -> bool:
     """Whether it has the audio files' names again, as ids. A word may be its own clip's name, and is no id."""
     pairs = zip(column.cells, audio.cells, strict=True)
@@ -185,10 +238,11 @@ def _is_one_audio_name(cell: str) -> bool:
 
 
 def _is_phrase(cell: str) -> bool:
-    """Several words, and no name such as Ann Lee, speaker 12 or 张三."""
+    """Several words, and no name such as Jan van Dyke, speaker 12 or 张三."""
     words = split_words(cell)
     if len(words) > _MOST_NAME_WORDS:
         return True
     if len(words) < 2 or any(is_unspaced(word[0]) for word in words):
         return False
-    return not (cell.istitle() or (len(words) == 2 and words[1].isdecimal()))
+    is_name = words[0].istitle() and words[-1].istitle()
+    return not (is_name or (len(words) == 2 and words[1].isdecimal()))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from asr.corpus.columns import NAMES, SKIP, Columns, family, plain_name, quoted_flag, roles
 from asr.corpus.table import companions
-from asr.corpus.table.inference import Column, Unclear, audio_columns, infer
+from asr.corpus.table.inference import Column, Unclear, audio_columns, infer, spells_out
 from asr.corpus.table.rows import DELIMITERS, cells_of, is_title, join_rows
 from asr.corpus.utterance import is_audio_name
 from common.data.lists import read_lines
@@ -136,8 +136,8 @@ def _shape(path: Path, top: _Lines, columns: Columns, find: Find) -> _Shape:
         f"{path} is not a corpus that Keel reads: it has no JSON objects, no header with an audio column "
         f"({', '.join(NAMES['audio'][:6])}) and a text column ({', '.join(NAMES['text'][:5])}), and no column of "
         f"audio files that can be found, among at most {MAX_COLUMNS:,}.\n  Line {number} is: {line[:120]!r}\n"
-        "  If it is a table, say what each column is, as --columns=audio,_,text, and where the audio is, "
-        "with --data_root."
+        "  If it is a table, say what each column is, as --columns=audio,_,text, and name the folder that holds "
+        "the audio files with --data_root."
     )
 
 
@@ -189,6 +189,7 @@ def _inferred(
     table = [Column(cells) for cells in zip(*whole, strict=True)]
     known = {header.index(key): role for role, key in columns.by_name(header).items()}
     needs_text = transcribed and not any(family(role) == "text" for role in known.values())
+    like_ljspeech = shape.delimiter == "|" and shape.width == 3 and not shape.names and not known
     try:
         places = infer(
             table,
@@ -200,10 +201,14 @@ def _inferred(
         )
     except Unclear as unclear:
         why, guess = unclear.args
+        if like_ljspeech and guess.get(0) == "audio" and (columns.first_release or spells_out(*table[1:])):
+            return {"audio": header[0], "text": header[2]}
         first = " | ".join(f"{cell[:40]!r}" for cell in whole[0][:12])
         flag = quoted_flag([guess.get(place, SKIP) for place in range(shape.width)])
         raise Refusal(
             f"can't tell what each column of {path} is: {why}.\n  Its first row is: {first}\n"
             f"  Name them in order, with _ for one to skip. If this guess is right, add: {flag}"
         ) from None
+    if like_ljspeech and columns.first_release:  # It read no speakers here, and they would change the held-out set.
+        places = {place: role for place, role in places.items() if role != "speaker"}
     return {role: header[place] for place, role in places.items()}

@@ -78,6 +78,22 @@ def test_each_form_is_read_whole_and_in_part(tmp_path, container, codec, options
             measure(Clip(path))
 
 
+def test_wma_is_read_whole_and_in_part(tmp_path):
+    tone = 0.5 * np.sin(2 * np.pi * np.cumsum(np.repeat([400, 900], RATE)) / RATE)
+    path = write(tmp_path / "a.wma", "asf", "wmav2", np.concatenate([tone, tone])[None])
+    assert measure(Clip(path)).seconds == pytest.approx(4, abs=0.1)
+    for offset, hertz in (0.25, 400), (3.25, 900):
+        assert np.abs(np.fft.rfft(read_clip(Clip(path, offset, 0.5), RATE))).argmax() * 2 == hertz
+
+
+def test_amr_lasts_as_long_as_its_frames(tmp_path):
+    frame = b"\x3c" + bytes(range(31))  # 20 ms at 12.2 kbit/s. PyAV has no encoder.
+    (tmp_path / "a.amr").write_bytes(b"#!AMR\n" + 200 * frame)
+    assert measure(Clip(str(tmp_path / "a.amr")))[:2] == (4, 8000)
+    part = read_clip(Clip(str(tmp_path / "a.amr"), 3, 0.5), 8000)
+    assert len(part) == 4000 and part.any()
+
+
 def test_a_gap_in_the_timestamps_is_silence_so_that_later_times_hold(tmp_path):
     path = write(tmp_path / "call.webm", "webm", "libopus", chirp(RATE, 2)[None], gap_at=1)
     samples = read_audio(path, RATE)

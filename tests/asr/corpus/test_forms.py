@@ -228,6 +228,14 @@ def test_transcripts_in_a_file_beside_the_list(folder, tmp_path_factory, corpus,
         (f"wavs/c0.wav,{A},2.5E-01\nwavs/c1.wav,{B},2.5E-01", [(0, A, ""), (1, B, "")]),
         (f"wav,start,end,text\nlong.wav,0,0.25,{A}\nlong.wav,,,{B}", [(0, A, ""), "empty field"]),
         (f"wav,start,end,text\nlong.wav,0,,{A}\nlong.wav,0.25,0.5,{B}", ["empty field", (1, B, "")]),
+        (f"wav,start,end,text\nlong.wav,0,0.25,{A}\nlong.wav,0.75,,{B}", [(0, A, ""), (3, B, "")]),
+        (f"wav,start,end,text\nwavs/c0.wav,,,{A}\nwavs/c0.wav,,,{A}", [(0, A, "")] * 2),
+        (f"wav,start,end,text\nwavs/c0.wav,7,7.25,{A}\nwavs/c1.wav,9,9.25,{B}", [(0, A, ""), (1, B, "")]),
+        ("wavs/c0.wav,007\nwavs/c1.wav,12", [(0, "007", ""), (1, "12", "")]),
+        ("c0|7|seven\nc1|8|eight\nc2|7|seven", [(0, "seven", ""), (1, "eight", ""), (2, "seven", "")]),
+        ("c0|1 2 3|one two three", [(0, "one two three", "")]),
+        ("c0|Dr. Li paid $5.|Doctor Li paid five dollars.", [(0, "Doctor Li paid five dollars.", "")]),
+        ("c0|我有3个苹果|我有三个苹果", [(0, "我有三个苹果", "")]),
         (f"wav,channel,start,end,text\ncall.wav,0,0,0.25,{A}\ncall.wav,,0.25,0.5,{B}", [(0, A, ""), "empty field"]),
     ],
 )
@@ -242,7 +250,11 @@ def test_worked_cases(folder, content, expected):
         (f"c0|{A}|en ter siks\nc1|{B}|faiv faiv", "several columns could be the transcript", (1, B, "")),
         ("wavs/c0.wav|jo|yes\nwavs/c1.wav|al|stop", "no column is plainly", (1, "stop", "al")),
         ("wavs/c0.wav|Jo Li|affirmative\nwavs/c1.wav|Al Wu|negative", "no column is plainly", (1, "negative", "Al Wu")),
-        ("wavs/c0.wav,7\nwavs/c1.wav,12", "no column is plainly", (1, "12", "")),
+        ("c0|john smith|yes\nc1|mary jones|no\nc2|john smith|stop", "no column is plainly", (1, "no", "")),
+        ("c0|欧阳娜娜|你好\nc1|司马相如|再见\nc2|欧阳娜娜|谢谢", "no column is plainly", (1, "再见", "")),
+        ("c0|Jo de Wit|affirmative\nc1|Al de Wit|negative", "no column is plainly", (1, "negative", "Al de Wit")),
+        ("wavs/c0.wav,2000\nwavs/c1.wav,2000", "no column of transcripts", (1, "2000", "")),
+        ("wavs/c0.wav,c0\nwavs/c1.wav,c1", "no column of transcripts", (1, "c1", "")),
         (f"long.wav,0,0.25,{A}\nlong.wav,0.25,0.5,{B}", "times of segments", (1, B, "")),
         (f"wav,t0,t1,words\nlong.wav,0,0.25,{A}\nlong.wav,0.25,0.5,{B}", "times of segments", (1, B, "")),
         (f"call.wav,0,0,0.25,{A}\ncall.wav,1,0.25,0.5,{B}", "times of segments", (1, B, "")),
@@ -271,6 +283,45 @@ def test_times_in_an_unstated_unit_get_a_flag_that_then_works(folder, record, co
     for manifest, given_columns in lists:
         (utterance,) = read_corpus(manifest, columns=given_columns)
         assert examples(manifest, columns=advised(utterance.fault.reason, which)) == [(1, B, "")]
+
+
+@pytest.mark.parametrize("name", ["7", "a", "don't", "नमस्ते"])
+def test_a_clip_may_be_named_for_what_it_says_and_lie_in_wav(tmp_path, name):
+    (tmp_path / "wav").mkdir()
+    soundfile.write(tmp_path / f"wav/{name}.wav", SOUNDS[0], RATE)
+    assert examples(table(tmp_path, [[f"{name}.wav", name]])) == [(0, name, "")]
+
+
+def test_a_run_of_the_first_release_has_the_third_of_three_columns_and_no_speakers(folder):
+    for first, second in (A, B), ("yes", "no"):
+        manifest = table(folder, [["c0", "ann", first], ["c1", "bob", second]], "|")
+        assert examples(manifest, first_release=True) == [(0, first, ""), (1, second, "")]
+
+
+def test_times_on_a_shared_recording_are_never_taken_for_a_cut_clips(folder):
+    manifest = json_lines(folder, [{"wav": "long.wav", "offset": n, "duration": 1, "text": A} for n in (2, 3)])
+    assert [one.offset for one in read_corpus(manifest)] == [2, 3]
+
+
+def test_a_broadcaster_for_each_recording_is_no_channel(tmp_path):
+    for n in range(5):
+        soundfile.write(tmp_path / f"{n}.wav", np.stack([SOUNDS[0]] * 2, axis=1), RATE)
+    records = [{"wav": f"{n}.wav", "channel_id": f"UC{n}", "text": A} for n in range(5)]
+    assert examples(json_lines(tmp_path, records)) == [(0, A, "")] * 5
+    records.append(records[0] | {"channel_id": "agent"})
+    assert examples(json_lines(tmp_path, records)) == ["bad channel"] * 6
+
+
+def test_times_that_are_dates_get_a_flag_that_skips_them(folder):
+    manifest = json_lines(folder, [{"wav": "wavs/c0.wav", "startTime": "2021-03-04T10:00", "text": A}])
+    assert examples(manifest, columns=advised(read_corpus(manifest)[0].fault.reason)) == [(0, A, "")]
+
+
+def test_videos_beside_a_folder_of_clips_are_no_utterances(tmp_path):
+    soundfile.write(tmp_path / "a.wav", SOUNDS[0], RATE)
+    (tmp_path / "a.txt").write_text(A)
+    (tmp_path / "source.mp4").touch()
+    assert examples(str(tmp_path)) == [(0, A, "")]
 
 
 def test_a_channel_that_is_no_number_is_refused_unless_the_audio_has_only_one(folder):
