@@ -52,8 +52,11 @@ def describe_facts(facts: Mapping[str, Any]) -> list[str]:
     return lines
 
 
-def describe_bands(bands: Bands) -> list[str]:
-    """Nothing for RGB."""
+def describe_bands(bands: Bands, pairs: Sequence[Pair]) -> list[str]:
+    """Nothing for 8-bit pictures."""
+    deep = sum(pair.form.depth == "16 bits" for pair in pairs)
+    if deep and not bands.form:
+        return [f"The pictures are of mixed kinds, so all are read as 8-bit RGB, though {deep:,} have 16 bits."]
     if not bands.mean:
         return []
     picked = f", of which the model gets {_listed(list(map(str, bands.picked)))}" if bands.picked else ""

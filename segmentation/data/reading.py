@@ -13,6 +13,7 @@ from segmentation.datasets import checks
 from segmentation.datasets.sample import Sample
 from segmentation.datasets.survey import Pair, read_labels
 from segmentation.images.bands import AS_VIEWED, Bands, Form, Moments, Scene
+from segmentation.images.files import read_raster
 from segmentation.images.labels import UNKNOWN, VOID, Labels
 
 
@@ -38,9 +39,18 @@ class PairReader:
             "file": sample.image,
             "mask": sample.mask,
             "shape": list(scene.pixels.shape),
-            "band_means": Moments.of(scene).mean.tolist(),
+            "band_means": Moments.of(self._in_own_units(sample.image, scene)).mean.tolist(),
             "class_pixels": {self.labels.names[n]: int(pixels) for n, pixels in zip(numbers, counts, strict=True)},
         }
+
+    def _in_own_units(self, path: str, scene: Scene) -> Scene:
+        """With its low bytes again, if it is a 16-bit image that was read as RGB."""
+        if self.bands.form:
+            return scene
+        stored = read_raster(path).opaque
+        if stored.itemsize == 1:
+            return scene
+        return scene._replace(pixels=stored[..., [0, 1, 2] if stored.shape[2] > 2 else [0, 0, 0]])
 
     def _read(self, sample: Sample) -> tuple[Scene, np.ndarray]:
         size = sample.height, sample.width
@@ -61,11 +71,18 @@ class PairReader:
         return scene, classes
 
 
-def choose_form(bands: Bands, pairs: list[Pair]) -> Bands:
-    """`bands` for the form that most of the training images have. Ordinary pictures need none, and win a tie."""
+def choose_form(bands: Bands, train: list[Pair], dev: list[Pair], max_unusable: float) -> Bands:
+    """`bands` for the form that most of the training images have. Ordinary pictures need none, and win a tie.
+
+    A mix of pictures, too many of which that would leave out, is read as RGB if none of them needs its low byte.
+    """
     forms: collections.Counter[Form | None] = collections.Counter({None: 0})
-    forms.update(pair.form if pair.moments else None for pair in pairs)
+    forms.update(pair.form if pair.moments else None for pair in train)
     [(form, _)] = forms.most_common(1)
+    is_mixed = any(sum(pair.form != form for pair in pairs) > max_unusable * len(pairs) for pairs in (train, dev))
+    are_pictures = all(pair.form.is_picture and not (pair.dim or pair.negative) for pair in train + dev)
+    if is_mixed and are_pictures and not bands.picked:
+        return bands
     return dataclasses.replace(bands, form=form)
 
 
@@ -75,9 +92,17 @@ def measure(bands: Bands, pairs: list[Pair]) -> Bands:
     return bands.measured(bands.form, Moments.pooled(parts)) if bands.form and parts else bands
 
 
-def fitting(bands: Bands, pairs: list[Pair]) -> tuple[list[Pair], list[Finding]]:
+def fitting(bands: Bands, pairs: list[Pair], *, training: bool) -> tuple[list[Pair], list[Finding]]:
     """The pairs whose images the model can take, and a finding for each of the others."""
-    reasons = {form: bands.misfit(form) for form in {pair.form for pair in pairs}}
-    others = [pair for pair in pairs if reasons[pair.form]]
-    problems = [Finding(pair.sample.image, "other bands", reasons[pair.form], pair.sample.where) for pair in others]
-    return [pair for pair in pairs if not reasons[pair.form]], problems
+    reasons = {form: bands.misfit(form, training=training) for form in {pair.form for pair in pairs}}
+    kept = []
+    problems = []
+    for pair in pairs:
+        reason = reasons[pair.form]
+        if pair.negative and not bands.form:
+            reason = f"it has values below 0, where the training images have {bands}. Convert it, or leave it out."
+        if reason:
+            problems.append(Finding(pair.sample.image, "other bands", reason, pair.sample.where))
+        else:
+            kept.append(pair)
+    return kept, problems

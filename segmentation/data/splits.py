@@ -54,9 +54,9 @@ class _Surveyed:
     def path(self) -> str:
         return str(self.listing.path)
 
-    def fitting(self, bands: Bands) -> "_Surveyed":
+    def fitting(self, bands: Bands, *, training: bool) -> "_Surveyed":
         """Without the images that a model of these bands can't take."""
-        pairs, problems = reading.fitting(bands, self.pairs)
+        pairs, problems = reading.fitting(bands, self.pairs, training=training)
         return _Surveyed(dataclasses.replace(self.listing, problems=self.listing.problems + problems), pairs)
 
 
@@ -78,8 +78,9 @@ def load_data(settings: ConfigDict, *, hold_out: bool = True, count_pixels: bool
     values = drawn.values if drawn else {}
     bands = Bands.from_settings(settings)
     splits = {name: _survey(listing, name, bands, values) for name, listing in listings.items()}
-    bands = reading.choose_form(bands, splits[training].pairs)
-    splits = {name: split.fitting(bands) for name, split in splits.items()}
+    val_pairs = splits["val"].pairs if "val" in splits else []
+    bands = reading.choose_form(bands, splits[training].pairs, val_pairs, settings.max_unusable)
+    splits = {name: split.fitting(bands, training=True) for name, split in splits.items()}
     pairs = [pair for split in splits.values() for pair in split.pairs]
     labels, label_notes = (drawn.labels, drawn.notes) if drawn else choose_labels(settings, dataset.folder, pairs)
     usable, findings = _check(dataset, splits, labels, bands, settings.max_unusable, training=True)
@@ -98,8 +99,8 @@ def load_data(settings: ConfigDict, *, hold_out: bool = True, count_pixels: bool
             notes.append("There is no val split and nothing is held out, so scores are on the training images.")
     checks.check_classes(train, labels, findings, splits[training].path, training=True)
     checks.check_classes(dev, labels, findings, splits.get("val", splits[training]).path, training=False)
-    bands = reading.measure(bands, train)
-    notes = [*overview.describe_bands(bands), *notes]
+    bands = reading.measure(bands, train or dev)  # A check shows dev examples even if it refuses all of train.
+    notes = [*overview.describe_bands(bands, pairs), *notes]
     findings.facts = overview.facts_of(train, dev, labels, bands)
     if lacks_dev and not dev:
         dev = train
@@ -123,11 +124,14 @@ def load_split(
     if listing.is_drawn:
         drawn = shape_classes.for_model(labels, label_map, dataset.folder, [listing])
     values = drawn.values if drawn else {}
-    surveyed = _survey(listing, name, bands, values).fitting(bands)
+    surveyed = _survey(listing, name, bands, values).fitting(bands, training=False)
     if drawn:
         labels, _, label_notes = drawn
     else:
-        labels, label_notes = adapt_labels(labels, settings.label_map, label_map, dataset.folder, surveyed.pairs)
+        follow_lists = not (settings.trust_layout or settings.class_names)  # As in training.
+        labels, label_notes = adapt_labels(
+            labels, settings.label_map, label_map, dataset.folder, surveyed.pairs, follow_lists=follow_lists
+        )
     usable, findings = _check(dataset, {name: surveyed}, labels, bands, settings.max_unusable, training=False)
     pairs = usable[name]
     notes = _notes({name: surveyed}, usable) + label_notes

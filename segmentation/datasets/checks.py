@@ -28,6 +28,9 @@ def check_labels(pairs: list[Pair], labels: Labels, findings: Findings, *, train
             stray[pair] = list_values(pair.values[unknown], pair.counts[unknown])
             reason = f"it has {stray[pair]}, outside {expected(labels)}."
             findings.problems.append(Finding(pair.sample.mask, "label out of range", reason, pair.sample.where))
+        elif not pair.counts.size:
+            reason = "every pixel has no data, so it counts for nothing."
+            findings.warnings.append(Finding(pair.sample.image, "image without data", reason, pair.sample.where))
         elif (classes == VOID).all():
             _warn(findings, pair, "all-ignored mask", "every pixel is ignored, so it counts for nothing.")
         elif pair.lossy and not labels.by_colour:
@@ -95,7 +98,12 @@ def check_classes(pairs: list[Pair], labels: Labels, findings: Findings, source:
     pixels = class_pixels(pairs, labels)
     present = pixels > 0
     labelled = pixels.sum() / max(sum(pair.counts.sum() for pair in pairs), 1)
-    if pairs and not present.any():
+    if pairs and not any(pair.counts.size for pair in pairs):
+        findings.refusals.append(
+            f"every pixel of every image for {source} has no data; first: {pairs[0].sample.image}\n"
+            "  If one band is empty, as all NaN, pick the others with --bands."
+        )
+    elif pairs and not present.any():
         findings.refusals.append(
             f"every pixel of every mask in {source} is ignored; first: {pairs[0].sample.mask}\n"
             "  Use a split that has labels, or check --ignore_index and the label map."
@@ -158,9 +166,9 @@ def _likely_fix(pairs: list[Pair], stray: list[Pair], labels: Labels, flag: str,
         ]
     if look_smoothed(pairs):
         fixes = [f"These look like black and white masks with smoothed edges. Add {flag}=threshold."]
-        return (
-            fixes if classes == 2 or not training else [*fixes, "That map has 2 classes, so leave out --num_classes."]
-        )
+        if training and classes != 2:
+            fixes.append("That map has 2 classes, so leave out --num_classes.")
+        return fixes
     if look_like_label_ids(pixels) or (classes == 19 and len(unknown) > 1 and unknown <= set(range(19, 34))):
         fixes = [f"These look like Cityscapes label ids, not train ids. Add {flag}=cityscapes."]
         if training and classes != 19:

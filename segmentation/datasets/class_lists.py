@@ -15,6 +15,7 @@ from common.io.errors import Refusal
 from segmentation.datasets import colour_tables
 from segmentation.datasets.colour_tables import read_colour_table
 from segmentation.datasets.sample import class_name
+from segmentation.images.files import SUFFIXES
 from segmentation.images.labels import VOID, Labels
 
 # In order of preference.
@@ -35,6 +36,7 @@ _NUMBERED = re.compile(r"(-?[0-9]{1,7})(?:\s*[:=]\s*|\.?\s+)(.+)")
 _NUMBERED_LAST = re.compile(r"(.+?)\s*[:=]\s*(-?[0-9]{1,7})")
 _COLOUR = re.compile(r"#[0-9a-f]{6}\b|\b\d{1,3}(\.0+)?(\W{1,4}\d{1,3}(\.0+)?\b){2}", re.I)
 _HEADING = re.compile(r"(class|label|category)?[ _]?names?|class(es)?|labels?|categor(y|ies)", re.I)
+_PICTURE = re.compile(f"({'|'.join(map(re.escape, SUFFIXES))})\\b", re.I)
 _FORM = "Give each line a class's name, alone or with its value in the masks: `0, background`."
 
 
@@ -201,6 +203,9 @@ def _checked(path: Path, rows: list[tuple[int, Any]], is_numbered: bool) -> Clas
     names = {number: class_name(name) for number, name in sorted(rows, key=lambda row: row[0])}
     if not names:
         raise ValueError("it is empty")
+    files = [name for name in names.values() if _PICTURE.search(name)]
+    if files:
+        raise ValueError(f"{files[0][:60]!r} names a file")
     if len(names) < len(rows):
         raise ValueError("two of its classes have the same number")
     return ClassList(path, names, is_numbered)

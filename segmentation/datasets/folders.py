@@ -8,7 +8,7 @@ from pathlib import Path
 from common.data.findings import Finding
 from common.data.lists import read_lines
 from segmentation.datasets.class_lists import USUAL_NAMES
-from segmentation.datasets.sample import UNSPLIT, Listing, split_named
+from segmentation.datasets.sample import UNSPLIT, Listing, split_in, split_named
 from segmentation.datasets.walking import SHAPE_SUFFIXES, entries, files_under, pictures, stem, subfolders
 from segmentation.images.files import SUFFIXES
 
@@ -45,7 +45,7 @@ _MASK_FOLDERS = (
 )
 # Public sets have several such folders, and their order of preference is known.
 _PUBLIC_FOLDER = re.compile("gtfine|gtcoarse|segmentationclass")
-_RENDERINGS = re.compile(r"vis|viz|colou?r|rgb|overlay|preview|pred|object|instance|panoptic|unlabel|image|img")
+_RENDERINGS = re.compile(r"vis|viz|colou?r|rgb|overlay|preview|human|pred|object|instance|panoptic|unlabel|image|img")
 # What sets an image's or a mask's name apart from the name that the two share.
 _IMAGE_MARK = re.compile(r"[_.-](leftImg8bit|image|img|sat)$|(?<![^/])(image|img)[_-]?(?=\d)", re.I)
 _MASK_MARK = re.compile(
@@ -150,9 +150,17 @@ def _with_masks(images: Path, siblings: dict[str, Path]) -> Folders | None:
     chosen = next((name for name in known if _holds_pictures(siblings[name])), "")
     if not chosen:  # Pascal VOC's Annotations has XML.
         chosen = next((name for name in known if any(files_under(siblings[name], SHAPE_SUFFIXES))), known[0])
-    others = [name for name in siblings if name != chosen and LABEL_WORDS.search(name) and not _RENDERINGS.search(name)]
-    rivals = () if _PUBLIC_FOLDER.match(chosen) else tuple(siblings[name] for name in others)
-    return Folders(images, siblings[chosen], tuple(filter(_holds_pictures, rivals)))
+    return Folders(images, siblings[chosen], _rivals(chosen, siblings))
+
+
+def _rivals(chosen: str, siblings: dict[str, Path]) -> tuple[Path, ...]:
+    """Those that are named for labels, and hold about as many pictures. `test_masks` is for other images."""
+    named = [name for name in siblings if name != chosen and LABEL_WORDS.search(name) and not _RENDERINGS.search(name)]
+    others = [siblings[name] for name in named if not split_in(name)]
+    if not others or _PUBLIC_FOLDER.match(chosen):
+        return ()
+    masks = len(pictures(siblings[chosen]))
+    return tuple(folder for folder in others if 2 * len(pictures(folder)) > masks)
 
 
 def _holds_pictures(folder: Path) -> bool:

@@ -9,16 +9,18 @@ import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePath
 
-from common.io.errors import Refusal
+from common.io.errors import BadFile, Refusal
+from segmentation.datasets.annotations.per_image import READERS
 from segmentation.datasets.folders import LABEL_WORDS
-from segmentation.datasets.sample import UNSPLIT, Listing, split_named
+from segmentation.datasets.sample import UNSPLIT, Listing, split_in, split_named
 from segmentation.datasets.walking import SHAPE_SUFFIXES, files_under, is_hidden, stem
-from segmentation.images.files import SUFFIXES
+from segmentation.images.files import SUFFIXES, read_mask, read_raster
 
 Key = tuple[str, ...]  # What the stars matched.
 
 _WILDCARD = re.compile(r"(\*\*/|\*+|\?|\[!?\]?[^\]]*\])")
 _WORD = re.compile(r"([^\W\d_]+|\d+)")
+_AFTER_SPLIT = re.compile(r"[_ -]?(set|data|split|\d+)$", re.I)  # As in train_set or val2017.
 _MOST_FILES = 200_000  # To look through for a suggestion.
 _PROBES = 6
 _PARTNERS = 8
@@ -80,7 +82,8 @@ def suggestions(root: Path) -> str:
         sides = [[f"{root}/{file}" for file in filter(_regex(one).fullmatch, files)] for one in globs]
         splits = pair_files(image_glob, mask_glob, *sides).values()
         pairs = frozenset((sample.image, sample.mask) for listing in splits for sample in listing.samples)
-        if 2 * len(pairs) > len(sides[1]):
+        is_chance = len(pairs) == 1 < len(sides[0])
+        if 2 * len(pairs) > len(sides[1]) and not is_chance:
             flags = f"--images={shlex.quote(image_glob)} --masks={shlex.quote(mask_glob)}"
             ranked.append((-len(pairs), len(flags), flags, pairs))
     best: dict[frozenset[tuple[str, str]], str] = {}
@@ -89,8 +92,20 @@ def suggestions(root: Path) -> str:
             best[pairs] = flags
     if not best:
         return "Name the files by globs whose stars match alike, as in --images='photos/*.jpg' --masks='gt/*_a.png'."
-    lines = [f"    {flags}  ({len(pairs):,} paired)" for pairs, flags in best.items()]
-    return "\n".join(["In place of --dataset_path, try:", *lines[:_SUGGESTED]])
+    readable = (pairs for pairs in best if _can_be_read(*min(pairs)))
+    offered = list(itertools.islice(readable, _SUGGESTED)) or list(best)[:_SUGGESTED]
+    lines = [f"    {best[pairs]}  ({len(pairs):,} paired)" for pairs in offered]
+    return "\n".join(["In place of --dataset_path, try:", *lines])
+
+
+def _can_be_read(image: str, mask: str) -> bool:
+    read_shapes = READERS.get(Path(mask).suffix.lower())
+    try:
+        if read_shapes:
+            return bool(read_shapes(Path(mask)))
+        return read_mask(mask).values.shape == read_raster(image).pixels.shape[:2]
+    except BadFile:
+        return False
 
 
 def _without(files: Sequence[str], others: Iterable[str]) -> list[str]:
@@ -129,7 +144,7 @@ def _keys(pattern: str, files: Iterable[str]) -> dict[str, Key]:
 def _split_of(key: Key) -> str | None:
     """The last thing that a star matched is the example's own name."""
     folders = "/".join(key).split("/")[:-1]
-    return next(filter(None, (split_named(folder.rstrip("0123456789")) for folder in folders)), None)
+    return next(filter(None, (split_named(_AFTER_SPLIT.sub("", folder)) for folder in folders)), None)
 
 
 def _candidates(root: Path, files: list[str]) -> set[tuple[str, str]]:
@@ -146,10 +161,15 @@ def _candidates(root: Path, files: list[str]) -> set[tuple[str, str]]:
             image_glob = _starred(image, mask)
             mask_glob = _starred(mask, image)
             is_labels = LABEL_WORDS.search(image_glob) or image.lower().endswith(SHAPE_SUFFIXES)
-            are_alike = re.sub(r"\d", "", image) == re.sub(r"\d", "", mask)  # Two examples, not a pair.
-            if not are_alike and "*" in image_glob and not is_labels:
+            if "*" in image_glob and not (is_labels or _are_two_examples(image, mask)):
                 found.add((image_glob, mask_glob))
     return found
+
+
+def _are_two_examples(image: str, mask: str) -> bool:
+    """Files of different splits are, and so are those whose paths differ only in a number."""
+    splits = {split_in(str(PurePath(file).parent)) for file in (image, mask)} - {None}
+    return len(splits) > 1 or re.sub(r"\d", "", image) == re.sub(r"\d", "", mask)
 
 
 def _mask_likeness(root: Path, file: str) -> tuple[bool, int, int]:

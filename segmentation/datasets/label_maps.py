@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from common.io.errors import Refusal, suggest
@@ -33,6 +34,8 @@ def choose_labels(data: ConfigDict, folder: Path, pairs: list[Pair]) -> tuple[La
     if name == "auto" and not data.get("trust_layout"):
         own, notes = _own_classes(folder, pairs, given, data.ignore_index)
         if own:
+            if names != own.names and set(names) == set(own.names):
+                notes.append("config.data.class_names has them in another order, and it is the one that is followed.")
             return dataclasses.replace(own, names=names or own.names), notes
     if name == "auto":
         name = _usual_table(folder, pairs) or _published_name(pairs, given)
@@ -55,21 +58,26 @@ def choose_labels(data: ConfigDict, folder: Path, pairs: list[Pair]) -> tuple[La
 
 
 def adapt_labels(
-    labels: Labels, trained_with: str, name: str, folder: Path, pairs: list[Pair]
+    labels: Labels, trained_with: str, name: str, folder: Path, pairs: list[Pair], *, follow_lists: bool = True
 ) -> tuple[Labels, list[str]]:
     """A trained model's `labels`, set to read masks that may be stored unlike those that it learned from.
 
     `trained_with` is the label map in its config, and `name` the one asked for now.
+    With `follow_lists`, a list of its classes beside the masks may give them another order.
     """
     count = len(labels.names)
     found = None
     if name == "auto":
         own, notes = _own_classes(folder, pairs, count, labels.ignore_index)
-        if own and set(own.names) == set(labels.names):
+        if not own or set(own.names) != set(labels.names):
+            name = "" if trained_with == "none" and _fit(labels, pairs) else _other_map(labels, pairs)
+        elif own.names != labels.names and not follow_lists:
+            return labels, ["A class list has these classes in another order. To follow it, give it as --label_map."]
+        elif own.names == labels.names and _counts_from_one(labels) and _fit(labels, pairs):
+            return labels, []  # Bare names would be counted from 0, if these masks lack the last class.
+        else:
             found = own
             note = notes[-1]
-        else:
-            name = "" if trained_with == "none" and _fit(labels, pairs) else _other_map(labels, pairs)
     if not name:
         return labels, []
     if not found:
@@ -160,10 +168,8 @@ def _own_classes(folder: Path, pairs: list[Pair], given: int, ignore_index: int)
         return None, [*notes, f"{listed.path} is not used, since the masks hold values that it doesn't list."]
     if given not in (0, len(labels.names)):
         return None, [*notes, f"{listed.path} is not used, since it has {len(labels.names)} classes, not {given}."]
-    return _with_ignore_index(labels, ignore_index), [
-        *notes,
-        f"The {len(labels.names)} classes are from {listed.path}.",
-    ]
+    notes.append(f"The {len(labels.names)} classes are from {listed.path}.")
+    return _with_ignore_index(labels, ignore_index), notes
 
 
 def table_file(name: str, folder: Path) -> Path:
@@ -264,6 +270,11 @@ def _other_map(labels: Labels, pairs: list[Pair]) -> str:
     if labels.by_colour and (not _fit(labels, pairs) or (count == 2 and _hold_zero_and_one(pairs))):
         return "none"
     return ""
+
+
+def _counts_from_one(labels: Labels) -> bool:
+    numbers = np.arange(len(labels.names))
+    return bool((labels.lookup(numbers + 1) == numbers).all())
 
 
 def _reads_label_ids(table: Mapping[int, int] | None) -> bool:

@@ -104,15 +104,17 @@ def _absolute(pattern: str, folder: str) -> str:
     return os.path.normpath(Path(glob.escape(str(home))) / Path(pattern).expanduser())
 
 
-def _search(folder: Path, data_root: str, trust_layout: bool, depth: int) -> list[Dataset]:
+def _search(folder: Path, data_root: str, trust_layout: bool, depth: int, with_coco: bool = True) -> list[Dataset]:
+    """A COCO file is read only if nothing pairs in its folder or below it."""
+    coco_files = coco.find_files(folder) if with_coco else {}
     dataset = _recognise(folder, data_root, trust_layout)
-    coco_files = {} if trust_layout else coco.find_files(folder)
-    if coco_files and not (dataset and any(listed().samples for listed in dataset.splits.values())):
-        dataset = _from_coco(folder, coco_files)
-    if dataset:
-        return [dataset]
-    children = subfolders(folder).values() if depth else ()
-    return [found for child in children for found in _search(child, data_root, trust_layout, depth - 1)]
+    found = [dataset] if dataset else []
+    if depth and not dataset:
+        for child in subfolders(folder).values():
+            found += _search(child, data_root, trust_layout, depth - 1, with_coco and not coco_files)
+    if coco_files and not any(listed().samples for one in found for listed in one.splits.values()):
+        return [_from_coco(folder, coco_files)]
+    return found
 
 
 def _from_coco(root: Path, files: dict[str, list[Path]], images: list[str] | None = None) -> Dataset:

@@ -95,3 +95,8 @@ def class_name(name: Any) -> str:
 def split_named(name: str) -> str | None:
     """The split that a file, folder or cell such as `Validation` stands for, if any."""
     return next((split for split, names in _SPLITS.items() if re.fullmatch(names, name.lower())), None)
+
+
+def split_in(name: str) -> str | None:
+    """The split that a word of `name` stands for, as in `train2017` or `instances_val.json`."""
+    return next(filter(None, map(split_named, re.findall("[a-z]+", name.lower()))), None)

@@ -43,6 +43,7 @@ class Pair:
     form: Form = Form(3, "8 bits")  # noqa: RUF009
     moments: Moments | None = None  # Of the picked bands, unless it is an ordinary picture.
     measured_alpha: bool = False  # The band that is dropped as alpha has too many levels to be an outline.
+    negative: bool = False  # The image has whole numbers below 0, so it can't be read as RGB.
     unmarked: float = 0  # A usual value for no data that the image holds, and that nothing marks as such.
 
 
@@ -55,7 +56,7 @@ def survey(
     sources = [(one.image, one.mask, _hash(settings + one.shapes) if one.shapes else settings) for one in samples]
     probe = functools.partial(_probe, dict(zip(sources, samples, strict=True)), bands, values)
     results = scan(
-        sources, probe, files=lambda source: list(filter(None, source[:2])), cache_name="pairs-3", label=label
+        sources, probe, files=lambda source: list(filter(None, source[:2])), cache_name="pairs-4", label=label
     )
     pairs = []
     problems = []
@@ -133,6 +134,7 @@ def _measure(path: str, bands: Bands) -> tuple[Scene, dict[str, Any]]:
     scene = bands.select(path, raster)
     measures: dict[str, Any] = {"turned": raster.turned, "form": scene.form}
     measures["dim"] = scene.form.depth == "16 bits" and is_dim(scene.pixels)
+    measures["negative"] = scene.pixels.dtype.kind == "i" and bool(scene.pixels.min() < 0)
     measures["measured_alpha"] = not bands.picked and _has_measured_alpha(raster)
     if bands.picked or not scene.form.is_ordinary:
         moments = Moments.of(scene)
@@ -146,7 +148,7 @@ def _has_measured_alpha(raster: Raster) -> bool:
     if not raster.has_alpha:
         return False
     alpha = raster.pixels[..., -1]
-    return bool(np.count_nonzero((alpha > alpha.min()) & (alpha < alpha.max())) > alpha.size / 4)
+    return bool(np.count_nonzero((alpha > alpha.min()) & (alpha < alpha.max())) > alpha.size / 20)
 
 
 def _unmarked(scene: Scene) -> float:

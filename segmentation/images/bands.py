@@ -17,6 +17,7 @@ from segmentation.images.rasters import Raster, over_limit
 DEPTHS = ("8 bits", "16 bits", "32 bits", "64 bits", "floats")
 VAST = 1e30  # GIS tools mark no data by the largest float, often with no tag.
 
+_PICTURE_DEPTHS = ("8 bits", "16 bits")
 _VALUES_AT_ONCE = 2**20
 _SHOWN_DEVIATIONS = 2.5  # From the mean to black or white, in a preview.
 
@@ -35,6 +36,11 @@ class Form(NamedTuple):
     def is_ordinary(self) -> bool:
         """Whether it is 8-bit grey or colour."""
         return self.bands in (1, 3) and self.depth == "8 bits"
+
+    @property
+    def is_picture(self) -> bool:
+        """Whether it is grey or colour, of 8 or 16 bits."""
+        return self.bands in (1, 3) and self.depth in _PICTURE_DEPTHS
 
     def __str__(self) -> str:
         return f"{count(self.bands, 'band')} of {self.depth}"
@@ -167,7 +173,9 @@ class Bands:
             raise BadFile(path, "other bands", f"it has {form}, and --bands asks for band {highest}.")
         if self.picked:
             pixels = pixels[..., [band - 1 for band in self.picked]]
-        missing = np.zeros(pixels.shape[:2], bool) if raster.valid is None else ~raster.valid
+        missing = np.zeros(pixels.shape[:2], bool)
+        if raster.valid is not None and not takes_alpha:  # Once picked, alpha is a measurement.
+            missing = ~raster.valid
         if pixels.dtype.kind == "f":
             with np.errstate(over="ignore"):  # A half float has nothing so large.
                 missing |= ~((pixels > -VAST) & (pixels < VAST)).all(-1)
@@ -182,19 +190,23 @@ class Bands:
         """Whether a pixel has no data only if all its bands have this value. One band may well be 0, or saturated."""
         return no_data in (0, 255)
 
-    def misfit(self, form: Form) -> str:
+    def misfit(self, form: Form, *, training: bool = False) -> str:
         """Why the model can't take an image of this form, or "" if it can."""
+        own = self.form or Form(3, "8 bits")
         if self.form:
-            fits = form.depth == self.form.depth and self.form.bands in (0, form.bands)
+            depth_fits = form.depth == own.depth
+            bands_fit = own.bands in (0, form.bands)
         else:
-            fits = form.depth in ("8 bits", "16 bits") and bool(self.picked or form.bands in (1, 3))
-        if fits:
+            depth_fits = form.depth in _PICTURE_DEPTHS
+            bands_fit = bool(self.picked) or form.bands in (1, 3)
+        if depth_fits and bands_fit:
             return ""
+        could_be_rgb = all(one.bands <= 4 and one.depth in _PICTURE_DEPTHS for one in (own, form))
         fix = "Convert it, or leave it out."
-        if form.bands > (self.form.bands if self.form else 3):
-            fix = "Pick the model's with --bands, or leave it out."
-        elif self.form and form.is_ordinary and self.form.bands in (1, 3):
+        if training and could_be_rgb and not (self.picked or self.no_data):
             fix = "Convert it, or train on every image as 8-bit RGB: --config.data.rgb=true."
+        elif not training and depth_fits and form.bands >= self.inputs:
+            fix = "Pick the model's with --bands, or leave it out."
         return f"it has {form}, where the training images have {self}. {fix}"
 
     def preview(self, pixels: np.ndarray) -> np.ndarray:

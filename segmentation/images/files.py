@@ -76,7 +76,7 @@ def read_photo(path: str) -> Photo:
 def read_raster(path: str) -> Raster:
     """Every band at its full depth. A palette or another colour model gives RGB. Raises BadFile."""
     with decoding(path):
-        return read_tiff(path) or _read_picture(path, deep_colour=True)
+        return read_tiff(path, as_viewed=False) or _read_picture(path, deep_colour=True)
 
 
 def as_rgb(path: str, pixels: np.ndarray) -> np.ndarray:

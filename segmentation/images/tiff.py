@@ -16,8 +16,11 @@ _SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _BAND_AXES = "SCE"  # In tifffile's letters: samples, channels and wavelengths.
 
 
-def read_tiff(path: str) -> Raster | None:
-    """None if it is no TIFF, or its samples are not the pixels' values, as with a palette or CMYK."""
+def read_tiff(path: str, *, as_viewed: bool = True) -> Raster | None:
+    """None if it is no TIFF, or its samples are not the pixels' values, as with a palette or CMYK.
+
+    `as_viewed` gives None for premultiplied colour too. That tag is often on near infrared, which mustn't divide them.
+    """
     with Path(path).open("rb") as file:
         if file.read(4) not in _SIGNATURES:
             return None
@@ -33,23 +36,23 @@ def read_tiff(path: str) -> Raster | None:
         masks = [other.keyframe for other in full_size if other.keyframe.is_mask]
         if len(masks) < len(full_size):
             raise _stack(path)
-        if not _holds_values(page):
+        is_premultiplied = page.bitspersample == 8 and EXTRASAMPLE.ASSOCALPHA in page.extrasamples
+        if not _holds_values(page) or (as_viewed and is_premultiplied):
             return None
         _require_decodable(path, series)
         stored = series.asarray(maxworkers=1).reshape(shape)
         orientation = int(page.tags.valueof("Orientation", 1))
         pixels = upright(np.moveaxis(stored, band_axis, -1), orientation)
-        has_alpha = bool(page.extrasamples) and page.extrasamples[-1] != EXTRASAMPLE.UNSPECIFIED
-        valid = _shown_by(pixels[..., -1]) if has_alpha else None
+        has_alpha = _has_alpha(series)
+        valid = _shown_by_alpha(pixels) if has_alpha else None
         if masks:
             valid = upright(masks[0].asarray(maxworkers=1).reshape(height, width) > 0, orientation)
-        no_data = page.tags.valueof("GDAL_NODATA")
         return Raster(
             pixels,
             has_alpha,
-            is_rgb=page.photometric != PHOTOMETRIC.MINISBLACK,
+            is_rgb=page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR),
             turned=orientation in TURNED,
-            no_data=float(no_data.replace(",", ".")) if no_data else None,
+            no_data=_no_data(page),
             valid=valid,
         )
 
@@ -62,7 +65,10 @@ def _layout(path: str, series: Any) -> tuple[tuple[int, ...], int]:
     if len(shape) == 2:
         return (*shape, 1), 2
     if axes == "QYX" and series.kind == "shaped":  # A NumPy array that was saved with no word on its axes.
-        return shape, 0 if shape[0] < shape[2] else 2
+        first, middle, last = shape
+        if middle in (first, last):  # A square tile may have more bands than rows.
+            return shape, 2 if middle == first else 0
+        return shape, 0 if first < last else 2
     others = axes.replace("Y", "").replace("X", "")
     if len(others) != 1 or others not in _BAND_AXES:
         raise _stack(path)
@@ -81,9 +87,24 @@ def _stack(path: str) -> BadFile:
 def _holds_values(page: Any) -> bool:
     if page.photometric == PHOTOMETRIC.YCBCR:
         return page.compression == COMPRESSION.JPEG  # Its decoder gives RGB.
-    is_premultiplied = page.bitspersample == 8 and EXTRASAMPLE.ASSOCALPHA in page.extrasamples
-    is_plain = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB)
-    return is_plain and page.bitspersample >= 8 and not is_premultiplied
+    if page.photometric in (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.PALETTE):
+        # On measurements, these only say how to display them.
+        return page.bitspersample > 8 or (page.photometric == PHOTOMETRIC.MINISWHITE and page.samplesperpixel > 1)
+    return page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB) and page.bitspersample >= 8
+
+
+def _has_alpha(series: Any) -> bool:
+    page = series.keyframe
+    if series.kind == "shaped" and page.samplesperpixel == 4 and page.bitspersample > 8:
+        return False  # tifffile tags any NumPy array of four bands as RGBA.
+    return bool(page.extrasamples) and page.extrasamples[-1] != EXTRASAMPLE.UNSPECIFIED
+
+
+def _no_data(page: Any) -> float | None:
+    try:
+        return float(page.tags.valueof("GDAL_NODATA", "").replace(",", "."))
+    except ValueError:  # There is none, or it is infinity or NaN as Windows spells them, which need no tag.
+        return None
 
 
 def _require_decodable(path: str, series: Any) -> None:
@@ -100,7 +121,10 @@ def _require_decodable(path: str, series: Any) -> None:
             raise ValueError("its pixels run past its end")
 
 
-def _shown_by(alpha: np.ndarray) -> np.ndarray | None:
+def _shown_by_alpha(pixels: np.ndarray) -> np.ndarray | None:
     """GDAL marks no data by an alpha that is all or nothing. Any other may be a measurement that is wrongly tagged."""
+    alpha = pixels[..., -1]
     shown = alpha != 0
+    if not shown.any() and (pixels != pixels[0, 0]).any():  # A picture whose writer left the channel empty.
+        return None
     return shown if (alpha[shown] == alpha.max()).all() else None

@@ -4,6 +4,7 @@
 """
 
 import functools
+import shlex
 from collections.abc import Mapping
 
 import numpy as np
@@ -14,7 +15,7 @@ from common.config.editing import Given
 from common.config.pieces import shown
 from common.config.values import fields, from_json
 from common.io.console import count, log
-from common.layers.network import Arrays, Weights, replace_weights
+from common.layers.network import Arrays, Weights, replace_weights, within
 from common.runs import stored
 from common.runs.origin import find_origin, follow
 from common.runs.stored import StoredModel
@@ -45,11 +46,11 @@ def inherit(config: ConfigDict, given: Mapping[str, Given]) -> None:
 def warm_start(config: ConfigDict, labels: Labels, weights: Weights, source: str, bands: Bands = RGB) -> Weights:
     """From others, the backbone. From Keel, everything but the classifiers for other classes."""
     if not stored.is_workdir(source):
-        return _from_backbone(config.model, weights, source, bands)
+        return _from_backbone(config, weights, source, bands)
     trained = validation.open_model(source)
     trained.require_same(config, *_INHERITED, "model.backbone", "model.norm", "model.align_corners")
     theirs = Bands.from_stored(trained.config.data, trained.assets)
-    trained = trained._replace(arrays=_for_bands(trained.arrays, theirs.inputs, bands.inputs, weights))
+    trained = trained._replace(arrays=_for_bands(config, trained.arrays, theirs.inputs, bands.inputs, weights))
     return _from_keel(config.model, labels, weights, trained, config.load_classifier)
 
 
@@ -60,7 +61,7 @@ def _describe(source: str, backbone: str) -> StoredModel:
     return StoredModel(source, from_json({"model": describe_backbone(source, backbone)}), {}, {})
 
 
-def _for_bands(arrays: Arrays, before: int, after: int, weights: Weights) -> Arrays:
+def _for_bands(config: ConfigDict, arrays: Arrays, before: int, after: int, weights: Weights) -> Arrays:
     """`arrays`, with the kernels that see the image made to fit `after` bands in place of `before`.
 
     The old bands are dealt out to the new in turn, each divided among those that get it. So an image whose bands
@@ -83,18 +84,33 @@ def _for_bands(arrays: Arrays, before: int, after: int, weights: Weights) -> Arr
             adapted[name] = np.einsum("tbo,ba->tao", by_band, shares).reshape(ours.shape)
     if adapted:
         log.info(f"Adapted from {count(before, 'band')} to {after}: {', '.join(adapted)}.")
-    frozen = [name.removesuffix(".kernel") for name in adapted if name in weights.stats]
-    if frozen and after > before:
-        log.warning(
-            f"{frozen[0]} is frozen, so its weights can't learn to tell band {before + 1} from band 1. "
-            "Give a --freeze without it, or with LoRA name it in config.lora.whole."
-        )
+    if after > before:
+        for name in adapted:
+            _warn_if_frozen(config, name.removesuffix(".kernel"), weights, before)
     return arrays | adapted
 
 
-def _from_backbone(model: ConfigDict, weights: Weights, source: str, bands: Bands) -> Weights:
+def _warn_if_frozen(config: ConfigDict, layer: str, weights: Weights, before: int) -> None:
+    """Bands that share a pretrained kernel are told apart only by training it, or an adapter on it."""
+    if any(within(name, [layer]) for name in weights.params):
+        return
+    flags = []
+    others = [str(name) for name in config.freeze if not within(f"{layer}.kernel", [name])]
+    if len(others) < len(config.freeze):
+        flags.append(shlex.quote(f"--freeze={','.join(others)}"))
+    if config.lora.rank:
+        flags.append(shlex.quote(f"--config.lora.whole={','.join([*config.lora.whole, layer])}"))
+    but = "The detail layers do learn from every band. " if config.model.detail and layer.startswith("backbone") else ""
+    log.warning(
+        f"{layer} is frozen, so it can't learn to tell band {before + 1} from band 1. {but}"
+        f"To train it, add {' '.join(flags)}"
+    )
+
+
+def _from_backbone(config: ConfigDict, weights: Weights, source: str, bands: Bands) -> Weights:
+    model = config.model
     arrays = {f"backbone.{name}": array for name, array in read_arrays(source, model.backbone).items()}
-    arrays = _for_bands(arrays, RGB.inputs, bands.inputs, weights)
+    arrays = _for_bands(config, arrays, RGB.inputs, bands.inputs, weights)
     if model.norm == "gn" and any(name.endswith(_STATISTICS) for name in arrays):
         log.warning(f"{source} was trained with BatchNorm. GroupNorm takes its scales and biases only.")
         arrays = {name: array for name, array in arrays.items() if not name.endswith(_STATISTICS)}

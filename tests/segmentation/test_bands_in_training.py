@@ -18,7 +18,7 @@ from common.config.recipes import load_recipe
 from common.data.examples import ExampleIndex
 from common.io.errors import Refusal
 from common.layers.mode import Mode
-from common.layers.network import Network, Weights
+from common.layers.network import Network, Weights, within
 from common.runs.stored import open_model
 from segmentation import evaluate, predict, train
 from segmentation.data.batches import padded_shape
@@ -144,8 +144,18 @@ def test_an_adapted_stem_sees_a_grey_image_as_before(tmp_path, backbone, caplog)
     for count in 1, 7:
         np.testing.assert_allclose(logits[count], logits[3], atol=1e-5)
     assert "is frozen" not in caplog.text
-    warm_start(config, LABELS, Weights({}, weights.named()), source, bands)
-    assert "can't learn to tell band 4 from band 1" in caplog.text
+
+    def warning(freeze):
+        caplog.clear()
+        config.freeze = freeze
+        frozen = {name: array for name, array in weights.named().items() if within(name, freeze)}
+        learned = {name: array for name, array in weights.named().items() if name not in frozen}
+        warm_start(config, LABELS, Weights(learned, frozen), source, bands)
+        return caplog.text
+
+    text = warning(("backbone", "detail.1"))
+    assert "can't learn to tell band 4 from band 1" in text and "add --freeze=detail.1\n" in text
+    assert "is frozen" not in warning(("detail.1",))
 
 
 def test_a_backbone_that_takes_only_three_bands_is_refused(monkeypatch):

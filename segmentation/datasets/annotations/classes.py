@@ -89,6 +89,8 @@ def _meanings(
 
 
 def _yolo_names(listed: ClassList | None, used: dict[str, str]) -> dict[str, str]:
+    if listed and b"kpt_shape" in listed.path.read_bytes():  # Their lines would pass for polygons.
+        raise Refusal(f"{listed.path} says that the labels are key points, not outlines. Export them for segmentation.")
     if listed:
         return {str(number): name for number, name in listed.names.items()}
     highest = max(used, key=int)

@@ -11,7 +11,7 @@ from typing import Any
 from common.data.findings import Finding
 from common.io.errors import Refusal, require_extra
 from segmentation.datasets.annotations.json_files import coordinates, read_object, stated_size
-from segmentation.datasets.sample import UNSPLIT, Listing, Sample, class_name, split_named
+from segmentation.datasets.sample import UNSPLIT, Listing, Sample, class_name, split_in
 from segmentation.datasets.walking import entries, subfolders
 from segmentation.images.shapes import Drawing, Shape
 
@@ -32,7 +32,7 @@ def is_coco(path: Path) -> bool:
 
 def find_files(root: Path) -> dict[str, list[Path]]:
     """Each split's COCO files, in `root`, its splits' folders, and their folders of annotations."""
-    places = [root, *(folder for name, folder in subfolders(root).items() if _split_in(name))]
+    places = [root, *(folder for name, folder in subfolders(root).items() if split_in(name))]
     places += [folder for place in places for name, folder in subfolders(place).items() if name in _FOLDERS]
     files: list[Path] = []
     for place in places:
@@ -46,7 +46,7 @@ def find_files(root: Path) -> dict[str, list[Path]]:
 def by_split(files: Iterable[Path], root: Path) -> dict[str, list[Path]]:
     splits = collections.defaultdict(list)
     for file in files:
-        named = map(_split_in, reversed(file.relative_to(root).parts))
+        named = map(split_in, reversed(file.relative_to(root).parts))
         splits[next(filter(None, named), UNSPLIT)].append(file)
     return dict(splits)
 
@@ -56,7 +56,7 @@ def pictures_for(file: Path, split: str, root: Path, pictures: Sequence[str]) ->
     found = list(map(PurePath, pictures))
     home = file.parent.relative_to(root)
     found = [name for name in found if name.is_relative_to(home)] or found
-    found = [name for name in found if split in map(_split_in, name.parts[:-1])] or found
+    found = [name for name in found if split in map(split_in, name.parts[:-1])] or found
     return [str(root / name) for name in found]
 
 
@@ -70,11 +70,6 @@ def read_coco(path: Path, images: Sequence[str]) -> Listing:
         raise Refusal(f"{path} is not COCO's format for instances: it lacks {error}. Export it again.") from error
     except (TypeError, ValueError, AttributeError, OverflowError) as error:
         raise Refusal(f"{path} is not COCO's format for instances: {error}. Export it again.") from error
-
-
-def _split_in(name: str) -> str | None:
-    """As in `train2017` or `instances_val.json`."""
-    return next(filter(None, map(split_named, re.findall("[a-z]+", name.lower()))), None)
 
 
 def _listing(path: Path, contents: dict[str, Any], images: Sequence[str]) -> Listing:
@@ -153,7 +148,7 @@ def _add(
     shapes = []
     for annotation in annotations:
         about = f"its annotation {str(annotation.get('id'))[:40]}"
-        if not annotation.get("segmentation"):
+        if not annotation.get("segmentation") or annotation["segmentation"] == [[]]:
             reason = f"{about} has no segmentation, as a box has none. Export the labels for segmentation."
             listing.problems.append(Finding(sample.image, "boxes only", reason, sample.where))
             return
@@ -170,6 +165,9 @@ def _add(
             listing.problems.append(Finding(sample.image, "damaged labels", reason, sample.where))
             return
         shapes.append(Shape(names[category], "coco", geometry))
+    if not shapes:
+        reason = "it has no annotation, so it is all background. If it was never labelled, remove it."
+        listing.warnings.append(Finding(sample.image, "image without labels", reason, sample.where))
     listing.add_drawn(sample, Drawing(shapes, size))
 
 

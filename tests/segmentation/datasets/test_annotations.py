@@ -262,3 +262,29 @@ def test_two_coco_files_are_refused_and_either_can_be_named(tmp_path, monkeypatc
     monkeypatch.setitem(sys.modules, "pycocotools", None)
     with pytest.raises(Refusal, match=r"\[coco\]"):
         load(tmp_path / "annotations/new.json")
+
+
+def test_coco_images_without_outlines_are_not_silently_background(tmp_path):
+    for name in "1.png", "2.png":
+        write(tmp_path / name, photo(0))
+    write(tmp_path / "export.json", coco_file([{"segmentation": [[]]}], ["1.png", "2.png"]))
+    findings = load(tmp_path).findings
+    assert [problem.kind for problem in findings.problems] == ["boxes only"]
+    assert "image without labels" in [warning.kind for warning in findings.warnings]
+
+
+@pytest.mark.parametrize("trust_layout", [False, True])
+def test_coco_is_read_unless_masks_pair_below_it(tmp_path, trust_layout):
+    write(tmp_path / "made/images/1.png", photo(0))
+    write(tmp_path / "export.json", coco_file([{"segmentation": [TRIANGLE]}]))
+    assert load(tmp_path, trust_layout=trust_layout).labels.names == NAMES
+    mask = write(tmp_path / "made/masks/1.png", mask_of([(1, 2, 2, 9, 9)]))
+    assert load(tmp_path, trust_layout=trust_layout).train[0].mask == mask
+
+
+def test_yolo_key_points_are_no_polygon(tmp_path):
+    write(tmp_path / "images/1.png", photo(0))
+    write(tmp_path / "labels/1.txt", "0 .5 .5 .2 .2 .4 .4 .6 .6")
+    write(tmp_path / "data.yaml", "kpt_shape: [2, 2]\nnames: [leaf]")
+    with pytest.raises(Refusal, match="key points"):
+        load(tmp_path)

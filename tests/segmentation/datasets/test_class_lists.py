@@ -87,3 +87,23 @@ def test_any_text_is_read_or_refused(tmp_path_factory, name, pieces):
         assert all(read_class_list(path).names.values())
     except Refusal as refusal:
         assert name in str(refusal)
+
+
+@pytest.mark.parametrize("text", ["masks/1.png\nmasks/2.png\nmasks/3.png", "1.JPG ill\n2.JPG ill\n3.JPG well"])
+def test_a_list_of_files_names_no_classes(tmp_path, text):
+    assert load(labelled(tmp_path, "labels.txt", text)).labels.names == ("0", "1", "2")
+
+
+@pytest.mark.parametrize(
+    ("text", "trained_on", "scored_on", "fields"),
+    [
+        ("leaf\nstem\nbud", (0, 1, 2, 3), (0, 1, 2), {"ignore_index": 0}),
+        ("background\nleaf\nstem", (0, 1, 2), (0, 1, 2), {"class_names": ("background", "stem", "leaf")}),
+    ],
+    ids=["the last class is absent", "class_names has another order"],
+)
+def test_scoring_reads_a_value_as_training_did(tmp_path, text, trained_on, scored_on, fields):
+    labels = load(labelled(tmp_path, "classes.txt", text, trained_on), **fields).labels
+    labelled(tmp_path, "classes.txt", text, scored_on)
+    scored = load_split(settings(tmp_path, **fields), "val", labels).read.labels
+    np.testing.assert_array_equal(scored.lookup(np.array(scored_on)), labels.lookup(np.array(scored_on)))

@@ -91,3 +91,35 @@ def test_globs_that_cannot_be_meant_are_refused(tmp_path, images, masks, message
         write(tmp_path / f"b/{split}/1_x.png", stripes(2))
     with pytest.raises(Refusal, match=message):
         from_globs(images, masks, str(tmp_path))
+
+
+@pytest.mark.parametrize(("other", "files"), [("test_masks", 3), ("label_legend", 1)])
+def test_a_folder_that_is_plainly_not_these_labels_is_no_rival(tmp_path, other, files):
+    for n in range(3):
+        write(tmp_path / f"images/{n}.png", photo(n))
+        write(tmp_path / f"masks/{n}.png", stripes(2))
+    for n in range(files):
+        write(tmp_path / f"{other}/t{n}.png", stripes(2))
+    assert len(load(tmp_path).train) == 3
+
+
+def test_of_a_supervisely_export_only_the_masks_that_can_be_read_are_offered(tmp_path):
+    for n in range(3):
+        write(tmp_path / f"img/{n}.jpg", photo(n))
+        write(tmp_path / f"ann/{n}.jpg.json", {"objects": []})
+        write(tmp_path / f"masks_human/{n}.png", photo(n, (24, 64)))
+        write(tmp_path / f"masks_machine/{n}.png", stripes(2))
+    with pytest.raises(Refusal) as refused:
+        load(tmp_path)
+    assert [globs["masks"] for globs in suggested(str(refused.value))] == [f"{tmp_path}/masks_machine/*.png"]
+
+
+def test_suggested_globs_keep_the_test_set_out_of_training(tmp_path):
+    for n in range(6):
+        split = "train_set" if n < 3 else "Test data"
+        write(tmp_path / f"{split}/a/{n % 3}.png", photo(n))
+        write(tmp_path / f"{split}/b/{n % 3}.png", stripes(2))
+    with pytest.raises(Refusal) as refused:
+        load(tmp_path)
+    [globs] = suggested(str(refused.value))
+    assert [Path(sample.mask).parts[-3] for sample in load(**globs).train] == ["train_set"] * 3

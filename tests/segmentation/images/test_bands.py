@@ -206,3 +206,34 @@ def test_jitter_keeps_a_narrow_range_where_it_is():
         augment(image, stripes(2, (20, 28)), (20, 28), np.random.default_rng(n), **options)[0].mean() for n in range(9)
     ]
     assert 1 < np.abs(means - image.mean()).max() <= 15
+
+
+@pytest.mark.parametrize(
+    ("stored", "options"),
+    [
+        (DEEP[..., :4], {}),
+        (np.arange(4 * 4 * 9, dtype="u2").reshape(4, 4, 9), {"photometric": "minisblack"}),
+        (DEEP[..., 0].astype("i2"), {"photometric": "miniswhite", "byteorder": ">"}),
+        (DEEP.astype("u1"), {"photometric": "miniswhite", "planarconfig": "contig"}),
+        (DEEP[..., 0], {"photometric": "palette", "colormap": np.zeros((3, 2**16), "u2")}),
+        (photo(0), {"extratags": [(42113, "s", 0, "-1.#INF", False)]}),
+    ],
+    ids=["saved as RGBA", "more bands than rows", "min-is-white", "min-is-white bands", "palette", "odd no-data"],
+)
+def test_tags_that_say_nothing_of_the_values(tmp_path, stored, options):
+    np.testing.assert_array_equal(scene_of(write(tmp_path / "a.tif", stored, **options)).pixels, np.atleast_3d(stored))
+
+
+@pytest.mark.parametrize("tag", ["assocalpha", "unassalpha"])
+@pytest.mark.parametrize("fourth", [photo(1)[..., 0], 255 * stripes(2)], ids=["infrared", "two levels"])
+def test_a_band_that_is_tagged_as_alpha_is_picked_as_it_is(tmp_path, tag, fourth):
+    stored = np.dstack([photo(0), fourth])
+    scene = scene_of(write(tmp_path / "a.tif", stored, photometric="rgb", extrasamples=[tag]), picked=(1, 2, 3, 4))
+    np.testing.assert_array_equal(scene.pixels, stored)
+    assert scene.missing is None
+
+
+def test_an_empty_alpha_hides_only_a_blank_tile(tmp_path):
+    rgba = np.dstack([photo(0), stripes(1)])
+    assert RGB.read(write(tmp_path / "a.tif", rgba)).missing is None
+    assert RGB.read(write(tmp_path / "a.tif", 0 * rgba)).missing.all()
