@@ -65,6 +65,9 @@ def _roles(path: Path, table: Any, columns: Columns, transcribed: bool) -> dict[
                 raise Refusal(f"{path} has audio in {' and '.join(embedding)}. Say which to read, as {flag}.")
             if embedding:
                 keys["audio"] = embedding[0]
+    for name in keys.values():
+        if names.count(name) > 1:
+            raise Refusal(f"{path} has two columns named {name}. Rename one.")
     for role in ["audio", "text"] if transcribed else ["audio"]:
         if role not in map(family, keys):
             flag = columns.flag({role: "NAME"})
@@ -96,5 +99,5 @@ def _utterances(
 def _subfields(table: Any, column: str) -> set[str]:
     import pyarrow
 
-    kind = table.schema_arrow.field(column).type
+    kind = next(field.type for field in table.schema_arrow if field.name == column)  # Names may repeat.
     return {field.name for field in kind} if pyarrow.types.is_struct(kind) else set()

@@ -83,7 +83,7 @@ def infer(
         doubts += ["several columns name audio files"] * bool(others)
     audio = table[next(place for place, role in roles.items() if role == "audio")]
     left = [place for place, column in enumerate(table) if place not in roles and column.filled]
-    is_pairs = len(table) == 2 and needs_text and not has_header and not has_companion
+    is_pairs = len(left) == 1 and needs_text and not has_header and not has_companion
     if is_pairs and not doubts:  # Nothing else could be the text. If it looks like counts or labels, the check warns.
         return roles | {place: "text" for place in left if _could_be_speech(table[place], audio, find)}
     left = [place for place in left if not _repeats_names(table[place], audio)]
@@ -113,7 +113,8 @@ def _text(table: Sequence[Column], left: list[int], has_header: bool, has_compan
         rivals = [place for place in words if place not in likely and _could_name(table[likely[0]], table[place])]
         most_varied = max(likely + rivals, key=lambda place: table[place].distinct)
         return most_varied, "no column is plainly the transcript" if rivals else ""
-    longest = max(likely or words or left, key=lambda place: sum(map(len, table[place].filled)), default=None)
+    varied = [place for place in words if 2 * table[place].distinct > len(table[place].filled)]  # Speakers repeat.
+    longest = max(likely or varied or words or left, key=lambda place: sum(map(len, table[place].filled)), default=None)
     if likely:
         return longest, "several columns could be the transcript"
     if not left or (has_companion and (len(left) > 1 or not words)):

@@ -167,6 +167,16 @@ def test_parquet_shards_with_embedded_audio(folder, tmp_path, embedding):
     assert examples(str(refused.value).split()[-1]) == corpus
 
 
+def test_parquet_whose_names_repeat(folder):
+    def read(names):
+        pyarrow.parquet.write_table(pyarrow.table([["wavs/c0.wav"], [A], [B], [B]], names), folder / "twice.parquet")
+        return examples(str(folder / "twice.parquet"))
+
+    assert read(["wav", "text", "", ""]) == [(0, A, "")]
+    with pytest.raises(Refusal, match="two columns named text"):
+        read(["wav", "text", "text", "note"])
+
+
 def test_parquet_that_is_unclear_cut_or_lacks_its_library(folder, tmp_path, monkeypatch):
     content = (folder / "wavs/c0.wav").read_bytes()
     path = parquet(tmp_path / "a.parquet", [{"audio": {"bytes": one}, "caption": A} for one in (content, None)])
@@ -233,6 +243,7 @@ def test_transcripts_in_a_file_beside_the_list(folder, tmp_path_factory, corpus,
         (f"wav,start,end,text\nwavs/c0.wav,7,7.25,{A}\nwavs/c1.wav,9,9.25,{B}", [(0, A, ""), (1, B, "")]),
         ("wavs/c0.wav,007\nwavs/c1.wav,12", [(0, "007", ""), (1, "12", "")]),
         ("c0|7|seven\nc1|8|eight\nc2|7|seven", [(0, "seven", ""), (1, "eight", ""), (2, "seven", "")]),
+        ("wavs/c0.wav,7,\nwavs/c1.wav,12,", [(0, "7", ""), (1, "12", "")]),
         ("c0|1 2 3|one two three", [(0, "one two three", "")]),
         ("c0|Dr. Li paid $5.|Doctor Li paid five dollars.", [(0, "Doctor Li paid five dollars.", "")]),
         ("c0|我有3个苹果|我有三个苹果", [(0, "我有三个苹果", "")]),
@@ -253,6 +264,7 @@ def test_worked_cases(folder, content, expected):
         ("c0|john smith|yes\nc1|mary jones|no\nc2|john smith|stop", "no column is plainly", (1, "no", "")),
         ("c0|欧阳娜娜|你好\nc1|司马相如|再见\nc2|欧阳娜娜|谢谢", "no column is plainly", (1, "再见", "")),
         ("c0|Jo de Wit|affirmative\nc1|Al de Wit|negative", "no column is plainly", (1, "negative", "Al de Wit")),
+        ("c0|Annabel|yes\nc1|Annabel|no", "no column is plainly", (1, "no", "Annabel")),
         ("wavs/c0.wav,2000\nwavs/c1.wav,2000", "no column of transcripts", (1, "2000", "")),
         ("wavs/c0.wav,c0\nwavs/c1.wav,c1", "no column of transcripts", (1, "c1", "")),
         (f"long.wav,0,0.25,{A}\nlong.wav,0.25,0.5,{B}", "times of segments", (1, B, "")),
