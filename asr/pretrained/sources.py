@@ -75,11 +75,14 @@ def vocabulary_of(model: StoredModel) -> Vocabulary:
 
 
 def model_folder(spec: str) -> storage.AnyPath | None:
-    """Where the model's decoder would be stored. A model on the hub has no such place."""
+    """Where the model's decoder would be stored. Each language has its own place, and a model on the hub none."""
     path = stored.folder_of(spec)
     if path.is_file():
         return path.parent
-    return path if path.is_dir() else None
+    if not path.is_dir():
+        return None
+    language = huggingface.language_of(spec)
+    return path / language if language else path
 
 
 def origin(config: ConfigDict, workdirs: Sequence[str] = ()) -> StoredModel | None:

@@ -38,6 +38,11 @@ def is_huggingface(spec: str) -> bool:
     return not is_keel and any((path / name).is_file() for name in ("config.json", *hub.WEIGHT_FILES))
 
 
+def language_of(spec: str) -> str:
+    """The language that `spec` chooses of a multilingual model, or ""."""
+    return _split(spec)[1] if is_huggingface(spec) else ""
+
+
 def open_pretrained(spec: str, *, weights: bool = True, to_fine_tune: bool = False) -> StoredModel:
     """A model that has only been pretrained, and so has no symbols, is good for nothing but `to_fine_tune`."""
     source, language = _split(spec)
@@ -47,6 +52,9 @@ def open_pretrained(spec: str, *, weights: bool = True, to_fine_tune: bool = Fal
     config.precision = "float32"  # So that its numbers are PyTorch's on any device.
 
     has_ctc = any(kind.endswith("ForCTC") for kind in theirs.get("architectures") or ["ForCTC"])
+    adapter = _adapter(source, language)
+    if "lm_head.bias" in adapter:  # config.json has the size of the default language's.
+        theirs |= {"vocab_size": len(adapter["lm_head.bias"])}
     vocabulary = tokens.read(source, theirs, language) if has_ctc or language else None
     if not (vocabulary or to_fine_tune):
         raise Refusal(
@@ -62,7 +70,7 @@ def open_pretrained(spec: str, *, weights: bool = True, to_fine_tune: bool = Fal
 
     arrays = {}
     if weights:
-        saved = hub.read_weights(source) | _adapter(source, language)
+        saved = hub.read_weights(source) | adapter
         try:
             arrays = family.read_weights(saved, theirs, config.model)
         except (KeyError, ValueError) as error:
@@ -121,6 +129,7 @@ def _adapter(source: str, language: str) -> dict[str, np.ndarray]:
     """The weights that are a language's own. They replace those of the model's default language."""
     if not language:
         return {}
+    tokens.require_language(source, language)
     arrays = hub.read_extra_weights(source, f"adapter.{language}")
     if not arrays:
         raise Refusal(f"{source} lacks adapter.{language}.safetensors. Copy it there, or leave out :{language}.")

@@ -17,20 +17,34 @@ _BAR = "|"  # wav2vec 2.0's space.
 def read(source: str, theirs: Settings, language: str = "") -> Vocabulary | None:
     """`theirs` is the model's config.json. None if it has no such file."""
     options = hub.read_settings(source, "tokenizer_config.json")
-    if str(options.get("tokenizer_class")).startswith("Parakeet"):
-        _choose_language(source, {}, language, options)
+    tokenizer = options.get("tokenizer_class") or theirs.get("model_type")
+    if str(tokenizer).lower().startswith("parakeet"):
         return _read_pieces(source, theirs)
 
-    file = hub.read_settings(source, "vocab.json")
-    places = _choose_language(source, file, language, options)
+    places = hub.read_settings(source, "vocab.json")
     if not places:
         return None
-    size = len(places) if language else theirs.get("vocab_size", len(places))
-    space = options.get("word_delimiter_token") or _BAR
-    space = space.get("content") if isinstance(space, dict) else space
-    spaced = {" " if symbol == space else symbol: place for symbol, place in places.items()}
     blank = theirs.get("pad_token_id") or 0
+    if _has_languages(places):
+        language = language or options.get("target_lang", "")
+        require_language(source, language)
+        places = places[language]
+        blank = places.get(_token(options, "pad_token", _PAD), blank)  # Each language may have it elsewhere.
+    space = _token(options, "word_delimiter_token", _BAR)
+    spaced = {" " if symbol == space else symbol: place for symbol, place in places.items()}
+    size = theirs.get("vocab_size", len(places))
     return Vocabulary(_in_order(f"the vocab.json of {source}", spaced, size, blank), blank)
+
+
+def require_language(source: str, language: str) -> None:
+    """Refuses any but one of a multilingual model's."""
+    file = hub.read_settings(source, "vocab.json")
+    if not _has_languages(file):
+        raise Refusal(f"{source} has no languages to choose from. Leave out :{language}.")
+    if not language:
+        raise Refusal(f"{source} has {len(file):,} languages. Name one after a colon, as {source}:{min(file)}.")
+    if language not in file:
+        raise Refusal(f"{source} has no language {language!r}. {suggest(language, file)}")
 
 
 def files(name: str, vocabulary: Vocabulary, *, by_character: bool) -> dict[str, Settings]:
@@ -50,18 +64,15 @@ def files(name: str, vocabulary: Vocabulary, *, by_character: bool) -> dict[str,
     return {"tokenizer.json": _tokenizer(places, vocabulary), "tokenizer_config.json": options}
 
 
-def _choose_language(source: str, file: Settings, language: str, options: Settings) -> Settings:
+def _has_languages(file: Settings) -> bool:
     """A multilingual model's vocab.json has the symbols of each language."""
-    if not (file and all(isinstance(places, dict) for places in file.values())):
-        if language:
-            raise Refusal(f"{source} has no languages to choose from. Leave out :{language}.")
-        return file
-    chosen = language or options.get("target_lang")
-    if not chosen:
-        raise Refusal(f"{source} has {len(file):,} languages. Name one after a colon, as {source}:{min(file)}.")
-    if chosen not in file:
-        raise Refusal(f"{source} has no language {chosen!r}. {suggest(chosen, file)}")
-    return file[chosen]
+    return bool(file) and all(isinstance(places, dict) for places in file.values())
+
+
+def _token(options: Settings, name: str, default: str) -> Any:
+    """A special token of tokenizer_config.json, which has either its text or an object with that."""
+    token = options.get(name) or default
+    return token.get("content") if isinstance(token, dict) else token
 
 
 def _read_pieces(source: str, theirs: Settings) -> Vocabulary | None:

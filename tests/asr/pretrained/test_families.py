@@ -11,9 +11,11 @@ import safetensors.numpy
 import asr
 from asr import demo, transcribe
 from asr.audio.features import build_frontend
+from asr.decoding import stored
+from asr.decoding.options import Search
 from asr.pretrained import huggingface
 from asr.pretrained.huggingface import tokens
-from asr.pretrained.sources import open_model, vocabulary_of
+from asr.pretrained.sources import model_folder, open_model, vocabulary_of
 from asr.text.vocabulary import Vocabulary
 from common.io.errors import Refusal
 from common.layers.mode import Mode
@@ -127,6 +129,28 @@ def test_a_language_brings_its_own_adapters_and_symbols(transformers, folders):
     for spec, message in [(f"{mms}:fr", "no language 'fr'"), (f"{folders['parakeet']}:fra", "has no languages")]:
         with pytest.raises(Refusal, match=message):
             open_model(spec)
+
+
+def test_a_language_may_have_its_blank_elsewhere_and_outputs_that_it_does_not_list(transformers, folders, tmp_path):
+    mms = shutil.copytree(folders["mms"], tmp_path / "mms")
+    (mms / "vocab.json").write_text(json.dumps({"fra": numbered(["a", "e", "|", "[PAD]"])}))
+    (mms / "tokenizer_config.json").write_text('{"pad_token": "[PAD]", "target_lang": "fra"}')
+    theirs = transformers.Wav2Vec2CTCTokenizer.from_pretrained(mms)
+    ours = vocabulary_of(open_model(f"{mms}:fra"))
+    assert (len(ours), ours.blank) == (len(FRENCH), theirs.pad_token_id)
+    assert ours.decode([0, 3, 1, 2, 0]) == theirs.decode([0, 3, 1, 2, 0]) == "ae a"
+
+
+def test_a_decoder_that_is_stored_for_one_language_serves_no_other(folders, tmp_path):
+    mms = shutil.copytree(folders["mms"], tmp_path / "mms")
+    stored.write_search(model_folder(f"{mms}:fra") / stored.FOLDER, Search(beam=3), {})
+    assert asr.load(f"{mms}:fra").decoder.options.beam == 3
+    assert str(asr.load(mms).decoder) == "greedy"
+
+
+def test_parakeet_keeps_its_symbols_without_a_tokenizer_config(folders, tmp_path):
+    shutil.copytree(folders["parakeet"], tmp_path / "copy", ignore=shutil.ignore_patterns("tokenizer_config.json"))
+    assert open_model(str(tmp_path / "copy")).assets == open_model(str(folders["parakeet"])).assets
 
 
 def test_parakeet_splits_text_as_its_own_tokeniser_does(transformers, folders):
