@@ -43,6 +43,11 @@ class Entry(NamedTuple):
     channel: str = ""
     reference: str | None = None  # The file's own copy of it.
 
+    @property
+    def name(self) -> str:
+        """As a warning lists it."""
+        return self.names[0] + ("" if self.offset is None else f" at {self.offset:g} s")
+
 
 class Hypotheses(NamedTuple):
     path: Path

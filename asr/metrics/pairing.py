@@ -36,8 +36,9 @@ class _Match(NamedTuple):
 class Index:
     """Finds a corpus's utterances by any name that another tool, on another machine, may have given them."""
 
-    def __init__(self, utterances: Sequence[Utterance]) -> None:
+    def __init__(self, utterances: Sequence[Utterance], normalize: Callable[[str], str]) -> None:
         self.utterances = utterances
+        self.normalize = normalize
         self._ids = _listed_ids(utterances)
         self._by_name = collections.defaultdict(list)
         self._by_alias = collections.defaultdict(list)
@@ -80,6 +81,12 @@ class Index:
             numbers = [n for n in numbers if self.utterances[n].channel in (None, int(entry.channel))]
         return _Match(numbers, matches[0].is_exact)
 
+    def contradicts(self, entry: Entry, number: int) -> bool:
+        """Whether it has a reference that is not the utterance's, either as listed or as it is scored."""
+        text = self.utterances[number].text
+        forms = _letters(text), _letters(self.normalize(text))
+        return entry.reference is not None and _letters(entry.reference) not in forms
+
     def _named(self, name: str) -> _Match:
         """A name is an id, or a path or the end of one. Or, inexactly, it ends in the path from the corpus's top."""
         path = _parts(name)
@@ -94,7 +101,7 @@ class Index:
         return _Match([], is_exact=False)
 
 
-def pair(index: Index, hypotheses: Hypotheses, normalize: Callable[[str], str]) -> Paired:
+def pair(index: Index, hypotheses: Hypotheses) -> Paired:
     """Refuses a hypothesis that may be for several utterances, and two different ones for the same."""
     utterances = index.utterances
     matches = {entry: index.find(entry) for entry in hypotheses.entries}
@@ -110,7 +117,7 @@ def pair(index: Index, hypotheses: Hypotheses, normalize: Callable[[str], str]) 
             extra.append(entry)
             continue
         first = chosen.get(numbers[0], entry)
-        if normalize(first.text) != normalize(entry.text):
+        if index.normalize(first.text) != index.normalize(entry.text):
             name = index.name(numbers[0])
             raise Refusal(f"{entry.where} and {first.where} are different hypotheses for {name!r}. Keep one.")
         if len(numbers) == 1 and numbers[0] in chosen:
@@ -123,10 +130,10 @@ def pair(index: Index, hypotheses: Hypotheses, normalize: Callable[[str], str]) 
     return Paired(
         texts=[chosen[number].text if number in chosen else "" for number in range(len(utterances))],
         missing=[index.name(number) for number in range(len(utterances)) if number not in chosen],
-        extra=[entry.names[0] for entry in extra],
-        repeated=[entry.names[0] for entry in repeated],
-        inexact=[entry.names[0] for entry in chosen.values() if not matches[entry].is_exact],
-        other_reference=[entry.names[0] for n, entry in chosen.items() if _contradicts(entry, utterances[n])],
+        extra=[entry.name for entry in extra],
+        repeated=[entry.name for entry in repeated],
+        inexact=[entry.name for entry in chosen.values() if not matches[entry].is_exact],
+        other_reference=[entry.name for number, entry in chosen.items() if index.contradicts(entry, number)],
     )
 
 
@@ -134,7 +141,7 @@ def _one_clip(index: Index, entry: Entry, numbers: list[int]) -> list[int]:
     """Narrows the candidates to one clip and transcript, which a corpus may list more than once."""
     utterances = index.utterances
     if len(numbers) > 1:
-        numbers = [number for number in numbers if not _contradicts(entry, utterances[number])] or numbers
+        numbers = [number for number in numbers if not index.contradicts(entry, number)] or numbers
     distinct = list({(utterances[n].clip, _letters(utterances[n].text)): n for n in numbers}.values())
     if len(distinct) > 1:
         first, second = (f"{index.name(number)!r} ({utterances[number].where})" for number in distinct[:2])
@@ -153,10 +160,6 @@ def _unrelated(index: Index, hypotheses: Hypotheses, extra: Sequence[Entry]) -> 
         f"and the manifest starts with {index.name(0)!r}.\n"
         "  Give each hypothesis its audio file or its id. A table needs a header, such as id,hypothesis."
     )
-
-
-def _contradicts(entry: Entry, utterance: Utterance) -> bool:
-    return entry.reference is not None and _letters(entry.reference) != _letters(utterance.text)
 
 
 def _letters(text: str) -> str:

@@ -36,12 +36,12 @@ class References:
             cause = f" {self.unusable[0]}" if self.unusable else " Name a corpus with transcripts."
             raise Refusal(f"{manifest} has no words to score against.{cause}")
         self.speakers = [one.speaker for one in usable]
-        self._index = Index(usable)
+        self._index = Index(usable, normalize)
 
     def score(self, file: Path) -> System:
         """A missing hypothesis counts as empty, since leaving it out would flatter the system."""
         hypotheses = read_hypotheses(file)
-        paired = pair(self._index, hypotheses, self._normalize)
+        paired = pair(self._index, hypotheses)
         rows = comparison.scored_rows(self.utterances, list(map(self._normalize, paired.texts)))
         return System(file, hypotheses.form, paired, rows)
 

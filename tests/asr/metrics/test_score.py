@@ -143,6 +143,13 @@ def test_whatever_does_not_pair_cleanly_is_named(scored):
     assert "does not hold the references" in scored([" ".join(said) for said in SAID.items()]).err
 
 
+def test_a_reference_that_has_only_lost_its_markers_is_the_manifests(scored):
+    manifest = [{"audio_filepath": "a.wav", "offset": n, "duration": 1, "text": "[noise] Yes"} for n in range(3)]
+    copies = "yes", "[noise] Yes", "no"
+    lines = [{"file": "a.wav", "offset": n, "reference": copy, "hypothesis": "yet"} for n, copy in enumerate(copies)]
+    assert scored(lines, manifest=manifest).json["systems"][0]["other_reference"] == ["a.wav at 2 s"]
+
+
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
