@@ -58,7 +58,7 @@ def main(_: list[str]) -> command.Outcome:
     for left in result.left_audio:
         left_seconds[left.reason] = round(left_seconds[left.reason] + left.duration, 3)
     data = {
-        "manifest": str(folder / recordings.MANIFEST),
+        "manifest": str(folder / recordings.MANIFEST) if result.pieces else None,
         "left_out": str(folder / recordings.LEFT_OUT),
         "pieces": len(result.pieces),
         "seconds": seconds,
@@ -66,19 +66,20 @@ def main(_: list[str]) -> command.Outcome:
         "left_out_sentences": collections.Counter(left.reason for left in result.left_text),
         "left_out_seconds": left_seconds,
     }
-    outcome = command.Outcome(data, "\n".join(_summary(data)))
+    text = "\n".join(_summary(data))
     if result.pieces:
-        return outcome
+        return command.Outcome(data, text)
     error = (
         f"no sentence of {FLAGS.text} was kept. {data['left_out']} has what the model heard. Check that the text is "
         "this recording's, and that the model knows its language. A weak model needs a lower --min_score."
     )
-    return command.Outcome(data | {"error": error}, outcome.text, REFUSED, error)
+    return command.Outcome(data | {"error": error}, text, REFUSED, error)
 
 
 def _summary(data: dict[str, Any]) -> Iterator[str]:
     kept = f"{clock(data['kept_seconds'])} of {clock(data['seconds'])}"
-    yield f"{count(data['pieces'], 'piece')}, {kept}, in {data['manifest']}"
+    where = f"in {data['manifest']}" if data["manifest"] else "so no manifest is written"
+    yield f"{count(data['pieces'], 'piece')}, {kept}, {where}"
     if data["left_out_sentences"] or data["left_out_seconds"]:
         yield f"Left out, as listed in {data['left_out']}:"
     for reason, sentences in data["left_out_sentences"].items():

@@ -48,12 +48,18 @@ def spare_other_manifest(folder: Path, audio: Clip) -> None:
 
 
 def write(folder: Path, audio: Clip, result: Segmentation) -> None:
+    """With no piece to list, it leaves any earlier manifest as it is."""
     manifest = [_source(audio) | piece._asdict() for piece in result.pieces]
     left_out = [{"kind": "text", **left._asdict()} for left in result.left_text]
     left_out += [{"kind": "audio", **left._asdict()} for left in result.left_audio]
     with writing_in(folder, "--output_dir"):
-        for name, rows in (MANIFEST, manifest), (LEFT_OUT, left_out):
-            (folder / name).write_text("".join(_json(row) + "\n" for row in rows), "utf-8")
+        _write_lines(folder / LEFT_OUT, left_out)
+        if manifest:
+            _write_lines(folder / MANIFEST, manifest)
+
+
+def _write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    path.write_text("".join(_json(row) + "\n" for row in rows), "utf-8")
 
 
 def _source(audio: Clip) -> dict[str, Any]:

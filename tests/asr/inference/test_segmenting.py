@@ -293,3 +293,4 @@ def test_the_command_writes_a_manifest_that_training_reads(keel, folder, tmp_pat
     for text, message in wrong_texts.items():
         (tmp_path / "talk.txt").write_text(text)
         assert message in run(status=2).err
+    assert read_corpus(data["manifest"]) == utterances
