@@ -6,6 +6,7 @@ definition. jax2onnx does this too, but holds Orbax to a version that Keel has l
 
 import json
 import math
+import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -92,6 +93,8 @@ def save(model: onnx.ModelProto, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as draft:
             onnx.save(model, Path(draft, FILE), save_as_external_data=size > _MOST_BYTES, location=EXTERNAL_DATA)
+            for file in files_in(Path(draft))[1:]:  # onnx lets only their owner read the weights.
+                shutil.copymode(Path(draft, FILE), file)
             for file in files_in(folder):
                 file.unlink()
             for file in reversed(files_in(Path(draft))):  # The model comes last, so that it never lacks its weights.

@@ -66,6 +66,7 @@ def test_weights_past_the_limit_lie_beside_the_file_until_a_smaller_model_replac
         patch.setattr(to_onnx, "_MOST_BYTES", 1000)
         files = exporting.as_onnx(folder, tmp_path / "onnx", audio_input=True)
     assert [file.name for file in files] == ["model.onnx", "model.onnx.data"]
+    assert files[1].stat().st_mode == files[0].stat().st_mode
     apart = onnxruntime.InferenceSession(files[0]).run(None, BATCH)
     assert exporting.as_onnx(folder, tmp_path / "onnx", audio_input=True) == list((tmp_path / "onnx").iterdir())
     np.testing.assert_equal(onnxruntime.InferenceSession(files[0]).run(None, BATCH), apart)
