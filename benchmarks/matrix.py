@@ -23,6 +23,7 @@ from unittest import mock
 import numpy as np
 from absl import flags
 from ml_collections import ConfigDict
+from PIL import Image
 
 from asr.inference import recognizer
 from asr.text.vocabulary import Vocabulary
@@ -75,6 +76,9 @@ OPTIONS = [
     ("deeplab.py", "t4", "model.name=unet model.backbone=resnet34 deterministic=true"),
     ("dinov2_camvid.py", "a100", "model.name=deeplabv3plus freeze="),
     ("dinov2_camvid.py", "l4", "lora.rank=8 freeze="),
+    ("semi_camvid.py", "h100x8", f"{SHORT_OF_MEMORY} batch_size=16 layer_decay.rate=0.8 sharding=weights"),
+    ("semi_camvid.py", "v5ex4", ""),
+    ("deeplab_cityscapes.py", "a100", "data.labelled_images=4 layer_decay.rate=0.9"),
     ("conformer.py", "l4x8", "sharding=optimizer average.ema=0.999"),
     ("wav2vec2.py", "l4x8", "sharding=weights"),
 ]
@@ -129,6 +133,10 @@ def command_of(row: Row, folder: Path) -> list[str]:
     source = blank_model(folder / "source", config) if config.lora.rank else ""
     changes.append(f"init_from_pretrained_model={source}")
     data = made_up.speech(folder, config) if config.task == "asr" else made_up.images(folder, config)
+    if config.data.get("labelled_images"):  # The made-up set may have too few for any to be left over.
+        (folder / "unlabelled").mkdir()
+        Image.new("RGB", (480, 360)).save(folder / "unlabelled" / "black.png")
+        data.append(f"--unlabelled={folder / 'unlabelled'}")
     fields = [f"--config.{change}" for change in changes]
     return [f"{config.task}.train", f"--config=configs/{row.recipe}", f"--target={row.target}", *fields, *data]
 

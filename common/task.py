@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from flax import nnx
 
 from common.data.findings import Findings
@@ -29,7 +30,15 @@ class Term(NamedTuple):
 
 class Losses(NamedTuple):
     terms: dict[str, Term]
-    counts: Mapping[str, jax.Array] = {}  # Events for the log, such as rows that could not be used.
+    # Events for the log, such as rows that could not be used. Each is a whole number, or a vector of them.
+    counts: Mapping[str, jax.Array] = {}
+
+
+class Logged(NamedTuple):
+    """What a line of the training log shows of the counts."""
+
+    fields: Mapping[str, Any]
+    warning: str = ""  # It is given once two lines in a row have it, or on the last.
 
 
 class Scorer:
@@ -107,6 +116,10 @@ class Task:
         """What the checks of the data found."""
         plans = map(self.batches.plan, range(len(self.batches)))
         return Findings(usable=sum(len(plan.items) for plan in plans))
+
+    def log_counts(self, counts: Sums) -> Logged:
+        """`counts` has the totals of `Losses.counts` since the last line. By default they are logged as they are."""
+        return Logged({name: np.asarray(total).tolist() for name, total in counts.items()})
 
     # What is stored with the model.
 

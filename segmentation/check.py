@@ -1,6 +1,6 @@
 """Inspects a segmentation data set as training would, and exits with status 2 where it would refuse.
 
-python -m segmentation.check --dataset_path=data/mine [--num_classes=5] [--show=10]
+python -m segmentation.check --dataset_path=data/mine [--num_classes=5] [--unlabelled=more] [--show=10]
 python -m segmentation.check --images='photos/*.tif' --masks='labels/*_gt.png'
 """
 

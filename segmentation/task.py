@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from common.config.declarations import rules_of
 from common.config.editing import Given, require
+from common.config.pieces import use
 from common.config.recipes import LENGTHS, edited
 from common.data.examples import ExampleIndex
 from common.data.plans import Batches
@@ -20,8 +21,10 @@ from common.layers.network import Weights
 from common.layers.transformer import keep_scores
 from common.runs.origin import find_origin, follow
 from common.runs.stored import StoredModel
-from common.task import Losses, Rows, Task
+from common.task import Logged, Losses, Rows, Sums, Task
+from common.training.teacher import provide_teacher, require_teacher
 from segmentation import demo
+from segmentation.augment.strong import StrongAugment
 from segmentation.data.batches import EvaluationBatches, Padding, TrainingBatches
 from segmentation.data.blocks import Blocks
 from segmentation.data.splits import SceneData, load_data
@@ -34,6 +37,9 @@ from segmentation.metrics.iou import SceneScorer
 from segmentation.models import SegmentationModel
 from segmentation.pretrained import sources as pretrained
 from segmentation.pretrained import validation
+from segmentation.unlabelled import watch
+from segmentation.unlabelled.batches import StreamBatches, Views
+from segmentation.unlabelled.objective import pseudo_label_loss, pseudo_labels
 
 # A run that began with these on, as those older than the fields did, goes on reading its files that way.
 _KEPT_ON_RESUMING = "rgb", "trust_layout"
@@ -50,6 +56,8 @@ def configure(config: ConfigDict, given: Mapping[str, Given]) -> None:
         log.info("Note: the crop is square. Give config.augment.crop_width too for any other shape.")
         config.augment.crop_width = 0
     pretrained.inherit(config, given)
+    if config.unlabelled.weight and (config.data.unlabelled or config.data.labelled_images):
+        provide_teacher(config, given)
     resumed = _resumed_run(config)
     if resumed:
         kept = {f"data.{name}": True for name in _KEPT_ON_RESUMING if resumed.config.get("data", {}).get(name)}
@@ -90,12 +98,14 @@ class SegmentationTask(Task):
             least_group=2 if config.model.norm == "bn" else 1,
             classes=classes,
         )
-        self.batches = batches
-        self.sizing = batches
+        self._has_pseudo_labels = bool(data.unlabelled and config.unlabelled.weight)
+        self.batches = self.sizing = self._with_unlabelled(batches) if self._has_pseudo_labels else batches
         self.summary = _summary(
             config.data.images or config.data.path, data, batches.crop, self._objective.class_weights
         )
-        try_ignored_labels(self._own_terms, self.build_model, batches.largest, classes, ignore_index)
+        if data.unlabelled and not self._has_pseudo_labels:
+            self.summary = [*self.summary, "The unlabelled images are not used, since config.unlabelled.weight is 0."]
+        try_ignored_labels(self._own_terms, self.build_model, self.sizing.largest, classes, ignore_index)
 
     def build_model(self, rngs: nnx.Rngs) -> nnx.Module:
         model = SegmentationModel(**self._model, classes=len(self.labels.names), bands=self._data.bands, rngs=rngs)
@@ -104,7 +114,18 @@ class SegmentationTask(Task):
         return model
 
     def loss(self, model: Any, rows: Rows, mode: Mode) -> Losses:
-        return scene_loss(model, rows, mode, self.labels.ignore_index, self._objective, self._own_terms)
+        ignore_index = self.labels.ignore_index
+        if not self._has_pseudo_labels:
+            return scene_loss(model, rows, mode, ignore_index, self._objective, self._own_terms)
+        pseudo = {"pseudo": use(pseudo_label_loss, weight=self._config.unlabelled.weight)}
+        losses = scene_loss(model, rows, mode, ignore_index, self._objective, self._own_terms, pseudo)
+        return losses._replace(counts=watch.count_pixels(rows, len(self.labels.names), ignore_index))
+
+    def teach(self, teacher: Any, rows: Rows, mode: Mode) -> Rows:
+        return pseudo_labels(teacher, rows, mode, self._config.unlabelled.confidence) if self._has_pseudo_labels else {}
+
+    def log_counts(self, counts: Sums) -> Logged:
+        return watch.log_pixels(counts, self.labels.names) if self._has_pseudo_labels else super().log_counts(counts)
 
     def dev_sets(self, devices: int, share: float = 1.0) -> Mapping[str, Batches]:
         if self._inference.window:
@@ -116,6 +137,15 @@ class SegmentationTask(Task):
 
     def warm_start(self, weights: Weights, source: str) -> Weights:
         return pretrained.warm_start(self._config, self.labels, weights, source, self._data.bands)
+
+    def _with_unlabelled(self, labelled: TrainingBatches) -> StreamBatches:
+        config = self._config
+        require_teacher(config, "unlabelled.weight")
+        data = self._data
+        fields = config.unlabelled
+        strong = StrongAugment(fields.colour, fields.hue, fields.grey, fields.blur, fields.transforms, data.bands.std)
+        views = Views(data.read.image, self._padding, config.augment.scales, config.augment.flip, strong, fields.cutmix)
+        return StreamBatches(labelled, data.unlabelled, views, config.seed)
 
 
 def _resumed_run(config: ConfigDict) -> StoredModel | None:
@@ -131,8 +161,12 @@ def _training_data(config: ConfigDict, index: ExampleIndex) -> SceneData:
         bands = Bands.from_stored(config.data, validation.checked(resumed).assets)
         if (bands.form, bands.picked) == (data.bands.form, data.bands.picked):
             data = dataclasses.replace(data, bands=bands, read=dataclasses.replace(data.read, bands=bands))
-    sets = index.settle({"train": data.train, "dev": data.dev}, data.read)
-    return dataclasses.replace(data, train=sets["train"], dev=sets["dev"])
+    sets = {"train": data.train, "dev": data.dev}
+    if data.unlabelled:
+        sets["unlabelled"] = data.unlabelled
+    read = data.read
+    sets = index.settle(sets, lambda sample: read(sample) if sample.mask else read.image(sample))
+    return dataclasses.replace(data, train=sets["train"], dev=sets["dev"], unlabelled=sets.get("unlabelled", []))
 
 
 def _class_pixels(data: SceneData) -> np.ndarray:
@@ -149,10 +183,11 @@ def _summary(path: str, data: SceneData, crop: tuple[int, int], class_weights: t
     classes = f"Classes: {len(data.labels.names)}"
     if class_weights:
         classes += f", with weights from {min(class_weights):.2g} to {max(class_weights):.2g}"
+    unlabelled = f", and {len(data.unlabelled):,} unlabelled" if data.unlabelled else ""
     return [
         f"Data: {path}",
         *(f"  {note}" for note in data.notes),
-        f"Train: {count(len(data.train), 'image')}, in crops of {width} x {height}",
+        f"Train: {count(len(data.train), 'image')}{unlabelled}, in crops of {width} x {height}",
         f"Dev: {count(len(data.dev), 'image')}, at full size",
         classes,
     ]

@@ -17,6 +17,7 @@ SHORT = "batch_size=4 data.max_duration=2.3"
 TRANSFORMER = "model.layers=2 model.width=32 model.heads=2 model.hidden=64"
 PARAKEET = "model.name=fastconformer model.attention=relative"
 LORA = "lora.rank=2 lora.whole=backbone.embedding"
+VIT = "model.vit.layers=1 model.width=32 freeze="
 RELATIVES = f"{matrix.WAVLM} model.adapter_width=4"  # The layers that WavLM and MMS add.
 RECURRENT = f"{SHORT} model.rnn_layers=1 model.rnn_width=32 model.conv_channels=8"
 SMALL = {
@@ -26,7 +27,7 @@ SMALL = {
     "hybrid": Row("semi_an4.py:pseudo", "h100", "auto", f"{RECURRENT} micro_batches=2"),
     "resnet": Row("deeplab.py", "h100x8", "auto"),
     "xception": Row("deeplab_cityscapes.py", "a100", "auto", "augment.crop_size=65"),
-    "dinov2": Row("dinov2_camvid.py", "h100", "auto", f"model.vit.layers=1 model.width=32 freeze= {LORA}"),
+    "dinov2": Row("semi_camvid.py", "h100", "auto", f"{VIT} {LORA} layer_decay.rate=0.8"),
 }
 
 

@@ -1,5 +1,6 @@
 """Watches a run for divergence and collapse, which no check before step 1 can find."""
 
+import collections
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -24,7 +25,7 @@ class Health:
 
     def __init__(self, max_skipped_steps: int) -> None:
         self._max_skipped = max_skipped_steps
-        self._collapsed = 0  # Evaluations in a row.
+        self._collapsed: collections.Counter[str] = collections.Counter()  # Times in a row, by who says so.
         self._skipped = 0  # Steps in a row that were not finite.
         self._diverged = 0  # Steps in a row that were not finite, or whose loss had exploded.
         self._first_loss: float | None = None
@@ -85,13 +86,18 @@ class Health:
                 raise _diverged(step, f"its dev {name} is {metrics[name]}")
 
     def observe_evaluation(self, collapse: str, last: bool) -> None:
-        """`collapse` is the scorer's warning if the model gives one answer for every input, and otherwise "".
+        """`collapse` is the scorer's warning if the model gives one answer for every input, and otherwise ""."""
+        self._warn_if_lasting("evaluation", collapse, last)
 
-        One such evaluation is normal early on. It warns after two in a row, or at the `last`.
-        """
-        self._collapsed = self._collapsed + 1 if collapse else 0
-        if collapse and (last or self._collapsed == 2):
-            log.warning(collapse)
+    def observe_line(self, warning: str, last: bool) -> None:
+        """The same for the task's warning about a line of the training log."""
+        self._warn_if_lasting("line", warning, last)
+
+    def _warn_if_lasting(self, source: str, warning: str, last: bool) -> None:
+        """One is normal early on. It warns after two in a row, or at the `last`."""
+        self._collapsed[source] = self._collapsed[source] + 1 if warning else 0
+        if warning and (last or self._collapsed[source] == 2):
+            log.warning(warning)
 
 
 def _diverged(step: int, sign: str) -> Refusal:

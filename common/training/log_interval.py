@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from common.data.plans import Plan
+from common.task import Sums
 from common.training.step import Report
 
 # Reading a step's report waits for that step. Staying this many behind keeps the devices' queue
@@ -54,10 +56,10 @@ class LogInterval:
         finally:
             self._started = time.perf_counter()
 
-    def take_line(self) -> dict[str, Any]:
+    def take_line(self, shown: Callable[[Sums], Mapping[str, Any]] = dict) -> dict[str, Any]:
         """The log's next line, which starts a new interval. Call it while paused.
 
-        It has means over the steps that were applied, and totals of the counts.
+        It has means over the steps that were applied, and what is `shown` of the counts' totals.
         """
         last = self._last
         assert last is not None, "a line needs a step"
@@ -67,6 +69,9 @@ class LogInterval:
         for name in _averaged(last):
             steps = sums["applied"] - sums[f"before {name}"]
             means[name] = sums[name] / steps if steps else math.nan
+        counts: Sums = {}
+        for name, count in last.counts.items():
+            counts[name] = np.array([sums[key] for key in _entries(name, count)]) if count.ndim else sums[name]
         return {
             **means,
             "learning_rate": float(last.learning_rate),
@@ -74,7 +79,7 @@ class LogInterval:
             "data_wait_seconds": sums["waited"] / sums["steps"],
             "batch_size": sums["examples"] / sums["steps"],
             "skipped_steps": sums["steps"] - sums["applied"],
-            **{name: sums[name] for name in last.counts},
+            **shown(counts),
         }
 
     def _collect(self, leave: int) -> None:
@@ -88,7 +93,8 @@ class LogInterval:
                 if name not in self.sums:
                     self.sums[f"before {name}"] = self.sums["applied"]
             values: dict[str, float] = {"steps": 1}
-            values |= {name: int(number) for name, number in report.counts.items()}
+            for name, count in report.counts.items():
+                values |= _entries(name, count)
             if report.applied:
                 values |= {"applied": 1, **averaged}
             for name, value in values.items():
@@ -96,6 +102,13 @@ class LogInterval:
             if report.applied:
                 self._on_loss(float(report.loss))
             self._on_step(step, bool(report.applied), plan)
+
+
+def _entries(name: str, count: Any) -> dict[str, int]:
+    """A count as plain numbers by name, which is how a checkpoint stores the sums."""
+    if not count.ndim:
+        return {name: int(count)}
+    return {f"{name} {place}": int(number) for place, number in enumerate(count)}
 
 
 def _averaged(report: Report) -> dict[str, float]:

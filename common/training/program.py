@@ -18,6 +18,7 @@ from common.task import Scorer, Task
 from common.training import optim
 from common.training.evaluation import Evaluator
 from common.training.memory.layout import Layout
+from common.training.optim.layer_decay import layer_rates
 from common.training.step import LossFunction, initial_state, make_train_step
 
 
@@ -38,7 +39,8 @@ class Program:
                 "time. Use common.layers.BatchNorm for results that depend on neither."
             )
         rows = statistics.fmean(shape.rows for shape in task.sizing.shapes)
-        self.optimizer = optim.make_optimizer(config, self.total_steps, len(task.batches), rows)
+        rates = layer_rates(self.network, **config.layer_decay)
+        self.optimizer = optim.make_optimizer(config, self.total_steps, len(task.batches), rows, rates)
         self.shapes: State = jax.eval_shape(self.initial_state, self.network.shapes)
         self.lay_out(Layout(hardware.devices))
 

@@ -208,7 +208,7 @@ def _gradients(
 
     zeros = optax.tree.zeros_like(jax.eval_shape(reduce, weights.params))
     (grads, stats), sums = jax.lax.scan(accumulate, (zeros, changing.stats), batch)
-    return (grads, *jax.tree.map(jnp.sum, sums)), stats
+    return (grads, *jax.tree.map(lambda x: x.sum(0), sums)), stats
 
 
 def _pooled(tree: Any) -> Any:

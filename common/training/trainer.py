@@ -1,7 +1,8 @@
 """The one training loop: restore, step, log, evaluate, save."""
 
+import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +26,7 @@ from common.runs import averaging, journal, provenance, succession
 from common.runs.checkpoint import OWES_EVALUATION, Checkpoints
 from common.runs.state import State
 from common.runs.workdir import Workdir
-from common.task import Task
+from common.task import Sums, Task
 from common.training import memory, optim, start, trial
 from common.training.dev_scores import DevScores
 from common.training.health import Health
@@ -209,7 +210,7 @@ class Trainer:
                     continue
                 with interval.paused():
                     if logs:
-                        line = interval.take_line()
+                        line = interval.take_line(functools.partial(self._show_counts, step))
                         record.write(step, "train", {**line, "epoch": step / len(self.task.batches)})
                         progress.note(f"loss {line['loss']:.4g}  {line['step_seconds']:.3g} s/step")
                     if evaluates or saves:
@@ -223,6 +224,11 @@ class Trainer:
                         self.reporter.refresh(step, notes["metrics"], record.best)
                 if stopping:
                     raise _Postponed
+
+    def _show_counts(self, step: int, counts: Sums) -> Mapping[str, Any]:
+        logged = self.task.log_counts(counts)
+        self.health.observe_line(logged.warning, last=step == self.total_steps)
+        return logged.fields
 
     def _next_batch(self, batches: Iterator[Loaded], record: journal.Journal, interval: LogInterval) -> Loaded:
         """A fault in the loader, as of a user's transform, leaves the weights good, so they are saved."""

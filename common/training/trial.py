@@ -20,7 +20,7 @@ _TERMS = "loss.terms."
 
 def require_picklable(pieces: Mapping[str, Piece]) -> None:
     """Of `pieces`, by their fields, those that run in the loader."""
-    for piece in _in_fields(pieces, "augment.", "tokens."):
+    for piece in _in_fields(pieces, "augment.", "unlabelled.", "tokens."):
         try:
             cloudpickle.dumps(piece)
         except Exception as error:  # Pickling runs the code of whatever the piece refers to.

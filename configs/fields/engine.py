@@ -1,7 +1,7 @@
 """The fields that every task has."""
 
 from common.config.declarations import Change, Code, Declarations, Field, Section
-from common.config.limits import BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHARE, one_of
+from common.config.limits import BELOW_ONE, NOT_NEGATIVE, POSITIVE, SHARE, UP_TO_ONE, one_of
 from common.hardware.capacity import parse_size
 
 FREE = Change.FREE
@@ -82,6 +82,13 @@ FIELDS: Declarations = {
     "slow": Section("A lower learning rate for some layers.", STEPS),
     "slow.layers": Field((), "The layers, by the start of their names.", before=()),
     "slow.rate": Field(1.0, "Their learning rate, as a share of the others'.", POSITIVE, before=1.0),
+    "layer_decay": Section("Layer-wise learning-rate decay. It multiplies the rate that `slow` leaves.", STEPS),
+    "layer_decay.rate": Field(
+        1.0, "Each layer's learning rate, as a share of the next one's, such as 0.8.", UP_TO_ONE, before=1.0
+    ),
+    "layer_decay.layers": Field(
+        (), "The layers, from the input on. By default the model's `layer_order`: a segmenter's backbone.", before=()
+    ),
     "lora": Section("Low-rank adapters, for cheap fine-tuning. A run that resumes can't change them."),
     "lora.rank": Field(
         0, "Train only adapters of this rank, and the output layer. 0 trains the weights.", NOT_NEGATIVE, before=0

@@ -3,7 +3,17 @@
 from typing import Any
 
 from common.config.declarations import Change, Code, Declarations, Field, Section
-from common.config.limits import BELOW_ONE, MOST_LAYERS, MOST_WIDTH, NOT_NEGATIVE, POSITIVE, SHARE, one_of, up_to
+from common.config.limits import (
+    BELOW_ONE,
+    MOST_LAYERS,
+    MOST_WIDTH,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SHARE,
+    one_of,
+    up_to,
+    zero_to,
+)
 
 MAX_WINDOW = 4096  # Pixels a side. A smaller image is padded to the window.
 
@@ -80,6 +90,13 @@ FIELDS: Declarations = {
     ),
     "data.label_map": Field("auto", "From mask values to classes. auto follows a class list, or else the layout."),
     "data.dev_fraction": Field(0.1, "The share held out of training when there is no val split.", BELOW_ONE),
+    "data.unlabelled": Field("", "A folder of images with no masks, to learn from too.", before="", private=True),
+    "data.labelled_images": Field(
+        0,
+        "Use the masks of only this many training images, and treat the others as unlabelled. 0 uses them all.",
+        NOT_NEGATIVE,
+        before=0,
+    ),
     "augment": Section("Augmentation.", Change.STEPS),
     "augment.crop_size": Field(
         0, "The side of a square training crop. 0 means 256, or less if the images are smaller.", NOT_NEGATIVE
@@ -132,6 +149,19 @@ FIELDS: Declarations = {
         before={},
         change=Change.STEPS,
         code=Code.TRAINING,
+    ),
+    "unlabelled": Section("Weak-to-strong consistency training, for a run that has unlabelled images.", Change.STEPS),
+    "unlabelled.weight": Field(
+        1.0, "The weight of the loss on the EMA teacher's labels. At 0 the run is supervised.", NOT_NEGATIVE, before=1.0
+    ),
+    "unlabelled.confidence": Field(0.95, "The least probability of a pixel's pseudo-label.", SHARE, before=0.95),
+    "unlabelled.colour": Field(0.5, "As augment.colour, for the student's strong views.", BELOW_ONE, before=0.5),
+    "unlabelled.hue": Field(0.25, "Their hue changes by up to this share of a turn.", zero_to(0.5), before=0.25),
+    "unlabelled.grey": Field(0.2, "The chance that a strong view is grey.", SHARE, before=0.2),
+    "unlabelled.blur": Field(0.5, "The chance that it is blurred.", SHARE, before=0.5),
+    "unlabelled.cutmix": Field(0.5, "The chance that it gets a box of another image.", SHARE, before=0.5),
+    "unlabelled.transforms": Field(
+        (), "Your own strong transforms, as `[use(function)]`. They must move no pixel.", before=(), code=Code.TRAINING
     ),
     "inference": Section(
         "What evaluate and predict do unless told. Training's evaluation uses only the window.", Change.FREE

@@ -19,6 +19,7 @@ DATASET_FLAGS = {
     "dataset_path": Short("data.path"),
     "images": Short("data.images"),
     "masks": Short("data.masks"),
+    "unlabelled": Short("data.unlabelled"),
     "bands": Short("data.bands"),
     "num_classes": Short("data.num_classes"),
     "ignore_index": Short("data.ignore_index"),

@@ -31,6 +31,12 @@ class PairReader:
         scene, classes = self._read(sample)
         return scene.pixels, classes
 
+    def image(self, sample: Sample) -> Scene:
+        """The image alone, whether or not it has a mask. Raises BadFile."""
+        scene = self.bands.read(sample.image)
+        _require_size(sample, sample.image, scene.pixels)
+        return scene
+
     def shown(self, sample: Sample) -> dict[str, Any]:
         """What a person needs to see that it was read as meant. The means leave out pixels with no data."""
         scene, classes = self._read(sample)
@@ -53,13 +59,9 @@ class PairReader:
         return scene._replace(pixels=stored[..., [0, 1, 2] if stored.shape[2] > 2 else [0, 0, 0]])
 
     def _read(self, sample: Sample) -> tuple[Scene, np.ndarray]:
-        size = sample.height, sample.width
-        scene = self.bands.read(sample.image)
-        mask = read_labels(sample, size, self.values)
-        for path, (height, width) in (sample.image, scene.pixels.shape[:2]), (sample.mask, mask.values.shape):
-            if (height, width) != size:
-                reason = f"it is now {width} x {height}, but was {sample.width} x {sample.height} when checked."
-                raise BadFile(path, "size mismatch", reason)
+        scene = self.image(sample)
+        mask = read_labels(sample, (sample.height, sample.width), self.values)
+        _require_size(sample, sample.mask, mask.values)
         classes = self.labels.lookup(mask.values, mask.palette)
         if scene.missing is not None:
             classes[scene.missing] = VOID
@@ -69,6 +71,13 @@ class PairReader:
             raise BadFile(sample.mask, "label out of range", reason)
         classes[classes == VOID] = self.labels.ignore_index
         return scene, classes
+
+
+def _require_size(sample: Sample, path: str, pixels: np.ndarray) -> None:
+    height, width = pixels.shape[:2]
+    if (height, width) != (sample.height, sample.width):
+        reason = f"it is now {width} x {height}, but was {sample.width} x {sample.height} when checked."
+        raise BadFile(path, "size mismatch", reason)
 
 
 def choose_form(bands: Bands, train: list[Pair], dev: list[Pair], max_unusable: float) -> Bands:

@@ -11,6 +11,7 @@ from common.io.console import count
 from common.io.errors import Refusal
 from segmentation.data import overview, reading
 from segmentation.data.reading import PairReader
+from segmentation.data.unlabelled import check_folder, keep_labelled, warn_of_dev_images
 from segmentation.datasets import checks, globs
 from segmentation.datasets.annotations import classes as shape_classes
 from segmentation.datasets.label_maps import adapt_labels, choose_labels
@@ -34,6 +35,7 @@ class SceneData:
     notes: list[str]  # For the start-up summary: what was found, held out or inferred.
     read: PairReader
     bands: Bands = RGB
+    unlabelled: list[Sample] = dataclasses.field(default_factory=list)  # Training reads only their images.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +63,7 @@ class _Surveyed:
 
 
 def load_data(settings: ConfigDict, *, hold_out: bool = True, count_pixels: bool = False) -> SceneData:
-    """Checks the train and val splits that `settings`, a `config.data`, names.
+    """Checks the train and val splits that `settings`, a `config.data`, names, and any unlabelled images.
 
     It raises only if they can't be read at all. What should stop training is in `findings.refusals`.
     With `count_pixels`, each training sample has its `pixels`.
@@ -97,15 +99,29 @@ def load_data(settings: ConfigDict, *, hold_out: bool = True, count_pixels: bool
             notes.append(f"There is no val split, so training holds out {count(len(dev), 'image')} to score on.")
         else:
             notes.append("There is no val split and nothing is held out, so scores are on the training images.")
+    train, unlabelled = keep_labelled(train, settings.labelled_images)
+    if unlabelled:
+        notes.append(f"config.data.labelled_images sets aside the masks of {count(len(unlabelled), 'training image')}.")
     checks.check_classes(train, labels, findings, splits[training].path, training=True)
     checks.check_classes(dev, labels, findings, splits.get("val", splits[training]).path, training=False)
     bands = reading.measure(bands, train or dev)  # A check shows dev examples even if it refuses all of train.
     notes = [*overview.describe_bands(bands, pairs), *notes]
     findings.facts = overview.facts_of(train, dev, labels, bands)
+    if settings.unlabelled:
+        masks = [sample.mask for listing in listings.values() for sample in listing.samples]
+        found = check_folder(settings.unlabelled, bands, masks, findings, settings.max_unusable)
+        notes.append(f"Unlabelled: {count(len(found), 'image')} from {settings.unlabelled}")
+        findings.unlabelled = len(found)
+        digests = {pair.digest for pair in found}
+        unlabelled = found + [pair for pair in unlabelled if pair.digest not in digests]
+    if unlabelled:
+        warn_of_dev_images(unlabelled, dev, findings)
+        findings.facts["unlabelled_images"] = len(unlabelled)
     if lacks_dev and not dev:
         dev = train
     samples = [_with_pixels(pair, labels) for pair in train] if count_pixels else _samples(train)
-    return SceneData(samples, _samples(dev), labels, findings, notes, PairReader(labels, bands, values), bands)
+    read = PairReader(labels, bands, values)
+    return SceneData(samples, _samples(dev), labels, findings, notes, read, bands, _samples(unlabelled))
 
 
 def load_split(

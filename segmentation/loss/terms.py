@@ -48,13 +48,16 @@ def scene_loss(
     ignore_index: int = 255,
     objective: Objective = _PLAIN,
     own_terms: Mapping[str, Piece] = {},
+    more_terms: Mapping[str, Piece] = {},
 ) -> Losses:
-    """A padding row's mask is all ignored, so it adds to no term."""
+    """A padding row's mask is all ignored, so it adds to no term. `more_terms` are Keel's, as that of pseudo-labels."""
     outputs = Outputs(model.forward(rows["image"], mode), rows["mask"], ignore_index, model.align_corners)
     fused = objective.terms(outputs.coarse_logits, rows["mask"], ignore_index, outputs.align_corners)
     pieces = {name: use(TERMS[name]) for name in fused}
     pieces["cross_entropy"] = use(TERMS["cross_entropy"], weight=objective.cross_entropy)
     if model.auxiliary_weight:
         pieces["auxiliary"] = use(TERMS["auxiliary"], weight=model.auxiliary_weight)
-    terms = compute_terms(pieces, outputs, rows, fused=fused, objective=objective)
+    terms = compute_terms(
+        {**pieces, **more_terms}, outputs, rows, fused=fused, objective=objective, model=model, mode=mode
+    )
     return Losses(add_terms(terms, own_terms, outputs, rows, model=model, mode=mode))

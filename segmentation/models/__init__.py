@@ -112,6 +112,11 @@ class SegmentationModel(nnx.Module):
         if norm == "gn":
             use_group_norm(self)
 
+    @property
+    def layer_order(self) -> list[str]:
+        """The backbone's layers from the input on, for layer-wise rate decay."""
+        return [f"backbone.{name}" for name in getattr(self.backbone, "layer_order", ())]
+
     def __call__(self, images: jax.Array, mode: Mode, inside: jax.Array | None = None) -> jax.Array:
         """(rows, height, width, bands) -> (rows, height, width, classes) float32 logits.
 

@@ -54,6 +54,7 @@ class Dinov2(nnx.Module):
     """Every patch attends to every other, so it asks for `inside`, to leave the padding out."""
 
     global_view = True
+    layer_order = "embedding", "layers"
 
     def __init__(
         self,

@@ -56,6 +56,7 @@ class ResNet18(nnx.Module):
     block: type[BasicBlock | Bottleneck] = BasicBlock
     depths = (2, 2, 2, 2)
     channels = (64, 128, 256, 512)
+    layer_order = "stem", "stages"
 
     def __init__(self, output_stride: int, *, bands: int = 3, rngs: nnx.Rngs) -> None:
         self.stem = Stem(bands, rngs=rngs)

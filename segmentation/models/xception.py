@@ -49,6 +49,7 @@ class Block(nnx.Module):
 
 class Xception65(nnx.Module):
     channels = (256, 2048)
+    layer_order = "stem", "entry", "middle", "exit", "top"
 
     def __init__(self, output_stride: int, *, bands: int = 3, rngs: nnx.Rngs) -> None:
         stages = stage_strides(output_stride)

@@ -1,7 +1,7 @@
 """The optimiser and its learning-rate schedule."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -56,8 +56,13 @@ def run_length(config: ConfigDict, steps_per_epoch: int) -> int:
     return config.total_step or max(config.num_epoch * steps_per_epoch, config.min_step)
 
 
-def make_optimizer(config: ConfigDict, total_steps: int, epoch_steps: int = 1, rows: float = 1) -> Optimizer:
-    """A staircase also needs the steps in an epoch, and the `rows` in a batch."""
+def make_optimizer(
+    config: ConfigDict, total_steps: int, epoch_steps: int = 1, rows: float = 1, layer_rates: Mapping[str, Any] = {}
+) -> Optimizer:
+    """A staircase also needs the steps in an epoch, and the `rows` in a batch.
+
+    `layer_rates` has some weights' shares of the learning rate, as `layer_decay.layer_rates` gives them.
+    """
     schedule = config.schedule.to_dict()
     schedule["period"] = schedule["period"] / rows or epoch_steps
     rate = _schedule(config.learning_rate, total_steps, **schedule)
@@ -70,7 +75,7 @@ def make_optimizer(config: ConfigDict, total_steps: int, epoch_steps: int = 1, r
         stages = {"own": complete.following(fields.name, rate)}
     else:
         stages = {"clip": _clipping(fields), "own": complete.following(_from_optax(fields, config.seed), rate)}
-    chain = optax.named_chain(*stages.items(), ("slow", _slowing(**config.slow)))
+    chain = optax.named_chain(*stages.items(), ("slow", _slowing(layer_rates, **config.slow)))
     return Optimizer(chain, rate, applies_rate=not is_built_in)
 
 
@@ -122,11 +127,12 @@ def _clip_by_norm(limit: float) -> optax.GradientTransformation:
     return optax.stateless(lambda grads, _: optax.tree.scale(limit / jnp.maximum(global_norm(grads), limit), grads))
 
 
-def _slowing(layers: Sequence[str], rate: float) -> optax.GradientTransformation:
+def _slowing(layer_rates: Mapping[str, Any], layers: Sequence[str], rate: float) -> optax.GradientTransformation:
     def slow(updates: Any, _: Any) -> Arrays:
+        updates = updates | {name: updates[name] * share for name, share in layer_rates.items()}
         return {name: update * rate if within(name, layers) else update for name, update in updates.items()}
 
-    return optax.identity() if rate == 1 else optax.stateless(slow)
+    return optax.identity() if rate == 1 and not layer_rates else optax.stateless(slow)
 
 
 def _schedule(
