@@ -3,13 +3,22 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from rich.cells import cell_len, set_cell_size
+
 from common.cli.command import Outcome
 from common.io.console import count, log
 
 if TYPE_CHECKING:
     from segmentation.inference.scores import Scores
 
-_COLUMNS = {"IoU": "iou", "iIoU": "iiou", "precision": "precision", "recall": "recall"}
+_COLUMNS = {
+    "IoU": "iou",
+    "iIoU": "iiou",
+    "precision": "precision",
+    "recall": "recall",
+    "Dice": "dice",
+    "boundary": "boundary_iou",
+}
 _COLUMN_WIDTH = 11
 
 
@@ -47,8 +56,8 @@ def _table(metrics: Mapping[str, Any], title: str, prefix: str) -> list[str]:
     for name in metrics[f"{prefix}iou"]:
         rows.append([name, *(_percent(metrics[prefix + key].get(name)) for key in columns.values())])
     rows.append(["mean", *(_percent(metrics.get(f"{prefix}m{key}")) for key in columns.values())])
-    width = max(len(row[0]) for row in rows)
-    lines = [name.ljust(width) + "".join(cell.rjust(_COLUMN_WIDTH) for cell in cells) for name, *cells in rows]
+    width = max(cell_len(row[0]) for row in rows)  # A Chinese letter takes two columns.
+    lines = [set_cell_size(name, width) + "".join(cell.rjust(_COLUMN_WIDTH) for cell in cells) for name, *cells in rows]
     return [*lines, ""]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from common.io.console import count
 from common.io.errors import BadFile, Refusal
-from segmentation.images.files import as_rgb, from_array, read_photo, read_raster
+from segmentation.images.files import as_photo, as_rgb, from_array, read_photo, read_raster
 from segmentation.images.rasters import Raster, over_limit
 
 DEPTHS = ("8 bits", "16 bits", "32 bits", "64 bits", "floats")
@@ -138,7 +138,13 @@ class Bands:
         """The image as the model takes it. Raises BadFile."""
         if self.as_viewed:
             return Scene(read_photo(path).pixels, None, Form(3, "8 bits"))
-        scene = self.select(path, read_raster(path))
+        return self.from_raster(path, read_raster(path))
+
+    def from_raster(self, path: str, raster: Raster) -> Scene:
+        """`read` for pixels that are already decoded, such as one window of the file."""
+        if self.as_viewed:
+            return Scene(as_photo(path, raster).pixels, self.select(path, raster).missing, Form(3, "8 bits"))
+        scene = self.select(path, raster)
         reason = self.misfit(scene.form)
         if reason:
             raise BadFile(path, "other bands", reason)

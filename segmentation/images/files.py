@@ -12,7 +12,7 @@ from common.io.errors import BadFile, Refusal
 from segmentation.images import rasters
 from segmentation.images.rasters import FORMATS, TURNED, Raster, decoding, over_limit, require_size, upright
 from segmentation.images.settings import no_pillow_limit
-from segmentation.images.tiff import read_tiff
+from segmentation.images.tiff import is_tiff, read_tiff, tiff_orientation
 
 MAX_PIXELS = rasters.MAX_PIXELS
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".ppm", ".pgm")
@@ -67,6 +67,10 @@ def read_photo(path: str) -> Photo:
     """`read_image`, with what was done to the stored pixels."""
     with decoding(path):
         raster = read_tiff(path) or _read_picture(path, deep_colour=False)
+    return as_photo(path, raster)
+
+
+def as_photo(path: str, raster: Raster) -> Photo:
     bands = raster.pixels.shape[2]
     if bands > 4 and not raster.is_rgb:
         raise BadFile(path, "other bands", f"it has {bands} bands, so it is not RGB. Pick three with --bands.")
@@ -77,6 +81,15 @@ def read_raster(path: str) -> Raster:
     """Every band at its full depth. A palette or another colour model gives RGB. Raises BadFile."""
     with decoding(path):
         return read_tiff(path, as_viewed=False) or _read_picture(path, deep_colour=True)
+
+
+def read_orientation(path: str) -> int:
+    """The EXIF or TIFF orientation that reading the image applies."""
+    with decoding(path):
+        if is_tiff(path):
+            return tiff_orientation(path)
+        with _opened(path) as image:
+            return _orientation(image)
 
 
 def as_rgb(path: str, pixels: np.ndarray) -> np.ndarray:

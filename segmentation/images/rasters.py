@@ -48,6 +48,11 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return np.ascontiguousarray(pixels)
 
 
+def as_stored(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """The reverse of `upright`. Only the quarter turns don't undo themselves."""
+    return upright(pixels, {6: 8, 8: 6}.get(orientation, orientation))
+
+
 def over_limit(width: int, height: int, bands: int = 1) -> str:
     """Why an image of this size is refused, or "" if it is not."""
     size = f"{width:,} x {height:,}"

@@ -1,8 +1,9 @@
 """TIFF and GeoTIFF of any depth and number of bands, through tifffile."""
 
 import math
+import struct
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tifffile
@@ -16,28 +17,31 @@ _SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _BAND_AXES = "SCE"  # In tifffile's letters: samples, channels and wavelengths.
 
 
+class Header(NamedTuple):
+    """What a TIFF says of its bands. The fields are as in a `Raster`."""
+
+    has_alpha: bool
+    is_rgb: bool
+    no_data: float | None
+    has_mask: bool  # Whether a page of its own says where there is data.
+    is_jpeg: bool
+
+
 def read_tiff(path: str, *, as_viewed: bool = True) -> Raster | None:
     """None if it is no TIFF, or its samples are not the pixels' values, as with a palette or CMYK.
 
     `as_viewed` gives None for premultiplied colour too. That tag is often on near infrared, which mustn't divide them.
     """
-    with Path(path).open("rb") as file:
-        if file.read(4) not in _SIGNATURES:
-            return None
+    if not is_tiff(path):
+        return None
     with quiet_tifffile, tifffile.TiffFile(path) as tiff:
-        if not (tiff.pages and tiff.pages.first.dataoffsets):
-            raise ValueError("it has no page of pixels")
-        series = tiff.series[0]
+        series = _first_series(tiff)
         page: Any = series.keyframe
         shape, band_axis = _layout(path, series)
         height, width = [side for axis, side in enumerate(shape) if axis != band_axis]
         require_size(path, width, height, shape[band_axis])
-        full_size = [other for other in tiff.series[1:] if _size(other.keyframe) == _size(page)]
-        masks = [other.keyframe for other in full_size if other.keyframe.is_mask]
-        if len(masks) < len(full_size):
-            raise _stack(path)
-        is_premultiplied = page.bitspersample == 8 and EXTRASAMPLE.ASSOCALPHA in page.extrasamples
-        if not _holds_values(page) or (as_viewed and is_premultiplied):
+        masks = _masks(path, tiff)
+        if not _holds_values(page) or (as_viewed and _is_premultiplied(page)):
             return None
         _require_decodable(path, series)
         stored = series.asarray(maxworkers=1).reshape(shape)
@@ -50,11 +54,73 @@ def read_tiff(path: str, *, as_viewed: bool = True) -> Raster | None:
         return Raster(
             pixels,
             has_alpha,
-            is_rgb=page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR),
+            is_rgb=_is_rgb(page),
             turned=orientation in TURNED,
             no_data=_no_data(page),
             valid=valid,
         )
+
+
+def read_header(path: str, *, as_viewed: bool = True) -> Header | None:
+    """None unless it is what GDAL reads as `read_tiff` does: one upright page, whose samples are the pixels' values."""
+    if not is_tiff(path):
+        return None
+    with quiet_tifffile, tifffile.TiffFile(path) as tiff:
+        series = _first_series(tiff)
+        page: Any = series.keyframe
+        shape, band_axis = _layout(path, series)
+        sides = tuple(side for axis, side in enumerate(shape) if axis != band_axis)
+        is_one_page = sides == _size(page) and shape[band_axis] == page.samplesperpixel
+        is_upright = int(page.tags.valueof("Orientation", 1)) not in TURNED
+        if not (is_one_page and is_upright and _holds_values(page)) or (as_viewed and _is_premultiplied(page)):
+            return None
+        _require_whole(path, series)
+        has_mask = bool(_masks(path, tiff))
+        return Header(_has_alpha(series), _is_rgb(page), _no_data(page), has_mask, page.compression == COMPRESSION.JPEG)
+
+
+def is_tiff(path: str) -> bool:
+    with Path(path).open("rb") as file:
+        return file.read(4) in _SIGNATURES
+
+
+def tiff_orientation(path: str) -> int:
+    with quiet_tifffile, tifffile.TiffFile(path) as tiff:
+        return int(tiff.pages.first.tags.valueof("Orientation", 1))
+
+
+def is_complete(path: Path) -> bool:
+    """Whether a TIFF that was just written has every one of its tiles."""
+    try:
+        with quiet_tifffile, tifffile.TiffFile(path) as tiff:
+            series = _first_series(tiff)
+            _require_whole(str(path), series)
+            return all(series.keyframe.databytecounts)
+    except (ValueError, struct.error):
+        return False
+
+
+def _first_series(tiff: tifffile.TiffFile) -> Any:
+    if not (tiff.pages and tiff.pages.first.dataoffsets):
+        raise ValueError("it has no page of pixels")
+    return tiff.series[0]
+
+
+def _masks(path: str, tiff: tifffile.TiffFile) -> list[Any]:
+    """The pages that say where there is data. Any other page of the full size makes the file a stack."""
+    first, *others = (series.keyframe for series in tiff.series)
+    full_size = [page for page in others if _size(page) == _size(first)]
+    if not all(page.is_mask for page in full_size):
+        raise _stack(path)
+    return full_size
+
+
+def _is_rgb(page: Any) -> bool:
+    return page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
+
+
+def _is_premultiplied(page: Any) -> bool:
+    return page.bitspersample == 8 and EXTRASAMPLE.ASSOCALPHA in page.extrasamples
 
 
 def _layout(path: str, series: Any) -> tuple[tuple[int, ...], int]:
@@ -108,11 +174,15 @@ def _no_data(page: Any) -> float | None:
 
 
 def _require_decodable(path: str, series: Any) -> None:
+    if math.prod(series.keyframe.chunks) > MAX_VALUES:
+        raise ValueError("its tiles are larger than any image")
+    _require_whole(path, series)
+
+
+def _require_whole(path: str, series: Any) -> None:
     """tifffile would give zeros for what is not there."""
     if series.dtype.kind not in "uif":
         raise BadFile(path, "unsupported pixels", "its pixels are complex. Save the parts, or the amplitude, as bands.")
-    if math.prod(series.keyframe.chunks) > MAX_VALUES:
-        raise ValueError("its tiles are larger than any image")
     for page in series.pages:
         if page is None:
             raise ValueError("a page is missing")

@@ -10,6 +10,7 @@ from common.hardware import devices
 from common.io.console import log
 from common.training.evaluation import Evaluation
 from segmentation.data.splits import Split, load_split
+from segmentation.inference import predictor
 from segmentation.inference.segmenter import Segmenter
 
 _NOISE_SHAPE = 5, 512, 512  # Images, and the height and width of each.
@@ -50,9 +51,7 @@ class OnnxTrial(Segmenter):
         """The file pads an image itself."""
         (logits,) = self._run_file({"images": self._as_in_files(image)[None]})
         probabilities = scipy.special.softmax(logits[0], -1)
-        if decide:
-            return probabilities.argmax(-1), np.round(255 * probabilities.max(-1)).astype(np.uint8)
-        return probabilities
+        return predictor.decide(probabilities) if decide else probabilities
 
     def _as_in_files(self, image: np.ndarray) -> np.ndarray:
         """The model's bands, back in the places that the ONNX model picks them from."""

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from common.io.files import claim_outputs, writing_in
 from segmentation.images.labels import Labels
+from segmentation.inference.fonts import font_for
 
 OVERLAYS = "overlays"
 CONFIDENCE = "confidence"
@@ -67,15 +68,16 @@ def overlay(image: np.ndarray, classes: np.ndarray, labels: Labels) -> Image.Ima
 def _draw_legend(picture: Image.Image, classes: Sequence[int], labels: Labels) -> None:
     """From the bottom left, in lines that go up. It stops at half of the picture's height."""
     font_size = max(min(picture.size) // 36, 9)
-    font = ImageFont.load_default(font_size)
     line_height = font_size + font_size // 2
     draw = ImageDraw.Draw(picture)
     left = 0.0
     top = picture.height - line_height
     for number in classes:
         name = labels.names[number]
-        if not (name.isascii() and name.isprintable()):  # The font has no other scripts.
+        font = font_for(name, font_size)
+        if not font:
             name = str(number)
+            font = font_for(name, font_size)
         width = draw.textlength(name, font) + 2 * font_size
         if left and left + width > picture.width:
             left = 0

@@ -11,7 +11,7 @@ import numpy as np
 from common.io.heartbeat import Heartbeat
 from segmentation.augment.crops import scaled_side
 from segmentation.data.batches import padded_shape
-from segmentation.data.blocks import Blocks, starts
+from segmentation.data.blocks import Block, Blocks, starts
 
 # (image, the shape to pad it to) -> (height, width, classes) probabilities of the image's own pixels.
 Run = Callable[[np.ndarray, tuple[int, int]], np.ndarray]
@@ -52,22 +52,27 @@ class Inference:
         shape = image.shape[:2]
         best = np.zeros(shape, np.int32)
         confidence = np.zeros(shape, np.uint8)
-        blocks = self.blocks.cut(*shape)
-        passes = sum(self._passes(*image[block.seen].shape[:2]) for block in blocks)
-        heartbeat = Heartbeat(f"Image of {shape[1]:,} x {shape[0]:,}", passes, "passes")
+        blocks, run = self.cut(run, *shape)
+        for block in blocks:
+            best[block.decided], confidence[block.decided] = decide(self.of_block(run, image[block.seen], block))
+        return best, confidence
+
+    def cut(self, run: Run, height: int, width: int) -> tuple[list[Block], Run]:
+        """An image's blocks, row by row, and `run` with a log of its progress through them."""
+        blocks = self.blocks.cut(height, width)
+        passes = sum(self._passes(*(span.stop - span.start for span in block.seen)) for block in blocks)
+        heartbeat = Heartbeat(f"Image of {width:,} x {height:,}", passes, "passes")
 
         def counted_run(view: np.ndarray, padded: tuple[int, int]) -> np.ndarray:
             result = run(view, padded)
             heartbeat.advance()
             return result
 
-        for block in blocks:
-            probabilities = self.probabilities(counted_run, image[block.seen])[block.inner]
-            chosen = probabilities.argmax(-1)
-            highest = np.take_along_axis(probabilities, chosen[..., None], -1)[..., 0]
-            best[block.decided] = chosen
-            confidence[block.decided] = np.round(255 * highest)
-        return best, confidence
+        return blocks, counted_run
+
+    def of_block(self, run: Run, seen: np.ndarray, block: Block) -> np.ndarray:
+        """The probabilities of the part that a block decides, from the pixels that it sees."""
+        return self.probabilities(run, seen)[block.inner]
 
     def probabilities(self, run: Run, image: np.ndarray) -> np.ndarray:
         """(height, width, classes): the mean over the scales and mirrorings."""
@@ -110,6 +115,13 @@ class Inference:
             grids = [self._spans(*_scaled(height, width, scale)) for scale in self.scales]
             passes = sum(len(rows) * len(columns) for rows, columns in grids)
         return 2 * passes if self.flip else passes
+
+
+def decide(probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each pixel's likeliest class, and its probability as uint8, where 255 is 1."""
+    chosen = probabilities.argmax(-1)
+    highest = np.take_along_axis(probabilities, chosen[..., None], -1)[..., 0]
+    return chosen, np.round(255 * highest).astype(np.uint8)
 
 
 def _scaled(height: int, width: int, scale: float) -> tuple[int, int]:

@@ -28,21 +28,24 @@ from common.runs.stored import StoredModel
 from common.task import Sums
 from common.training.evaluation import Evaluation, Evaluator
 from segmentation.data.batches import EvaluationBatches, Padding, padded_shape
-from segmentation.data.blocks import Blocks
+from segmentation.data.blocks import Block, Blocks
 from segmentation.data.splits import Split, list_images, load_split
 from segmentation.datasets import Sample
 from segmentation.images.bands import Bands, Scene
 from segmentation.images.files import DIM, is_dim
 from segmentation.images.labels import Labels
+from segmentation.inference import predictor
 from segmentation.inference.predictor import Inference
 from segmentation.inference.scores import EACH_IMAGE, Scores, image_scores
 from segmentation.inference.submission import Submission
 from segmentation.metrics.cityscapes import scorer_for
-from segmentation.metrics.iou import SceneScorer, answerable, best_class, breakdown
+from segmentation.metrics.iou import SceneScorer, answerable, best_class, breakdown, dice_scores
 from segmentation.models import SegmentationModel
 from segmentation.pretrained.validation import open_model
 
 Picture = str | os.PathLike[str] | np.ndarray
+# (the pixels that a block sees, the block) -> the classes and confidence of the part that it decides.
+ClassifyBlock = Callable[[np.ndarray, Block], tuple[np.ndarray, np.ndarray]]
 
 
 def restore(stored: StoredModel) -> tuple[Labels, Padding, Network[SegmentationModel]]:
@@ -106,19 +109,43 @@ class Segmenter:
         """The same, and the probability of each pixel's class as uint8, where 255 is 1."""
         return self.classify(self.read(image))
 
+    @os_errors.as_refusals()
+    def probabilities(self, image: Picture) -> np.ndarray:
+        """(height, width, classes) float32, of which `predict` takes the largest. NaN where there is no data."""
+        scene = self.read(image)
+        height, width, _ = scene.pixels.shape
+        inference = self.inference
+        probabilities = np.empty((height, width, len(self.labels.names)), np.float32)
+        blocks, run = inference.cut(self._run, height, width)
+        for block in blocks:
+            probabilities[block.decided] = inference.of_block(run, scene.pixels[block.seen], block)
+        if scene.missing is not None:
+            probabilities[scene.missing] = np.nan
+        return probabilities
+
     def read(self, image: Picture) -> Scene:
         """A file or an array as the network takes it."""
         if not isinstance(image, str | os.PathLike):
             return self.bands.from_array(image)
         scene = self.bands.read(str(Path(image).expanduser()))
-        if scene.form.depth == "16 bits" and not self.bands.form and is_dim(scene.pixels):
+        if self.finds_dim(scene):
             log.warning(f"{image}: {DIM}")
         return scene
+
+    def finds_dim(self, scene: Scene) -> bool:
+        """Whether an image of 16 bits is nearly flat as this model reads it."""
+        return scene.form.depth == "16 bits" and not self.bands.form and is_dim(scene.pixels)
 
     def classify(self, scene: Scene) -> tuple[np.ndarray, np.ndarray]:
         """`predict_with_confidence`, for what `read` gave. Where there is no data, the confidence is 0."""
         classes, confidence = self._classify(scene.pixels)
         return classes, confidence if scene.missing is None else np.where(scene.missing, 0, confidence)
+
+    def in_blocks(self, height: int, width: int) -> tuple[list[Block], ClassifyBlock]:
+        """For an image that is not in memory: its blocks, row by row, and what classifies each."""
+        inference = self.inference
+        blocks, run = inference.cut(self._run, height, width)
+        return blocks, lambda seen, block: predictor.decide(inference.of_block(run, seen, block))
 
     @os_errors.as_refusals()
     def evaluate(
@@ -213,11 +240,12 @@ class Segmenter:
 
         scorer = scorer_for(self.labels, data.samples)
         scorer.observe = observe
+        scorer.scores_boundaries = True
         if inference.is_plain and not in_blocks:
             evaluation = self._score_in_batches(data, scorer, keep)
         else:
             evaluation = self._score_in_turn(data, scorer, keep)
-        evaluation.metrics.update(breakdown(confusion, names))
+        evaluation.metrics.update(breakdown(confusion, names) | dice_scores(confusion, names))
         evaluation.metrics[EACH_IMAGE] = [examples[sample] for sample in data.samples if sample in examples]
         evaluation.metrics["images_in_blocks"] = in_blocks
         data.findings.problems += [Finding(fault.file, fault.kind, fault.reason) for fault in evaluation.broken]

@@ -13,6 +13,7 @@ from segmentation.data.batches import Part
 from segmentation.datasets import Sample
 from segmentation.images.labels import Labels
 from segmentation.loss.pixelwise import pixel_losses
+from segmentation.metrics.boundary import boundary_counts
 
 _CONFUSIONS = 5
 _PIXELS_AT_ONCE = 2**22  # So that a vast image is not copied whole as int64.
@@ -66,6 +67,12 @@ def breakdown(confusion: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
     return {"precision": hits_over(confusion.sum(0)), "recall": hits_over(true_pixels), "confusions": confusions}
 
 
+def dice_scores(confusion: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
+    """Each class's `dice`, which is its F1 over the pixels, and their mean `mdice`."""
+    dice = [None if iou is None else 2 * iou / (1 + iou) for iou in class_iou(confusion)]
+    return {"dice": dict(zip(names, dice, strict=True)), "mdice": mean_of(dice)}
+
+
 def answerable(logits: Any, ignore_index: int) -> Any:
     """The logits with an ignored class ruled out, since it was never a target."""
     return jnp.where(jnp.arange(logits.shape[-1]) == ignore_index, -jnp.inf, logits)
@@ -83,6 +90,7 @@ class SceneScorer(Scorer):
         self._names = labels.names
         self._ignore_index = labels.ignore_index
         self.observe: Callable[[Sample, np.ndarray], None] = lambda *_: None  # It is shown each confusion matrix.
+        self.scores_boundaries = False  # That takes time, and whole images, which training's scores may not have.
 
     def infer(self, model: Any, rows: Rows, mode: Mode) -> Rows:
         logits = model(rows["image"], mode, rows["inside"])
@@ -97,7 +105,11 @@ class SceneScorer(Scorer):
         confusion = confusion_matrix(row["mask"], output["classes"], len(self._names), self._ignore_index)
         self.observe(item, confusion)
         is_later_block = isinstance(item, Part) and not item.first
-        return {"confusion": confusion, "loss": float(output["loss"]), "images": 0 if is_later_block else 1}, ""
+        sums: Sums = {"confusion": confusion, "loss": float(output["loss"]), "images": 0 if is_later_block else 1}
+        if self.scores_boundaries:
+            truth, predicted = (mask[: item.height, : item.width] for mask in (row["mask"], output["classes"]))
+            sums["boundary"] = boundary_counts(truth, predicted, len(self._names), self._ignore_index)
+        return sums, ""
 
     def metrics(self, totals: Sums) -> dict[str, Any]:
         confusion = totals["confusion"] + np.zeros((len(self._names), len(self._names)), np.int64)
@@ -111,7 +123,13 @@ class SceneScorer(Scorer):
             "commonest_class": self._names[confusion.sum(0).argmax()],
             "commonest_share": int(confusion.sum(0).max()) / pixels,
             "iou": dict(zip(self._names, iou, strict=True)),
+            **(self._boundary_scores(totals) if self.scores_boundaries else {}),
         }
+
+    def _boundary_scores(self, totals: Sums) -> dict[str, Any]:
+        counts = totals["boundary"] + np.zeros((2, len(self._names)), np.int64)
+        scores = [hits / union if union else None for hits, union in counts.T.tolist()]
+        return {"boundary_iou": dict(zip(self._names, scores, strict=True)), "mboundary_iou": mean_of(scores)}
 
     def headline(self, metrics: Mapping[str, Any]) -> str:
         return f"mIoU {metrics['miou']:.2%}, pixel accuracy {metrics['pixel_accuracy']:.2%}"
