@@ -45,7 +45,9 @@ class Findings:
             return
         if len(problems) < total:
             enough = min(len(problems) / total + 0.01, 1)
-            advice = f"Mend them, or go on without them: --config.data.max_unusable={enough:.2f}."
+            advice = (
+                f"Mend or remove them. Training can also go on without them: --config.data.max_unusable={enough:.2f}."
+            )
         else:
             advice = "Mend them and run again."
         headline = f"{len(problems):,} of {total:,} examples in {name} can't be used."
