@@ -78,7 +78,7 @@ OPTIONS = [
     ("dinov2_camvid.py", "l4", "lora.rank=8 freeze="),
     ("semi_camvid.py", "h100x8", f"{SHORT_OF_MEMORY} batch_size=16 layer_decay.rate=0.8 sharding=weights"),
     ("semi_camvid.py", "v5ex4", ""),
-    ("deeplab_cityscapes.py", "a100", "data.labelled_images=4 layer_decay.rate=0.9"),
+    ("deeplab.py", "l4", "data.labelled_images=4 layer_decay.rate=0.9"),
     ("conformer.py", "l4x8", "sharding=optimizer average.ema=0.999"),
     ("wav2vec2.py", "l4x8", "sharding=weights"),
 ]

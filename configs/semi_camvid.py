@@ -14,6 +14,6 @@ from configs import base, dinov2_camvid
 def get_config(variant: str = "") -> ConfigDict:
     config = dinov2_camvid.get_config()
     config.recipe = "configs/semi_camvid.py"
-    config.update(batch_size=3, total_step=600, checkpoint_every=100)
+    config.update(batch_size=3, total_step=500, checkpoint_every=100)
     config.data.labelled_images = 24
     return base.with_variant(config, variant, supervised=lambda config: config.unlabelled.update(weight=0.0))

@@ -17,7 +17,7 @@ SHORT = "batch_size=4 data.max_duration=2.3"
 TRANSFORMER = "model.layers=2 model.width=32 model.heads=2 model.hidden=64"
 PARAKEET = "model.name=fastconformer model.attention=relative"
 LORA = "lora.rank=2 lora.whole=backbone.embedding"
-VIT = "model.vit.layers=1 model.width=32 freeze="
+VIT = "model.vit.layers=1 model.width=32 model.detail=0 freeze="
 RELATIVES = f"{matrix.WAVLM} model.adapter_width=4"  # The layers that WavLM and MMS add.
 RECURRENT = f"{SHORT} model.rnn_layers=1 model.rnn_width=32 model.conv_channels=8"
 SMALL = {
