@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from flax import nnx
+from ml_collections import ConfigDict
 
+from common.config.editing import Given
 from common.data.findings import Findings
 from common.data.plans import Batches, FixedSizing, Row, Sizing
 from common.hardware.devices import Hardware
+from common.io.console import log
 from common.io.errors import Refusal
 from common.io.outcome import Outcome
 from common.layers.mode import Mode
@@ -18,6 +21,8 @@ from common.layers.network import Weights
 
 Rows = dict[str, jax.Array]  # A batch's arrays on one device, with rows along the first axis.
 Sums = dict[str, Any]  # Numbers or NumPy arrays that add up over examples.
+
+_TEACHER_DECAY = 0.99
 
 
 class Term(NamedTuple):
@@ -141,3 +146,19 @@ class Task:
     def teach(self, teacher: Any, rows: Rows, mode: Mode) -> Rows:
         """More arrays for the rows of a step, from the model with averaged weights. No gradient flows through them."""
         return {}
+
+
+def provide_teacher(config: ConfigDict, given: Mapping[str, Given]) -> None:
+    """For a task that will `teach`: turns the moving average on, unless the recipe or the user has set it."""
+    if not config.average.ema and "average.ema" not in given:
+        log.info(f"Note: the teacher of pseudo-labels is a moving average, so config.average.ema is {_TEACHER_DECAY}.")
+        config.average.ema = _TEACHER_DECAY
+
+
+def require_teacher(config: ConfigDict, weight: str) -> None:
+    """`weight` is the field that turns the task's pseudo-labels off."""
+    if not config.average.ema:
+        raise Refusal(
+            "the teacher of pseudo-labels is a moving average of the weights. "
+            f"Add --config.average.ema={_TEACHER_DECAY}, or --config.{weight}=0."
+        )

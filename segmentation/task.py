@@ -21,8 +21,7 @@ from common.layers.network import Weights
 from common.layers.transformer import keep_scores
 from common.runs.origin import find_origin, follow
 from common.runs.stored import StoredModel
-from common.task import Logged, Losses, Rows, Sums, Task
-from common.training.teacher import provide_teacher, require_teacher
+from common.task import Logged, Losses, Rows, Sums, Task, provide_teacher, require_teacher
 from segmentation import demo
 from segmentation.augment.strong import StrongAugment
 from segmentation.data.batches import EvaluationBatches, Padding, TrainingBatches
