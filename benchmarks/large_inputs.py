@@ -133,7 +133,7 @@ def main(_: list[str]) -> command.Outcome:
     run, sizes = (vast_image, FLAGS.megapixels) if FLAGS.image else (long_audio, FLAGS.minutes)
     with tempfile.TemporaryDirectory() as folder:
         if FLAGS.model == "tiny":
-            FLAGS.model = tiny_segmenter(folder)
+            FLAGS["model"].value = tiny_segmenter(folder)
         data = {size: run(float(size), folder) for size in sizes}
     return command.Outcome(data, "\n".join(f"{size}: {figures}" for size, figures in data.items()))
 

@@ -10,6 +10,7 @@ import scipy.ndimage
 import scipy.spatial
 
 _TOLERANCE = 1.0  # How far, in pixels, a simplified ring may stray.
+_UNDERLAP = 2  # In pixels: room for both neighbours to stray.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,12 +52,29 @@ def regions(mask: np.ndarray) -> Iterator[Region]:
         yield Region(box, int(np.count_nonzero(own)), rings, _contours(own)[0] + origin)
 
 
-def filled(shape: tuple[int, ...], some: Sequence[Region]) -> np.ndarray:
-    """(H, W) bool: the pixels of these regions and of their holes."""
-    canvas = np.zeros(shape, np.uint8)
-    for region in some:
-        cv2.fillPoly(canvas, [region.through_pixels], (1,))
-    return canvas > 0
+def painted(shape: tuple[int, ...], layers: Sequence[Region]) -> np.ndarray:
+    """(H, W) int32: the last of `layers` that covers each pixel, counted from 1. Each covers its own holes."""
+    canvas = np.zeros(shape, np.int32)
+    for number, region in enumerate(layers, 1):
+        cv2.fillPoly(canvas, [region.through_pixels], (number,))
+    return canvas
+
+
+def underlapping(shape: tuple[int, ...], layers: Sequence[Region]) -> Iterator[np.ndarray]:
+    """Each one's `through_pixels`, moved out under later layers and past the image's edge, where nothing shows.
+
+    Simplifying these leaves no gap between neighbours.
+    """
+    topmost = np.pad(painted(shape, layers), _UNDERLAP, constant_values=len(layers) + 1)
+    square = np.ones((2 * _UNDERLAP + 1,) * 2, np.uint8)
+    for number, region in enumerate(layers, 1):
+        left, top, width, height = region.box
+        hidden = topmost[top : top + height + 2 * _UNDERLAP, left : left + width + 2 * _UNDERLAP] > number
+        origin = np.array([left, top], np.int32) - _UNDERLAP
+        own = np.zeros(hidden.shape, np.uint8)
+        cv2.fillPoly(own, [region.through_pixels - origin], (1,))
+        grown = np.where(hidden, cv2.dilate(own, square), own)
+        yield max(_contours(grown), key=cv2.contourArea) + origin
 
 
 def simplified(ring: np.ndarray) -> np.ndarray:
@@ -71,7 +89,7 @@ def bridged(rings: Sequence[np.ndarray]) -> np.ndarray:
     if not holes:
         return outline
     tree = scipy.spatial.KDTree(outline)
-    detours = collections.defaultdict(list)
+    detours: dict[int, list[np.ndarray]] = collections.defaultdict(list)
     for hole in holes:
         distances, nearest = tree.query(hole)
         entry = distances.argmin()

@@ -24,7 +24,6 @@ class Header(NamedTuple):
     is_rgb: bool
     no_data: float | None
     has_mask: bool  # Whether a page of its own says where there is data.
-    is_jpeg: bool
 
 
 def read_tiff(path: str, *, as_viewed: bool = True) -> Raster | None:
@@ -75,8 +74,7 @@ def read_header(path: str, *, as_viewed: bool = True) -> Header | None:
         if not (is_one_page and is_upright and _holds_values(page)) or (as_viewed and _is_premultiplied(page)):
             return None
         _require_whole(path, series)
-        has_mask = bool(_masks(path, tiff))
-        return Header(_has_alpha(series), _is_rgb(page), _no_data(page), has_mask, page.compression == COMPRESSION.JPEG)
+        return Header(_has_alpha(series), _is_rgb(page), _no_data(page), has_mask=bool(_masks(path, tiff)))
 
 
 def is_tiff(path: str) -> bool:

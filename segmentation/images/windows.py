@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,30 +15,28 @@ from segmentation.images.rasters import MAX_BANDS, MAX_SIDE, Raster, decoding
 from segmentation.images.settings import quiet_tifffile
 from segmentation.images.tiff import Header, read_header
 
+ReadPixels = Callable[[slice, slice], np.ndarray]  # (rows, columns) -> their (height, width, bands) pixels.
+
 _MOST_TILE_BYTES = 2**29  # A tile or a strip is decoded whole.
-_PIXELS_AT_ONCE = 2**24
+_VALUES_AT_ONCE = 2**25
 
 
 class Windows:
-    def __init__(self, path: str, dataset: Any, header: Header, jpeg: "_JpegTiles | None") -> None:
+    def __init__(self, path: str, dataset: Any, header: Header, read_pixels: ReadPixels) -> None:
         self.path = path
         self.shape: tuple[int, int] = dataset.shape
         self._dataset = dataset
         self._header = header
-        self._jpeg = jpeg
+        self._read_pixels = read_pixels
 
     def read(self, rows: slice, columns: slice) -> Raster:
         """Raises BadFile."""
         header = self._header
-        window = (rows.start, rows.stop), (columns.start, columns.stop)
         valid = None
         with decoding(self.path):
-            if self._jpeg:
-                pixels = self._jpeg.read(rows, columns)
-            else:
-                pixels = np.moveaxis(self._dataset.read(window=window), 0, -1)
+            pixels = self._read_pixels(rows, columns)
             if header.has_mask:
-                valid = self._dataset.read_masks(1, window=window) > 0
+                valid = self._dataset.read_masks(1, window=_window(rows, columns)) > 0
             elif header.has_alpha and self._alpha_marks_no_data:
                 valid = pixels[..., -1] != 0
         return Raster(pixels, header.has_alpha, header.is_rgb, no_data=header.no_data, valid=valid)
@@ -47,10 +45,10 @@ class Windows:
     def _alpha_marks_no_data(self) -> bool:
         """Whether the alpha is all or nothing, which one window can't tell."""
         height, width = self.shape
-        step = max(_PIXELS_AT_ONCE // width, 1)
+        step = max(_VALUES_AT_ONCE // (width * self._dataset.count), 1)
         levels = set()
         for top in range(0, height, step):
-            alpha = self._dataset.read(self._dataset.count, window=((top, min(top + step, height)), (0, width)))
+            alpha = self._read_pixels(slice(top, min(top + step, height)), slice(0, width))[..., -1]
             shown = alpha[alpha != 0]
             if shown.size:
                 levels |= {shown.min(), shown.max()}
@@ -106,9 +104,30 @@ def open_windows(path: str, *, as_viewed: bool) -> Iterator[Windows | None]:
         yield None
         return
     with using_gdal(), open_dataset(path) as dataset, quiet_tifffile, tifffile.TiffFile(path) as tiff:
-        jpeg = _JpegTiles(tiff.pages.first) if header.is_jpeg else None
-        # GDAL takes a single strip of 8 bits line by line.
-        tile_bytes = math.prod(dataset.block_shapes[0]) * dataset.count * np.dtype(dataset.dtypes[0]).itemsize
-        small_tiles = (jpeg.tile_bytes if jpeg else tile_bytes) <= _MOST_TILE_BYTES
+        read_pixels = _reader(path, tiff.pages.first, dataset)
         within_limits = max(dataset.shape) <= MAX_SIDE and dataset.count <= MAX_BANDS
-        yield Windows(path, dataset, header, jpeg) if small_tiles and within_limits else None
+        yield Windows(path, dataset, header, read_pixels) if read_pixels and within_limits else None
+
+
+def _reader(path: str, page: Any, dataset: Any) -> ReadPixels | None:
+    """None if one tile or strip would take too much memory."""
+    if page.is_final:
+        return functools.partial(_read_uncompressed, path, page)
+    if page.compression == tifffile.COMPRESSION.JPEG:
+        tiles = _JpegTiles(page)
+        return tiles.read if tiles.tile_bytes <= _MOST_TILE_BYTES else None
+    # GDAL's blocks are the file's, except that it takes a single strip of 8 bits line by line.
+    if math.prod(dataset.block_shapes[0]) * dataset.count * page.dtype.itemsize > _MOST_TILE_BYTES:
+        return None
+    return lambda rows, columns: np.moveaxis(dataset.read(window=_window(rows, columns)), 0, -1)
+
+
+def _read_uncompressed(path: str, page: Any, rows: slice, columns: slice) -> np.ndarray:
+    """Of pixels that lie end to end, often as one vast strip. A map that was kept would come to hold them all."""
+    stored = np.memmap(path, page.dtype.newbyteorder(page.parent.byteorder), "r", page.dataoffsets[0], page.shaped)
+    pixels = np.array(np.moveaxis(stored[:, 0, rows, columns], 0, 2), page.dtype, order="C")
+    return pixels.reshape(*pixels.shape[:2], -1)
+
+
+def _window(rows: slice, columns: slice) -> tuple[tuple[int, int], tuple[int, int]]:
+    return (rows.start, rows.stop), (columns.start, columns.stop)

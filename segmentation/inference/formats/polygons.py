@@ -1,8 +1,9 @@
 """COCO and LabelMe: polygons that a person can correct, and that Keel reads back as labels."""
 
+import itertools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from PIL import Image
 
 from common.io.errors import require_extra
 from segmentation.datasets.class_lists import BACKGROUND
-from segmentation.images.outlines import Region, bridged, filled, regions, simplified
+from segmentation.images.outlines import Region, bridged, painted, regions, simplified, underlapping
 from segmentation.images.shapes import Drawing, Shape, draw
 from segmentation.inference.formats.writer import Writer
 from segmentation.inference.strips import Prediction
@@ -22,7 +23,7 @@ Traced = tuple[int, Region]  # With its class id, or one past the last where the
 _BACKGROUND = "_background_"
 _NO_DATA = "__ignore__"
 _LEAST_IOU = 0.99  # Of every class, between an image's prediction and its polygons.
-_THICKNESSES = 2, 6, 18, 54  # In turn, the thinnest regions to simplify. If all lose too much, none is.
+_THICKNESSES = 2, 4, 8, 16, 32, 64  # In turn, the thinnest regions to simplify. If all lose too much, none is.
 
 
 class _Polygons(Writer):
@@ -42,7 +43,8 @@ class _Polygons(Writer):
         """The regions that need a shape, in the order in which they are drawn."""
         raise NotImplementedError
 
-    def shape(self, label: str, region: Region, simplify: bool, size: tuple[int, ...]) -> Shape:
+    def shapes(self, traced: Sequence[Traced], thickness: float, size: tuple[int, ...]) -> list[Shape]:
+        """One for each region. Those that are at least so thick are simplified."""
         raise NotImplementedError
 
     def write_shapes(self, prediction: Prediction, traced: Sequence[Traced], shapes: Sequence[Shape]) -> None:
@@ -64,22 +66,24 @@ class _Polygons(Writer):
         """Steps of one pixel are tedious to correct. It smooths as many outlines as leaves the labels the same."""
         labels = self.shape_labels
         # Ranks among the classes that are present, since there may be thousands. 0 is for what no shape covers.
-        first = 0 if self.has_background and 0 in present else 1
+        first = 0 if self.has_background else 1
+        present = sorted({0, *present})
         ranks = np.zeros(len(labels), np.int32)
         ranks[present] = np.arange(len(present)) + first
-        values: Mapping[str, int] = {labels[number]: int(ranks[number]) for number in present}
+        values = {labels[number]: int(ranks[number]) for number in present}
         wanted = ranks[ids]
 
-        def shapes_from(thickness: float) -> list[Shape]:
-            return [self.shape(labels[n], region, region.thickness >= thickness, ids.shape) for n, region in traced]
+        def iou_with(drawn: np.ndarray) -> list[float | None]:
+            return class_iou(confusion_matrix(wanted, drawn, len(present) + 1, ignore_index=-1))[first:]
 
         for thickness in _THICKNESSES:
-            shapes = shapes_from(thickness)
+            shapes = self.shapes(traced, thickness, ids.shape)
             drawn = draw(file, Drawing(shapes), (ids.shape[0], ids.shape[1]), values)
-            scores = class_iou(confusion_matrix(wanted, drawn, len(present) + 1, ignore_index=-1))
-            if all((scores[rank] or 0) >= _LEAST_IOU for rank in values.values()):
+            # A gap between two shapes is background in training, and class 0 to this model.
+            scores = iou_with(drawn) + iou_with(np.maximum(drawn, first))
+            if all(score is None or score >= _LEAST_IOU for score in scores):
                 return shapes
-        return shapes_from(math.inf)
+        return self.shapes(traced, math.inf, ids.shape)
 
 
 class LabelMe(_Polygons):
@@ -93,15 +97,26 @@ class LabelMe(_Polygons):
 
     def arrange(self, traced: list[Traced], ids: np.ndarray) -> list[Traced]:
         if self.has_background:
-            covered = filled(ids.shape, [region for number, region in traced if number])
+            covered = painted(ids.shape, [region for number, region in traced if number])
             traced = [(number, region) for number, region in traced if number or covered[region.first_pixel]]
         return sorted(traced, key=lambda one: -one[1].filled_area)
 
-    def shape(self, label: str, region: Region, simplify: bool, size: tuple[int, ...]) -> Shape:
-        ring = simplified(region.through_pixels) if simplify else region.through_pixels
-        if len(ring) < 3:  # A dot or a straight line. The polygon stays within the same pixels.
-            ring = ring[[0, -1, -1, 0]] + [(0, 0), (0.25, 0), (0.25, 0.25), (0, 0.25)]
-        return Shape(label, "polygon", ring.ravel().tolist())
+    def shapes(self, traced: Sequence[Traced], thickness: float, size: tuple[int, ...]) -> list[Shape]:
+        layers = [region for _, region in traced]
+        rings = [region.through_pixels for region in layers]
+        thick = [index for index, region in enumerate(layers) if region.thickness >= thickness]
+        if thick:  # Those above them all keep their outlines.
+            rings[: thick[-1] + 1] = itertools.islice(underlapping(size, layers), thick[-1] + 1)
+        for index in thick:
+            rings[index] = simplified(rings[index])
+        labels = self.shape_labels
+        shapes = []
+        for (number, _), ring in zip(traced, rings, strict=True):
+            points = ring.clip(0, (size[1] - 1, size[0] - 1))
+            if len(points) < 3:  # A dot or a straight line. The polygon stays within the same pixels.
+                points = points[[0, -1, -1, 0]] + [(0, 0), (0.25, 0), (0.25, 0.25), (0, 0.25)]
+            shapes.append(Shape(labels[number], "polygon", points.ravel().tolist()))
+        return shapes
 
     def write_shapes(self, prediction: Prediction, traced: Sequence[Traced], shapes: Sequence[Shape]) -> None:
         image = Path(prediction.file).expanduser()
@@ -111,7 +126,7 @@ class LabelMe(_Polygons):
             polygons.append(
                 {"label": shape.label, "points": points, "group_id": None, "shape_type": "polygon", "flags": {}}
             )
-        contents = {
+        contents: dict[str, Any] = {
             "version": "5.0.0",
             "flags": {},
             "shapes": polygons,
@@ -147,11 +162,15 @@ class Coco(_Polygons):
         drawn = [(number, region) for number, region in traced if number or not self.has_background]
         return sorted(drawn, key=lambda one: -pixels[one[0]])
 
-    def shape(self, label: str, region: Region, simplify: bool, size: tuple[int, ...]) -> Shape:
-        if region.box == (0, 0, 1, 1):  # Its corners would pass for shares of the image's sides.
-            return Shape(label, "coco", {"size": list(size), "counts": [0, 1, math.prod(size) - 1]})
-        rings = [simplified(ring) for ring in region.rings] if simplify else region.rings
-        return Shape(label, "coco", [bridged(rings).ravel().tolist()])
+    def shapes(self, traced: Sequence[Traced], thickness: float, size: tuple[int, ...]) -> list[Shape]:
+        def segmentation(region: Region) -> Any:
+            if region.box == (0, 0, 1, 1):  # Its corners would pass for shares of the image's sides.
+                return {"size": list(size), "counts": [0, 1, math.prod(size) - 1]}
+            rings = [simplified(ring) for ring in region.rings] if region.thickness >= thickness else region.rings
+            return [bridged(rings).ravel().tolist()]
+
+        labels = self.shape_labels
+        return [Shape(labels[number], "coco", segmentation(region)) for number, region in traced]
 
     def write_shapes(self, prediction: Prediction, traced: Sequence[Traced], shapes: Sequence[Shape]) -> None:
         name = _absolute(prediction.file).relative_to(self._home).as_posix()

@@ -129,6 +129,7 @@ LAYOUTS = {
     "one compressed strip": dict(compress="lzw", blockysize=150, nodata=0),
     "compressed tiles": dict(tiled=True, blockxsize=32, blockysize=48, compress="deflate", predictor=2, nodata=0),
     "planes": dict(interleave="band", compress="zstd", bigtiff="yes", endianness="big", nodata=0),
+    "uncompressed planes": dict(interleave="band", blockysize=150, nodata=0),
     "mask": dict(tiled=True, blockxsize=16, blockysize=16),
     "alpha": dict(photometric="rgb", alpha="yes"),
     "measured alpha": dict(photometric="rgb", alpha="yes"),
@@ -164,7 +165,7 @@ def test_windows_of_floats_with_every_option_of_inference(tiny_model, by_colour,
     pixels = np.random.default_rng(0).random((100, 140, 5), np.float32)
     pixels[60:, :9, 3] = -9999
     pixels[7, 70, 0] = np.nan
-    source = geotiff(tmp_path / "floats.tif", pixels, -9999)
+    source = geotiff(tmp_path / "floats.tif", pixels, -9999, planarconfig="separate", byteorder=">")
     model = segmentation.load(tiny_model)
     model.bands = Bands((4, 1, 2), form=Form(5, "floats"), mean=(0.5,) * 3, std=(1,) * 3)
     model.config.inference.update(window=(24,), scales=(1.0, 1.25), flip=True)

@@ -78,6 +78,17 @@ def test_a_large_outline_has_few_points_and_a_small_one_stays_exact(form, tmp_pa
     assert points < 100  # Its steps have over 800.
 
 
+@pytest.mark.parametrize("form", ["coco", "labelme"])
+def test_gaps_between_simplified_shapes_never_swell_a_small_first_class(form, tmp_path):
+    mask = 1 + (np.hypot(*np.mgrid[:400, :400]) < 300)
+    mask[-9:, -9:] = 0
+    [found] = masks_of(load(**written(form, [mask], ("sky", "road", "car"), tmp_path)))
+    assert jaccard_score(mask.ravel(), np.maximum(found - 1, 0).ravel(), average=None).min() >= 0.99
+    if form == "labelme":  # Where an earlier shape reaches under a later one, there is no gap.
+        shapes = json.loads((tmp_path / "out/0.json").read_text())["shapes"]
+        assert found.all() and sum(len(shape["points"]) for shape in shapes) < 100
+
+
 def test_each_coco_annotation_has_its_own_holes_area_and_box(tmp_path):
     mask = np.hstack([rings(), blobs(0, (41, 41), 0)])
     written("coco", [mask], ("sky", "road", "car"), tmp_path)
