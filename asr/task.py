@@ -45,7 +45,7 @@ from common.layers.network import Weights
 from common.layers.transformer import keep_scores
 from common.runs.stored import StoredModel
 from common.runs.workdir import read_model_file
-from common.task import Losses, Rows, Task
+from common.task import Losses, Rows, Task, require_teacher
 from common.training.optim import run_length
 
 # The sets of `SpeechData`, by the names under which the index of examples stores them.
@@ -74,11 +74,8 @@ class SpeechTask(Task):
     def __init__(self, config: ConfigDict, index: ExampleIndex, origin: StoredModel | None = None) -> None:
         """`origin` is what `pretrained.origin` gives, if the caller has found it already."""
         refuse_conflicts(config)
-        if unpaired.needs_teacher(config.unpaired) and not config.average.ema:
-            raise Refusal(
-                "the teacher of pseudo-labels is a moving average of the weights. "
-                "Add --config.average.ema=0.99, or --config.unpaired.pseudo=0."
-            )
+        if unpaired.needs_teacher(config.unpaired):
+            require_teacher(config, "unpaired.pseudo")
         self._config = config
         self._resumes = bool(index.digest)
         self._frontend = build_frontend(**config.features)

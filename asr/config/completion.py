@@ -18,8 +18,7 @@ from common.io import storage
 from common.io.console import log
 from common.runs.origin import find_origin, follow
 from common.runs.stored import StoredModel
-
-_TEACHER_DECAY = 0.99
+from common.task import provide_teacher
 
 
 def complete(config: ConfigDict, given: Mapping[str, Given], origin: StoredModel | None = None) -> StoredModel | None:
@@ -38,10 +37,8 @@ def complete(config: ConfigDict, given: Mapping[str, Given], origin: StoredModel
         origin = origin or pretrained.origin(config)
     _keep_first_rules(config, given, origin or find_origin(config, pretrained.open_model))
     pretrained.follow_source(config, given, origin)
-    if needs_teacher(config.unpaired) and not config.average.ema and "average.ema" not in given:
-        note = f"the teacher of pseudo-labels is a moving average, so config.average.ema is {_TEACHER_DECAY}."
-        log.info(f"Note: {note}")
-        config.average.ema = _TEACHER_DECAY
+    if needs_teacher(config.unpaired):
+        provide_teacher(config, given)
     present = dict(fields(config))
     for field, (is_idle, why) in IDLE.items():
         if field in given and field in present and is_idle(config):
