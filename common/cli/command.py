@@ -23,7 +23,9 @@ from absl import flags
 
 from common import cluster
 from common.config import reference, trust
+from common.config.declarations import fields_of
 from common.config.recipes import load_recipe
+from common.config.values import fields
 from common.io import os_errors
 from common.io.console import log, print_result, show_messages
 from common.io.errors import (
@@ -161,7 +163,10 @@ def _help(values: flags.FlagValues, doc: str) -> str:
             flag = values[name]
             default = f" Default: {flag.default}." if flag.default else ""
             lines += [f"  --{name}", f"      {' '.join(flag.help.split())}{default}"]
-    if "config" in values and str(values["config"].default).startswith("configs/"):
+    if "config" in values and values["config"].default:
         recipe = str(values["config"].default)
-        lines += ["", f"fields, with their values in {recipe}:", *reference.help_lines(load_recipe(recipe))]
+        config = load_recipe(recipe)
+        declared = fields_of(config)  # A task of one's own also has fields that are not.
+        own = [f"  --config.{name}={value}" for name, value in fields(config) if name not in declared]
+        lines += ["", f"fields, with their values in {recipe}:", *own, *reference.help_lines(config)]
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""The parts that both tasks' commands share: starting a run from flags, and formatting results."""
+"""The parts that the tasks' commands share: starting a run or opening a model from flags, and formatting results."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -7,7 +7,7 @@ from absl import flags
 from ml_collections import ConfigDict
 
 from common import cluster
-from common.cli import command
+from common.cli import command, config_flags
 from common.cluster.schedulers import Membership
 from common.cluster.stopping import StopRequest
 from common.data.findings import Findings
@@ -18,6 +18,7 @@ from common.io.errors import DONE, REFUSED, BadFile, Refusal
 if TYPE_CHECKING:
     from common.hardware.devices import Hardware
     from common.training.fit import MakeTask
+    from common.training.trained import Build, Trained
 
 _LISTED_PROBLEMS = 100
 
@@ -57,6 +58,13 @@ def train(
             texts = [outcome.text, epilogue(config, ending.hardware)]
             return outcome._replace(text="\n".join(text for text in texts if text))
         return outcome
+
+
+def load(values: flags.FlagValues, task: str, build: "Build") -> "Trained":
+    """`common.load` for a command that has called `define_model_flags`: `--model`, on the devices that they choose."""
+    from common.training.trained import Trained
+
+    return Trained(values.model, task, build, config_flags.start_hardware(values))
 
 
 def _membership(values: flags.FlagValues) -> Membership | None:

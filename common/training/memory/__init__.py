@@ -141,6 +141,7 @@ class Planner:
         changing = state._replace(weights=state.weights._replace(stats={})) if config.lora.rank else state
         self._base_bytes = self._state_bytes - self._layout.state_bytes(changing)
         self._checkpoint_bytes = tree_bytes(changing)
+        self._has_statistics = bool(state.weights.stats)  # Without any, there is no BatchNorm to speak of.
         self._most_rows = max(shape.rows for shape in task.sizing.shapes)
         self._workers = config.loader.workers
         if self._workers < 0 and not elsewhere:
@@ -358,16 +359,15 @@ class Planner:
             log.info("  Rematerialising: activations are computed again in the backward pass, not kept.")
         if plan.micro_batches > 1:
             group = count(-(-rows // plan.micro_batches), "example")
-            log.info(
-                f"  Accumulating {plan.micro_batches} micro-batches. The global batch is still "
-                f"{rows}, but BatchNorm sees at most {group} at a time."
-            )
-        if plan.micro_batches > self._sizing.most_micro_batches:
+            but = f", but BatchNorm sees at most {group} at a time" if self._has_statistics else ""
+            log.info(f"  Accumulating {plan.micro_batches} micro-batches. The global batch is still {rows}{but}.")
+        if self._has_statistics and plan.micro_batches > self._sizing.most_micro_batches:
             log.warning(f"BatchNorm's groups are too small. Lower micro_batches to {self._sizing.most_micro_batches}.")
         if plan.eval_share < 1:
             log.info("  Evaluating in smaller batches, which changes no score.")
         if stored and stored["micro_batches"] != plan.micro_batches:
+            what = "BatchNorm's groups change" if self._has_statistics else "The rounding changes"
             log.warning(
                 f"this run was using {stored['micro_batches']} micro-batches. "
-                "BatchNorm's groups change from here on, and so will the curve, slightly."
+                f"{what} from here on, and so will the curve, slightly."
             )
