@@ -1,6 +1,7 @@
 """Scores a speech model on a corpus: word and character error rates, their intervals, and the worst utterances.
 
 python -m asr.evaluate --model=runs/ds2 --manifest=test.jsonl [--lm=lm.arpa.gz] [--hypotheses=heard.jsonl]
+python -m asr.evaluate --model=runs/conformer-streaming --manifest=test.jsonl --chunk_ms=640
 """
 
 import json
@@ -11,7 +12,15 @@ from typing import Any
 from absl import flags
 
 from asr.cli import search_flags
-from asr.cli.flags import corpus_options, define_channel_flag, define_manifest_flags, log_findings, one_manifest
+from asr.cli.flags import (
+    corpus_options,
+    define_channel_flag,
+    define_chunk_flag,
+    define_manifest_flags,
+    log_findings,
+    one_manifest,
+    refuse_joint_streaming,
+)
 from common.cli import command
 from common.cli.config_flags import define_model_flags, start_hardware
 from common.io.console import count, log
@@ -21,6 +30,7 @@ FLAGS = command.new_flags()
 define_model_flags(FLAGS)
 define_manifest_flags(FLAGS, "The corpus to score, file or folder.")
 define_channel_flag(FLAGS)
+define_chunk_flag(FLAGS)
 flags.DEFINE_string("hypotheses", "", "Write here a JSON line for each utterance, with its errors.", flag_values=FLAGS)
 flags.DEFINE_integer("worst", 5, "Show this many of the worst utterances.", lower_bound=0, flag_values=FLAGS)
 search_flags.define_flags(FLAGS)
@@ -28,6 +38,7 @@ search_flags.define_flags(FLAGS)
 
 def main(_: list[str]) -> command.Outcome:
     manifest = one_manifest(FLAGS)
+    refuse_joint_streaming(FLAGS)
     output = Path(FLAGS.hypotheses).expanduser() if FLAGS.hypotheses else None
     if output:
         claim_output(output, [manifest, FLAGS.lm or "", FLAGS.lexicon or ""], "--hypotheses")
@@ -35,9 +46,9 @@ def main(_: list[str]) -> command.Outcome:
     from asr.metrics.comparison import show_pairs, worst
 
     recognizer = Recognizer(FLAGS.model, start_hardware(FLAGS), FLAGS.decoder, **search_flags.given(FLAGS))
-    decoder = str(recognizer.joint or recognizer.decoder)
+    decoder = str(recognizer.joint if recognizer.joint and FLAGS.chunk_ms is None else recognizer.decoder)
     log.info(f"Model: {recognizer.name}\nDecoder: {decoder}")
-    scores = recognizer.evaluate(manifest, **corpus_options(FLAGS))
+    scores = recognizer.evaluate(manifest, chunk_ms=FLAGS.chunk_ms, **corpus_options(FLAGS))
     log_findings(scores.findings)
     if output:
         contents = "".join(json.dumps(example, ensure_ascii=False) + "\n" for example in scores.examples)
@@ -51,7 +62,16 @@ def main(_: list[str]) -> command.Outcome:
         "problems": scores.findings.to_json()["problems"],
     }
     lines = [line for row in worst_examples for line in (row["file"], *show_pairs(row["alignment"]))]
-    return command.Outcome(data, "\n".join([*lines, *_summary(data)]))
+    return command.Outcome(data, "\n".join([*lines, *_delays(data), *_summary(data)]))
+
+
+def _delays(data: dict[str, Any]) -> list[str]:
+    if data.get("delay_median") is None:
+        return []
+    return [
+        f"In chunks of {data['chunk_ms']} ms, a word settles {1000 * data['delay_median']:.0f} ms of audio after its "
+        f"end at the median, and {1000 * data['delay_p95']:.0f} ms at the 95th percentile."
+    ]
 
 
 def _summary(data: dict[str, Any]) -> list[str]:

@@ -9,7 +9,7 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from asr import models
-from asr.audio.features import Frontend, PaddleFrontend, Statistics, build_frontend
+from asr.audio.features import CausalFrontend, Frontend, Statistics, build_frontend
 from asr.config.completion import complete
 from asr.config.conflicts import refuse_conflicts
 from asr.corpus import Utterance
@@ -25,6 +25,7 @@ from asr.loss.objective import speech_loss
 from asr.metrics.gallery import SpeechGallery
 from asr.metrics.scoring import SpeechScorer
 from asr.models.own import check_encoder, require_subsampling
+from asr.models.streaming import StreamingEncoder
 from asr.pretrained import sources as pretrained
 from asr.text.normalizer import Normalizer
 from asr.text.vocabulary import Vocabulary
@@ -80,6 +81,11 @@ class SpeechTask(Task):
         self._resumes = bool(index.digest)
         self._frontend = build_frontend(**config.features)
         self._outline = outline_model(config.model, self._frontend)
+        if isinstance(self._outline, StreamingEncoder) and not isinstance(self._frontend, CausalFrontend):
+            raise Refusal(
+                "a streaming model needs features that don't wait for the clip's end. "
+                "Add --config.features.convention=causal, with a features.kind of mel or linear."
+            )
         self._joint = joint_options(config.decoder, config.hybrid)
         origin = origin or pretrained.origin(config)
 
@@ -89,7 +95,7 @@ class SpeechTask(Task):
         self.summary = _summary(self._data, config.data.train_weights)
         self.kept = {}
         self.assets = self.vocabulary.assets()
-        if isinstance(self._frontend, PaddleFrontend):
+        if self._frontend.needs_statistics:
             self._frontend.statistics = self._statistics(origin)
             self.assets["statistics"] = self._frontend.statistics
 
@@ -182,7 +188,7 @@ class SpeechTask(Task):
             return read_statistics(path, self._frontend.bins)
         if origin and origin.config.features == self._config.features:
             return origin.assets["statistics"]
-        log.info("No --mean_std_path, so the features' statistics are measured on the training set.")
+        log.info("The features' statistics are measured on the training set.")
         return cluster.from_leader(lambda: measure_statistics(flatten(self._data.train), self._frontend))
 
     def _paired_batches(self) -> TrainingBatches:

@@ -49,7 +49,8 @@ def read_flags() -> tuple[ConfigDict, "MakeTask"]:
     origin = None
     if config.init_from_pretrained_model and not FLAGS["config"].present:
         # The default workdir follows the recipe, so a run that resumes may be in any recipe's.
-        workdirs = [] if "workdir" in CONFIG.given() else [f"runs/{Path(one).stem}" for one in RECIPES.values()]
+        names = [Path(one.replace(".py:", "-")).stem for one in RECIPES.values()]
+        workdirs = [] if "workdir" in CONFIG.given() else [f"runs/{name}" for name in names]
         origin = pretrained.origin(config, workdirs)
         recipe = RECIPES.get(origin.config.model.name, RECIPE) if origin else RECIPE
         if recipe != RECIPE:

@@ -3,13 +3,13 @@
     python -m asr.train --config=configs/conformer_librispeech.py --dev_manifest=LibriSpeech/dev-other \\
       --train_manifest=LibriSpeech/train-{clean-100,clean-360,other-500}
 
-It is the large model. The variants are `medium`, `small`, and `cr` for CR-CTC. docs/results.md has the published
-figures, and what differs.
+It is the large model. The variants are `medium`, `small`, `cr` for CR-CTC, and `streaming`. docs/results.md has the
+published figures, and what differs.
 """
 
 from ml_collections import ConfigDict
 
-from configs import base, conformer
+from configs import base, conformer, ds2
 
 
 def get_config(variant: str = "") -> ConfigDict:
@@ -26,12 +26,22 @@ def get_config(variant: str = "") -> ConfigDict:
     config.model.update(kernel_size=31, attention="relative")
     _resize(config, 18, 512, 8)
     return base.with_variant(
-        config, variant, medium=lambda c: _resize(c, 18, 256, 4), small=lambda c: _resize(c, 16, 176, 4), cr=_consistent
+        config,
+        variant,
+        medium=lambda c: _resize(c, 18, 256, 4),
+        small=lambda c: _resize(c, 16, 176, 4),
+        cr=_consistent,
+        streaming=_streaming,
     )
 
 
 def _resize(config: ConfigDict, layers: int, width: int, heads: int) -> None:
     config.model.update(layers=layers, width=width, conv_channels=width, hidden=4 * width, heads=heads)
+
+
+def _streaming(config: ConfigDict) -> None:
+    ds2.make_streaming(config)
+    config.model.update(left_context=128, full_context=0.4)
 
 
 def _consistent(config: ConfigDict) -> None:

@@ -3,7 +3,8 @@
     python -m asr.train --config=configs/ds2.py    # the synthetic demo
     python -m asr.train --config=configs/ds2.py --train_manifest=M --workdir=runs/mine
 
-`configs/ds2.py:large` is the full-size model, for hundreds of hours on accelerators.
+`configs/ds2.py:large` is the full-size model, for hundreds of hours on accelerators. `:streaming` is the small one
+with one direction, for live audio.
 """
 
 from ml_collections import ConfigDict
@@ -15,7 +16,21 @@ def get_config(variant: str = "") -> ConfigDict:
     config = base.for_task("asr", "deepspeech2")
     config.recipe = "configs/ds2.py"
     config.update(num_epoch=40, min_step=1200, learning_rate=3e-3, eval_every=250, checkpoint_every=250)
-    return base.with_variant(config, variant, large=_large)
+    return base.with_variant(config, variant, large=_large, streaming=_one_directional)
+
+
+def make_streaming(config: ConfigDict) -> None:
+    """Turns a DeepSpeech2 or Conformer recipe into one for streaming, of the same sizes."""
+    sizes = config.model.to_dict()
+    base.set_model(config, f"streaming_{sizes.pop('name')}")
+    config.model.update(sizes)
+    config.features.convention = "causal"
+    config.augment.gain_db = (-10.0, 5.0)
+
+
+def _one_directional(config: ConfigDict) -> None:
+    make_streaming(config)
+    config.model.rnn_width = 192  # For about as many weights as two directions have.
 
 
 def _large(config: ConfigDict) -> None:

@@ -20,33 +20,40 @@ LORA = "lora.rank=2 lora.whole=backbone.embedding"
 VIT = "model.vit.layers=1 model.width=32 model.detail=0 freeze="
 RELATIVES = f"{matrix.WAVLM} model.adapter_width=4"  # The layers that WavLM and MMS add.
 RECURRENT = f"{SHORT} model.rnn_layers=1 model.rnn_width=32 model.conv_channels=8"
+ONE_DIRECTION = "model.name=streaming_deepspeech2 features.convention=causal"
 SMALL = {
     "ds2": Row("ds2.py", "h100x8", "auto", RECURRENT),
     "conformer": Row("conformer.py", "l4", "auto", f"{SHORT} {TRANSFORMER} {PARAKEET} remat=true"),
     "wav2vec2": Row("wav2vec2.py", "t4", "auto", f"{SHORT} {TRANSFORMER} model.position_groups=2 {RELATIVES}"),
-    "hybrid": Row("semi_an4.py:pseudo", "h100", "auto", f"{RECURRENT} micro_batches=2"),
+    "hybrid": Row("semi_an4.py:pseudo", "h100", "auto", f"{RECURRENT} {ONE_DIRECTION} micro_batches=2"),
+    "streaming": Row("conformer.py:streaming", "h100", "auto", f"{SHORT} {TRANSFORMER} data.buckets=1"),
     "resnet": Row("deeplab.py", "h100x8", "auto"),
     "xception": Row("deeplab_cityscapes.py", "a100", "auto", "augment.crop_size=65"),
     "dinov2": Row("semi_camvid.py", "h100", "auto", f"{VIT} {LORA} layer_decay.rate=0.8"),
 }
 
 
-def compiled(row, kind, folder):
-    """The JSON's `target`, the log, and the optimised module."""
+def with_compiler(kind, folder, *arguments):
+    """Runs a module, with `--json`."""
     compiler = ROOT / ".compilers" / kind
     if not compiler.is_dir():
         excused = kind == "tpu" and os.environ.get("KEEL_NO_LIBTPU")
         (pytest.fail if os.environ.get("CI") and not excused else pytest.skip)(f"run make compiler-{kind}")
     env = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
-    arguments = [*matrix.command_of(row, folder), "--hlo_file=step.hlo", "--json"]
     ran = subprocess.run(
-        [sys.executable, "-m", *arguments],
+        [sys.executable, "-m", *arguments, "--json"],
         cwd=folder,
         env=env | {"PYTHONPATH": f"{ROOT}:{compiler}"},
         capture_output=True,
         text=True,
     )
     assert ran.returncode == 0, ran.stderr
+    return ran
+
+
+def compiled(row, kind, folder):
+    """The JSON's `target`, the log, and the optimised module."""
+    ran = with_compiler(kind, folder, *matrix.command_of(row, folder), "--hlo_file=step.hlo")
     assert not (folder / "runs").exists()
     return json.loads(ran.stdout)["target"], ran.stderr, (folder / "step.hlo").read_text()
 
@@ -67,11 +74,22 @@ def test_each_family_compiles_for_a_gpu(family, tmp_path):
     assert ("bfloat16" in log) == ("bf16[" in module) == has_bfloat16
 
 
-def test_a_step_compiles_for_a_tpu(tmp_path):
-    target, log, module = compiled(SMALL["ds2"]._replace(target="v5ex4"), "tpu", tmp_path)
+@pytest.mark.parametrize("family", ["ds2", "streaming", "hybrid"])
+def test_a_step_compiles_for_a_tpu(family, tmp_path):
+    target, log, module = compiled(SMALL[family]._replace(target="v5ex4"), "tpu", tmp_path)
     assert "4 TPU devices" in log
     assert "all-reduce" in module
     assert "launches" not in target
+
+
+@pytest.mark.parametrize(("kind", "target"), [("cuda", "h100"), ("tpu", "v5ex4")])
+def test_the_streaming_steps_compile(kind, target, tmp_path):
+    recipes = "--recipe=configs/conformer.py:streaming", "--recipe=configs/ds2.py:streaming"
+    steps = json.loads(with_compiler(kind, tmp_path, "benchmarks.streaming", f"--target={target}", *recipes).stdout)
+    assert len(steps["steps"]) == 2
+    for step in steps["steps"]:
+        assert step["peak_bytes"] > step["rows"] * step["cache_bytes"] > 0
+        assert 20 < step["launches"] < 1000 if kind == "cuda" else "launches" not in step
 
 
 def test_the_matrix_has_every_recipe_and_variant():

@@ -41,6 +41,7 @@ SPEECH = {
     "hybrid": ("semi_an4", DS2),
     "rotary": ("conformer", CONFORMER),
     "relative": ("conformer", CONFORMER | dict(attention="relative", subsampling=8)),
+    "streaming gru": ("ds2:streaming", DS2),
     "wav2vec2": ("wav2vec2", WAV2VEC2),
     "wav2vec2 large": ("wav2vec2", WAV2VEC2 | dict(conv_norm="layer", norm_first=True, conv_bias=True)),
 }
@@ -52,10 +53,12 @@ SCENES = {
     "dinov2": dict(name="mlp", backbone="dinov2", vit=VIT, zoom=1.3, output_stride=8),
 }
 LABELS = Labels(("sky", "road", "car"))
+STATISTICS = {"statistics": {"mean": [-40.0] * 40, "std": [10.0] * 40}}  # For causal features.
 
 
 def random_model(folder, recipe, fields, assets, restore):
-    config = load_recipe(f"configs/{recipe}.py")
+    name, colon, variant = recipe.partition(":")
+    config = load_recipe(f"configs/{name}.py{colon}{variant}")
     config.model.update(fields)
     network = restore(StoredModel("", config, assets, {}))[-1]
     folder.mkdir()
@@ -73,7 +76,7 @@ def exported(keel, command, folder):
 
 @pytest.mark.parametrize("family", SPEECH)
 def test_speech(keel, tmp_path, family):
-    assets = Vocabulary.from_texts(["ab c"]).assets()
+    assets = Vocabulary.from_texts(["ab c"]).assets() | STATISTICS
     folder = random_model(tmp_path / "model", *SPEECH[family], assets, recognizer.restore)
     session, model, rng = exported(keel, asr_export, folder), asr.load(folder), np.random.default_rng(0)
     assert json.loads(session.get_modelmeta().custom_metadata_map["symbols"]) == assets["symbols"]

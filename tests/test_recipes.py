@@ -29,6 +29,7 @@ def with_a_step_of_their_own(recipes):
         ("configs/ds2.py:large", jnp.bfloat16, True),
         ("configs/deeplab.py:large", jnp.bfloat16, True),
         ("configs/conformer_librispeech.py:cr", jnp.bfloat16, True),
+        ("configs/conformer_an4.py:streaming", jnp.bfloat16, False),
         ("configs/wav2vec2_an4.py", jnp.bfloat16, True),
         ("xception", jnp.bfloat16, True),
     ],

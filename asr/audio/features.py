@@ -16,10 +16,20 @@ FLOOR = 1e-10
 RANGE_DB = 80.0  # Anything further below the peak is clamped, so digital silence is no outlier.
 CEPSTRA = 13
 PREEMPHASIS = 0.97  # NeMo's.
+# Of the recent peak that causal features are measured from:
+QUIETEST_DB = -30.0  # Its least, from full scale. It starts there, and comes back there in a long pause.
+FALL_DB = 3.0  # How fast it falls, each second.
+CAUSAL_RANGE_DB = 100.0  # Anything further below it is clamped.
+
+_TAIL_SECONDS = 0.24
 
 
 class Frontend:
     """Centred Hann frames, as in librosa: n samples give 1 + n // hop frames."""
+
+    needs_statistics = False
+    statistics: Statistics  # Only if it needs them.
+    tail = 0  # Frames of silence that it adds after a clip.
 
     def __init__(self, kind: str, sample_rate: int, window_ms: float, hop_ms: float, mels: int) -> None:
         self.kind = kind
@@ -85,7 +95,7 @@ class Frontend:
 class PaddleFrontend(Frontend):
     """Paddle's DeepSpeech2 features: normalised loudness, no padding, and global CMVN from `statistics`."""
 
-    statistics: Statistics
+    needs_statistics = True
 
     def frames(self, seconds: float) -> int:
         return 1 + max(round(seconds * self.sample_rate) - self.window, 0) // self.hop
@@ -132,6 +142,51 @@ class NemoFrontend(Frontend):
         return ((level - level.mean(0)) / (level.std(0, ddof=1) + 1e-5)).astype(np.float32)
 
 
+class CausalFrontend(Frontend):
+    """Features for streaming: a frame ends where its hop does, and owes nothing to later audio.
+
+    An automatic gain control takes the place of the clip's own statistics, and global CMVN follows it. A model that
+    can't look ahead writes a word late, so a `tail` of silence gives it time to finish the last one.
+    """
+
+    needs_statistics = True
+
+    def __init__(self, kind: str, sample_rate: int, window_ms: float, hop_ms: float, mels: int) -> None:
+        super().__init__(kind, sample_rate, window_ms, hop_ms, mels)
+        if kind == "mfcc":
+            raise Refusal("causal features can't be MFCCs, whose deltas look ahead. Add --config.features.kind=mel.")
+        if self.hop > self.window:
+            raise Refusal("causal features need a config.features.hop_ms of at most window_ms.")
+        self.tail = round(_TAIL_SECONDS * sample_rate / self.hop)
+        self.fall = FALL_DB * self.hop / sample_rate  # Each frame.
+        periodic_hann = np.hanning(self.window + 1)[:-1]
+        # At this scale a frame's power spectrum adds up to its mean square.
+        self.taper = (periodic_hann * np.sqrt(2 / self.window / np.square(periodic_hann).sum())).astype(np.float32)
+
+    def frames(self, seconds: float) -> int:
+        return super().frames(seconds) + self.tail
+
+    def levels(self, samples: np.ndarray) -> np.ndarray:
+        """(frames, bins) of power, in dB from the recent peak."""
+        padded = np.pad(samples.astype(np.float32, copy=False), (self.window - self.hop, (1 + self.tail) * self.hop))
+        return self.levels_after(QUIETEST_DB, padded)[0]
+
+    def levels_after(self, peak: float, samples: np.ndarray) -> tuple[np.ndarray, float]:
+        """The levels of each whole window of `samples`, given the recent peak before them. Also the one after them."""
+        power = self._power(samples, self.taper)
+        loudness = _decibels(power[:, 2:].sum(1))  # A constant offset would show in the first two bins.
+        fallen = self.fall * np.arange(1, len(power) + 1)
+        peaks = np.maximum(np.maximum.accumulate(np.maximum(loudness + fallen, peak)) - fallen, QUIETEST_DB)
+        level = _decibels(self._banded(power)) - peaks[:, None].astype(np.float32)
+        return np.maximum(level, -CAUSAL_RANGE_DB), float(peaks[-1])
+
+    def standardised(self, levels: np.ndarray) -> np.ndarray:
+        return ((levels - self.statistics["mean"]) / np.maximum(self.statistics["std"], 1.0)).astype(np.float32)
+
+    def __call__(self, samples: np.ndarray) -> np.ndarray:
+        return self.standardised(self.levels(samples))
+
+
 class Waveform(Frontend):
     """A frame for each sample. `waveform` is standardised over the clip, and `raw` is left as it is."""
 
@@ -152,15 +207,15 @@ class Waveform(Frontend):
         return _padded_to(samples.astype(np.float32), self.window)[:, None]
 
 
-_CONVENTIONS = {"librosa": Frontend, "nemo": NemoFrontend, "paddle": PaddleFrontend}
+_CONVENTIONS = {"librosa": Frontend, "nemo": NemoFrontend, "paddle": PaddleFrontend, "causal": CausalFrontend}
 
 
 def build_frontend(convention: str, statistics: Statistics | None = None, **options: Any) -> Frontend:
-    """From the fields of `config.features`. Without `statistics`, Paddle's gives only `frames` and `levels`."""
+    """From the fields of `config.features`. One that lacks its `statistics` gives only `frames` and `levels`."""
     if options["kind"] in ("waveform", "raw"):
         return Waveform(**options)
     frontend = choose(_CONVENTIONS, convention, "features.convention")(**options)
-    if statistics and isinstance(frontend, PaddleFrontend):
+    if statistics and frontend.needs_statistics:
         frontend.statistics = statistics
     return frontend
 
@@ -168,6 +223,10 @@ def build_frontend(convention: str, statistics: Statistics | None = None, **opti
 def _padded_to(samples: np.ndarray, length: int) -> np.ndarray:
     """With zeros at the end, if it is shorter."""
     return np.pad(samples, (0, max(length - len(samples), 0)))
+
+
+def _decibels(power: np.ndarray) -> np.ndarray:
+    return 10 * np.log10(np.maximum(power, FLOOR**2))
 
 
 def _deltas(x: np.ndarray) -> np.ndarray:

@@ -130,6 +130,9 @@ def read_effects(
     """Reads and checks the noises and impulses that `config.augment` names. Their faults go into `findings`."""
     entries = json.loads(inline_effects(augment.effects or "[]"))
     listed = [(entry["type"], entry["prob"], entry["params"]) for entry in entries]
+    if any(augment.gain_db):
+        least, most = augment.gain_db
+        listed.append(("volume", 1.0, {"min_gain_dBFS": least, "max_gain_dBFS": most}))
     if augment.impulse_manifest:
         listed.append(("impulse", augment.impulse_probability, {"impulse_manifest_path": augment.impulse_manifest}))
     if augment.noise_manifest:

@@ -40,6 +40,16 @@ def define_channel_flag(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("channel", -1, own_declarations("asr")["data.channel"].help, -1, flag_values=values)
 
 
+def define_chunk_flag(values: flags.FlagValues) -> None:
+    about = "Stream the audio, in chunks of so many milliseconds, as 640. The model must be a streaming one."
+    flags.DEFINE_integer("chunk_ms", None, about, flag_values=values)
+
+
+def refuse_joint_streaming(values: flags.FlagValues) -> None:
+    if values.chunk_ms is not None and (values.decoder == "joint" or values.ctc_weight is not None):
+        raise Refusal("a joint search needs whole clips. Leave out --chunk_ms, or --decoder=joint and --ctc_weight.")
+
+
 def corpus_options(values: flags.FlagValues) -> dict[str, Any]:
     """How to read the --manifest, as keywords for `read_corpus`, `Recognizer.evaluate` and `Recognizer.references`."""
     names = "data_root", "allow_commands", "columns", "channel"

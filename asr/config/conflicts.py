@@ -25,6 +25,6 @@ def refuse_conflicts(config: ConfigDict) -> None:
         )
     if config.data.mean_std_path and config.features.convention != "paddle":
         raise Refusal(
-            "--mean_std_path is for Paddle's features, and this run's are standardised clip by clip. "
+            "--mean_std_path is for Paddle's features, and this run has others. "
             "Leave it out, or use --config=configs/ds2_paddle.py."
         )

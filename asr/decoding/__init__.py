@@ -14,9 +14,23 @@ class Hypothesis(NamedTuple):
     score: float  # In nats, with whatever a language model adds.
 
 
+class Decoding(Protocol):
+    """A search under way, which keeps its state from one chunk of emissions to the next."""
+
+    def extend(self, emissions: np.ndarray) -> None: ...
+
+    def partial(self) -> str:
+        """The likeliest text so far, whose last word may be unfinished."""
+
+    def hypotheses(self) -> list[Hypothesis]:
+        """What the decoder gives for all the emissions so far."""
+
+
 class Decoder(Protocol):
     def __call__(self, emissions: np.ndarray, nbest: int = 1) -> list[Hypothesis]:
         """From one to `nbest` different texts, the best first."""
+
+    def start(self) -> Decoding: ...
 
 
 class Greedy(NamedTuple):
@@ -24,12 +38,34 @@ class Greedy(NamedTuple):
     normalize: Normalizer
 
     def __call__(self, emissions: np.ndarray, nbest: int = 1) -> list[Hypothesis]:
-        tokens = greedy(emissions.argmax(-1), self.vocabulary.blank)
-        text = self.normalize(self.vocabulary.decode(tokens))
-        return [Hypothesis(text, tokens, float(emissions.max(-1).sum()))]
+        decoding = self.start()
+        decoding.extend(emissions)
+        return decoding.hypotheses()
+
+    def start(self) -> Decoding:
+        return _GreedyDecoding(self.vocabulary, self.normalize)
 
     def __str__(self) -> str:
         return "greedy"
+
+
+class _GreedyDecoding:
+    def __init__(self, vocabulary: Vocabulary, normalize: Normalizer) -> None:
+        self._vocabulary = vocabulary
+        self._normalize = normalize
+        self._best = np.zeros(0, int)
+        self._score = 0.0
+
+    def extend(self, emissions: np.ndarray) -> None:
+        self._best = np.concatenate([self._best, emissions.argmax(-1)])
+        self._score += float(emissions.max(-1).sum())
+
+    def partial(self) -> str:
+        return self.hypotheses()[0].text
+
+    def hypotheses(self) -> list[Hypothesis]:
+        tokens = greedy(self._best, self._vocabulary.blank)
+        return [Hypothesis(self._normalize(self._vocabulary.decode(tokens)), tokens, self._score)]
 
 
 def greedy(best: np.ndarray, blank: int) -> list[int]:

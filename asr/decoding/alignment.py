@@ -29,6 +29,10 @@ class Word(NamedTuple):
         end = round((first_frame + self.end) * seconds, 3)
         return Word(self.word, start, end, round(self.confidence, 4))
 
+    def until(self, seconds: float) -> "Word":
+        """With no time after `seconds`."""
+        return self._replace(start=min(self.start, round(seconds, 3)), end=min(self.end, round(seconds, 3)))
+
 
 def align_tokens(emissions: np.ndarray, tokens: Sequence[int], blank: int) -> np.ndarray:
     """For each frame, the index in `tokens` of the one that is on it, or -1 for a blank.

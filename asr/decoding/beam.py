@@ -7,10 +7,10 @@ from typing import Self
 
 import numpy as np
 
-from asr.decoding import Hypothesis, ngrams
+from asr.decoding import Decoding, Hypothesis, ngrams, search
 from asr.decoding.dictionary import build_dictionary
 from asr.decoding.options import Search
-from asr.decoding.search import Rules, Spellings, search
+from asr.decoding.search import Rules, Spellings
 from asr.text.normalizer import Normalizer, is_unspaced
 from asr.text.vocabulary import Vocabulary
 
@@ -35,8 +35,27 @@ class BeamDecoder:
 
     def __call__(self, emissions: np.ndarray, nbest: int = 1) -> list[Hypothesis]:
         """A text's score sums over every way of writing it in tokens that is still in the beam, and near the best."""
-        emissions = np.maximum(np.nan_to_num(np.array(emissions, np.float32, order="C"), nan=-1e4), -1e4)
-        rows, scores, unusable = search(emissions, self._spellings, self._grams, self._dictionary, self._rules(nbest))
+        decoding = _BeamDecoding(self, nbest)
+        decoding.extend(emissions)
+        return decoding.hypotheses()
+
+    def start(self) -> Decoding:
+        return _BeamDecoding(self, 1)
+
+    def __str__(self) -> str:
+        return str(self.options)
+
+    def weighted(self, **weights: float) -> Self:
+        """A copy with other `options.WEIGHTS`, which shares the loaded language model."""
+        other = copy.copy(self)
+        other.options = dataclasses.replace(self.options, **weights)  # type: ignore[arg-type]
+        return other
+
+    def _text(self, tokens: list[int]) -> str:
+        return self._normalize(self._vocabulary.decode(tokens))
+
+    def _best(self, rows: np.ndarray, scores: np.ndarray, unusable: np.ndarray, nbest: int) -> list[Hypothesis]:
+        """From what the search gives for each prefix that is left."""
         # Where every prefix stops in the middle of a word that the lexicon lacks, that word is dropped.
         usable = np.flatnonzero(unusable == 0) if 0 in unusable else np.arange(len(rows))
 
@@ -53,19 +72,10 @@ class BeamDecoder:
             if len(by_text) < nbest:
                 last_score = scores[n]
             tokens = self._tokens(rows[n], unusable[n])
-            text = self._normalize(self._vocabulary.decode(tokens))
+            text = self._text(tokens)
             hypothesis = by_text.get(text) or Hypothesis(text, tokens, -np.inf)
             by_text[text] = hypothesis._replace(score=float(np.logaddexp(hypothesis.score, scores[n])))
         return sorted(by_text.values(), key=lambda hypothesis: -hypothesis.score)[:nbest]
-
-    def __str__(self) -> str:
-        return str(self.options)
-
-    def weighted(self, **weights: float) -> Self:
-        """A copy with other `options.WEIGHTS`, which shares the loaded language model."""
-        other = copy.copy(self)
-        other.options = dataclasses.replace(self.options, **weights)  # type: ignore[arg-type]
-        return other
 
     def _tokens(self, row: np.ndarray, unusable_letters: int) -> list[int]:
         """Without the padding, and without the last tokens that spell `unusable_letters`."""
@@ -95,3 +105,21 @@ class BeamDecoder:
             unknown_penalty=float(options.unknown_penalty) if options.lm else 0.0,
             hotword_bonus=float(options.hotword_bonus),
         )
+
+
+class _BeamDecoding:
+    def __init__(self, decoder: BeamDecoder, nbest: int) -> None:
+        self._decoder = decoder
+        self._nbest = nbest
+        self._scoring = decoder._grams, decoder._dictionary, decoder._rules(nbest)
+        self._state = search.start(decoder._grams)
+
+    def extend(self, emissions: np.ndarray) -> None:
+        emissions = np.maximum(np.nan_to_num(np.array(emissions, np.float32, order="C"), nan=-1e4), -1e4)
+        self._state = search.extend(self._state, emissions, self._decoder._spellings, *self._scoring)
+
+    def partial(self) -> str:
+        return self._decoder._text(search.leading_tokens(self._state))
+
+    def hypotheses(self) -> list[Hypothesis]:
+        return self._decoder._best(*search.finish(self._state, *self._scoring), self._nbest)

@@ -67,19 +67,50 @@ class Rules(NamedTuple):
     hotword_bonus: float
 
 
-@_compiled
+class State(NamedTuple):
+    """All that the search knows of the frames so far."""
+
+    beam: Any  # An array of `_PREFIX`.
+    history: np.ndarray  # Each prefix that was ever in the beam, as (parent, token), and then room for more.
+    used: int  # Of the history's rows.
+    frames: int
+
+
 def search(
     emissions: np.ndarray, spellings: Spellings, grams: Grams, dictionary: Dictionary, rules: Rules
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each prefix that is left: its tokens, padded in front with -1; its score; and its unusable last letters."""
-    beam: Any = np.zeros(1, _PREFIX)
-    beam[0].on_token = -np.inf
-    beam[0].token = -1
-    beam[0].history = -1
-    beam[0].lm_state = grams.marks[_START_MARK]
+    return finish(extend(start(grams), emissions, spellings, grams, dictionary, rules), grams, dictionary, rules)
+
+
+def start(grams: Grams) -> State:
+    beam = np.zeros(1, _PREFIX)
+    beam["on_token"] = -np.inf
+    beam["token"] = -1
+    beam["history"] = -1
+    beam["lm_state"] = grams.marks[_START_MARK]
+    return State(beam, np.zeros((256, 2), np.int32), 0, 0)
+
+
+def leading_tokens(state: State) -> list[int]:
+    """Those of the prefix that ranks first, as if the text were to go on."""
+    beam = state.beam
+    ranks = np.logaddexp(beam["on_blank"], beam["on_token"]) + beam["words_score"] + beam["lookahead"]
+    place = beam["history"][ranks.argmax()]
+    tokens = []
+    while place >= 0:
+        place, token = state.history[place].tolist()
+        tokens.append(token)
+    return tokens[::-1]
+
+
+@_compiled
+def extend(
+    state: State, emissions: np.ndarray, spellings: Spellings, grams: Grams, dictionary: Dictionary, rules: Rules
+) -> State:
+    """The state after these frames too. The one that it is given is of no more use."""
+    beam, history, used, frames = state
     pool = np.zeros(4 * rules.beam, _PREFIX)  # The candidates for the next beam.
-    # Each prefix's (parent, token). It starts empty, and the slice gives Numba its type.
-    history = [(np.int32(0), np.int32(0))][:0]
     tried = np.zeros(emissions.shape[1], np.int64)
     for frame in emissions:
         count = _likely_tokens(frame, rules, tried)
@@ -89,13 +120,25 @@ def search(
             continue
         pool, size, floor = _advance(beam, pool, frame, tried[:count], spellings, grams, dictionary, rules)
         beam = _prune(pool, size, floor, rules.beam)
+        while used + len(beam) > len(history):
+            history = np.concatenate((history, history))
         for prefix in beam:
             if prefix.new:
-                history.append((prefix.history, prefix.token))
-                prefix.history = len(history) - 1
+                history[used, 0] = prefix.history
+                history[used, 1] = prefix.token
+                prefix.history = used
                 prefix.new = False
+                used += 1
+    return State(beam, history, used, frames + len(emissions))
 
-    tokens = np.full((len(beam), len(emissions)), -1, np.int32)
+
+@_compiled
+def finish(
+    state: State, grams: Grams, dictionary: Dictionary, rules: Rules
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """What `search` gives, if the text ends here. The state is left as it is."""
+    beam = state.beam.copy()
+    tokens = np.full((len(beam), state.frames), -1, np.int32)
     scores = np.zeros(len(beam))
     unusable = np.zeros(len(beam), np.int32)
     longest = 0
@@ -109,11 +152,10 @@ def search(
         length = 0
         while prefix.history >= 0:
             length += 1
-            parent, token = history[prefix.history]
-            tokens[n, -length] = token
-            prefix.history = parent
+            tokens[n, -length] = state.history[prefix.history, 1]
+            prefix.history = state.history[prefix.history, 0]
         longest = max(longest, length)
-    return tokens[:, len(emissions) - longest :], scores, unusable
+    return tokens[:, state.frames - longest :], scores, unusable
 
 
 @_compiled

@@ -11,7 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.fft
 
-from asr.audio.features import CEPSTRA, FLOOR, PREEMPHASIS, RANGE_DB, Frontend, NemoFrontend, PaddleFrontend, Waveform
+from asr.audio.features import (
+    CAUSAL_RANGE_DB,
+    CEPSTRA,
+    FLOOR,
+    PREEMPHASIS,
+    QUIETEST_DB,
+    RANGE_DB,
+    CausalFrontend,
+    Frontend,
+    NemoFrontend,
+    PaddleFrontend,
+    Waveform,
+)
 from asr.models.encoder import within
 
 Features = tuple[jax.Array, jax.Array]
@@ -57,6 +69,24 @@ def _nemo(frontend: NemoFrontend, audio: jax.Array, lengths: jax.Array) -> Featu
     return centred / (jnp.sqrt(variance) + 1e-5), frames
 
 
+def _causal(frontend: CausalFrontend, audio: jax.Array, lengths: jax.Array) -> Features:
+    def decibels(power: jax.Array) -> jax.Array:
+        return 10 / np.log(10) * jnp.log(jnp.maximum(power, FLOOR**2))
+
+    def follow(peak: jax.Array, loudness: jax.Array) -> tuple[jax.Array, jax.Array]:
+        peak = jnp.maximum(jnp.maximum(peak - frontend.fall, loudness), QUIETEST_DB)
+        return peak, peak
+
+    audio = jnp.pad(audio, [(0, 0), (0, frontend.tail * frontend.hop)])
+    power = _power(frontend, audio, frontend.taper, left=frontend.window - frontend.hop)
+    first = jnp.full(audio.shape[0], QUIETEST_DB, jnp.float32)
+    _, peaks = jax.lax.scan(follow, first, decibels(power[..., 2:].sum(-1)).T)
+    level = jnp.maximum(decibels(_banded(frontend, power)) - peaks.T[..., None], -CAUSAL_RANGE_DB)
+    mean = np.array(frontend.statistics["mean"], np.float32)
+    std = np.array(frontend.statistics["std"], np.float32)
+    return (level - mean) / np.maximum(std, 1), 1 + lengths // frontend.hop + frontend.tail
+
+
 def _waveform(frontend: Waveform, audio: jax.Array, lengths: jax.Array) -> Features:
     samples = audio[..., None]
     if frontend.kind == "waveform":
@@ -69,6 +99,7 @@ _FORMS: dict[type[Frontend], Callable[[Any, jax.Array, jax.Array], Features]] = 
     Frontend: _librosa,
     PaddleFrontend: _paddle,
     NemoFrontend: _nemo,
+    CausalFrontend: _causal,
     Waveform: _waveform,
 }
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from asr import models
-from asr.audio.features import Frontend, build_frontend
+from asr.audio.features import CausalFrontend, Frontend, build_frontend
 from asr.audio.files import Clip, from_array, stream_clip
 from asr.corpus import Utterance
 from asr.data import checks
@@ -29,10 +29,14 @@ from asr.decoding.joint import NEVER, Texts, joint_search
 from asr.decoding.options import Joint, checked, joint_options
 from asr.decoding.stored import choose_joint, choose_search
 from asr.inference import chunking
+from asr.inference.streaming import Stream, delays
+from asr.inference.streaming.steps import Steps
 from asr.inference.transcripts import Transcript
 from asr.metrics import comparison
 from asr.metrics.rates import error_rates
 from asr.metrics.scoring import SpeechScorer
+from asr.models.streaming import StreamingEncoder
+from asr.pretrained.recipes import RECIPES
 from asr.pretrained.sources import model_folder, open_model, vocabulary_of
 from asr.text.normalizer import Normalizer, join_words
 from asr.text.vocabulary import frames_needed
@@ -42,7 +46,7 @@ from common.hardware import sharding
 from common.hardware.devices import Hardware, as_trained, products_as_trained
 from common.io import os_errors
 from common.io.console import Progress
-from common.io.errors import BadFile
+from common.io.errors import BadFile, Refusal
 from common.layers.mode import Mode
 from common.layers.network import Network, Weights
 from common.runs import validation
@@ -112,8 +116,9 @@ class Recognizer:
             self.decoder = BeamDecoder(self.vocabulary, self.normalize, beam_search)
         self.weights = sharding.replicate(stored.weights(self.network), sharding.local(hardware.devices)[:1])
 
-        subsampling = self.network.bind(self.network.shapes).subsampling
-        self._frame_samples = self.frontend.hop * subsampling
+        outline = self.network.bind(self.network.shapes)
+        self.streams = isinstance(outline, StreamingEncoder) and isinstance(self.frontend, CausalFrontend)
+        self._frame_samples = self.frontend.hop * outline.subsampling
         self.frame_seconds = self._frame_samples / self.frontend.sample_rate
         forward = functools.partial(_forward, self.network, self._hardware.dtype)
         self._forward = jax.jit(forward, static_argnums=3)
@@ -143,6 +148,26 @@ class Recognizer:
         rate = self.frontend.sample_rate
         return self._text_of(from_array(samples, sample_rate or rate, rate))
 
+    def stream(
+        self, chunk_ms: float | None = None, *, sample_rate: int | None = None, pause_seconds: float | None = None
+    ) -> Stream:
+        """For live audio, if the model `streams`. The defaults are those of `config.stream`, and the model's rate.
+
+        A hybrid streams with CTC alone.
+        """
+        return Stream(self, chunk_ms, sample_rate, pause_seconds)
+
+    @functools.cached_property
+    def steps(self) -> Steps:
+        """What its streams run on."""
+        if not self.streams:
+            recipe = RECIPES.get(f"streaming_{self.config.model.name}", RECIPES["streaming_conformer"])
+            raise Refusal(
+                f"{self.name} was not trained for streaming: it needs a whole clip at once. "
+                f"Train one with --config={recipe}. docs/streaming.md has the other recipes."
+            )
+        return Steps(self.network, self.weights, self._hardware.dtype, self.config.precision)
+
     def decode(self, emissions: np.ndarray) -> str:
         return self.decoder(emissions)[0].text
 
@@ -166,10 +191,10 @@ class Recognizer:
             hypotheses = self._decode_jointly(stretch, nbest) if has_hidden_frames else self.decoder(stretch, nbest)
             tokens = hypotheses[0].tokens
             if frames_needed(tokens) <= len(stretch):  # Attention alone may write more than CTC can align.
-                words += self._timed(align_words(stretch[:, :symbols], tokens, self.vocabulary), first_frame)
+                words += self.timed_words(align_words(stretch[:, :symbols], tokens, self.vocabulary), first_frame)
             texts = _best_continuations(texts, hypotheses, nbest)
             first_frame += len(stretch)
-        return Transcript(texts[0][0], words, texts if nbest > 1 else ())
+        return Transcript(texts[0][0], self._before_tail(words, first_frame), texts if nbest > 1 else ())
 
     def align(self, clip: Clip, text: str) -> Transcript:
         """Times count from the start of the recording. Raises BadFile for a text that can't be what was said."""
@@ -186,8 +211,9 @@ class Recognizer:
             reason = f"the text needs {needed:,} frames, but there are {len(emissions):,}. Is it this clip's?"
             raise BadFile(clip.path, "too few frames", reason)
         columns = np.searchsorted(used, np.arange(len(vocabulary)))
-        words = align_words(emissions, tokens, vocabulary, columns)
-        return Transcript(text, list(self._timed(words, round(clip.offset / self.frame_seconds))))
+        first_frame = round(clip.offset / self.frame_seconds)
+        words = self.timed_words(align_words(emissions, tokens, vocabulary, columns), first_frame)
+        return Transcript(text, self._before_tail(words, first_frame + len(emissions)))
 
     @os_errors.as_refusals()
     def evaluate(
@@ -198,36 +224,23 @@ class Recognizer:
         allow_commands: bool = False,
         columns: str = "",
         channel: int = -1,
+        chunk_ms: float | None = None,
     ) -> Scores:
         """Scores a corpus. The options are as the flags, and `data_root` is by default the model's.
 
-        A long clip is transcribed in chunks, and adds nothing to the loss.
+        A long clip is transcribed in chunks, and adds nothing to the loss. With `chunk_ms`, each clip is a stream:
+        there is no loss, the metrics have `delay_median` and `delay_p95`, and each example has its words' `delays`.
         """
+        if chunk_ms is not None:
+            self.stream(chunk_ms)  # It refuses before the corpus is checked.
         utterances, findings = self.references(
             manifest, data_root=data_root, allow_commands=allow_commands, columns=columns, channel=channel
         )
-        hypotheses: dict[int, str] = {}  # By `id`, since a manifest may list an utterance twice.
-
-        def keep(utterance: Utterance, text: str) -> None:
-            hypotheses[id(utterance)] = text
-
-        decode = None if isinstance(self.decoder, Greedy) else self.decode
-        scorer = SpeechScorer(self.vocabulary, self.normalize, decode, keep, self.joint)
-        longest = 2 * self.config.decoder.window_seconds
-        evaluation = self.score([one for one in utterances if one.duration <= longest], scorer)
-        for utterance in utterances:
-            if utterance.duration > longest:
-                try:
-                    keep(utterance, self._text_of(utterance.clip))
-                except BadFile as fault:
-                    evaluation.broken.append(fault)
-
+        evaluation = self._score_whole(utterances) if chunk_ms is None else self._score_streams(utterances, chunk_ms)
         known = {problem.file for problem in findings.problems}
         for broken in evaluation.broken:
             if broken.file not in known:
                 findings.problems.append(Finding(broken.file, broken.kind, broken.reason))
-        texts = [hypotheses.get(id(utterance), "") for utterance in utterances]
-        evaluation.metrics.update(comparison.summarise(utterances, texts))
         return Scores(evaluation, findings)
 
     def references(
@@ -266,6 +279,45 @@ class Recognizer:
         with Progress("batch", len(batches)) as progress, self._precision():
             return evaluator(self.weights, batches, progress.advance, use_workers=self.config.loader.workers != 0)
 
+    def timed_words(self, words: list[Word], first_frame: int) -> Iterator[Word]:
+        """Aligned words, normalised, and with seconds in place of their frames from `first_frame`."""
+        for word in words:
+            for part in self.normalize(word.word).split():
+                yield word._replace(word=part).timed(self.frame_seconds, first_frame)
+
+    def _before_tail(self, words: Iterable[Word], frames: int) -> list[Word]:
+        """The front end's silence, at the end of so many frames, is no part of the recording."""
+        tail_seconds = self.frontend.tail * self.frontend.hop / self.frontend.sample_rate
+        return [word.until(frames * self.frame_seconds - tail_seconds) for word in words]
+
+    def _score_whole(self, utterances: list[Utterance]) -> Evaluation:
+        hypotheses: dict[int, str] = {}  # By `id`, since a manifest may list an utterance twice.
+
+        def keep(utterance: Utterance, text: str) -> None:
+            hypotheses[id(utterance)] = text
+
+        decode = None if isinstance(self.decoder, Greedy) else self.decode
+        scorer = SpeechScorer(self.vocabulary, self.normalize, decode, keep, self.joint)
+        longest = 2 * self.config.decoder.window_seconds
+        evaluation = self.score([one for one in utterances if one.duration <= longest], scorer)
+        for utterance in utterances:
+            if utterance.duration > longest:
+                try:
+                    keep(utterance, self._text_of(utterance.clip))
+                except BadFile as fault:
+                    evaluation.broken.append(fault)
+        texts = [hypotheses.get(id(utterance), "") for utterance in utterances]
+        evaluation.metrics.update(comparison.summarise(utterances, texts))
+        return evaluation
+
+    def _score_streams(self, utterances: list[Utterance], chunk_ms: float) -> Evaluation:
+        results = delays.stream_corpus(utterances, lambda: self.stream(chunk_ms), self.steps.rows)
+        metrics = comparison.summarise(utterances, [result.text for result in results])
+        for row, result in zip(metrics["hypotheses"], results, strict=True):
+            row["delays"] = list(result.words)
+        metrics |= {"chunk_ms": chunk_ms, **delays.summarise(results)}
+        return Evaluation(metrics, [], [result.fault for result in results if result.fault])
+
     def _text_of(self, audio: Clip | np.ndarray) -> str:
         return self.read(self.listen(audio, encoded=True)).text
 
@@ -295,11 +347,6 @@ class Recognizer:
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
         return products_as_trained(self.config.precision)
-
-    def _timed(self, words: list[Word], first_frame: int) -> Iterator[Word]:
-        for word in words:
-            for part in self.normalize(word.word).split():
-                yield word._replace(word=part).timed(self.frame_seconds, first_frame)
 
 
 def _forward(

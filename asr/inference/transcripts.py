@@ -27,6 +27,12 @@ class Transcript(NamedTuple):
         return {"text": self.text, "confidence": confidence, "words": [word._asdict() for word in self.words], **nbest}
 
 
+def joined(transcripts: Sequence[Transcript]) -> Transcript:
+    """One after another."""
+    words = [word for transcript in transcripts for word in transcript.words]
+    return Transcript(join_words(transcript.text for transcript in transcripts), words)
+
+
 def as_srt(transcript: Transcript) -> str:
     return "\n".join(f"{n}\n{_span(cue, ',')}\n{_text(cue)}\n" for n, cue in enumerate(_cues(transcript.words), 1))
 

@@ -9,6 +9,7 @@ from asr.models.attention_decoder import AttentionDecoder
 from asr.models.conformer import Conformer, FastConformer
 from asr.models.deepspeech2 import DeepSpeech2
 from asr.models.encoder import Encoder, emitted, margin_of, output_frames
+from asr.models.streaming import StreamingConformer, StreamingDeepSpeech2
 from asr.models.wav2vec2 import Wav2Vec2
 from common.config.classes import build, load_piece
 from common.config.pieces import Piece
@@ -20,6 +21,8 @@ MODELS: dict[str, Any] = {
     "conformer": Conformer,
     "fastconformer": FastConformer,
     "wav2vec2": Wav2Vec2,
+    "streaming_conformer": StreamingConformer,
+    "streaming_deepspeech2": StreamingDeepSpeech2,
 }
 
 # The fields of `config.hybrid` that shape the attention decoder's weights.

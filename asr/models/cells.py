@@ -78,6 +78,20 @@ def recur(cell: Cell, inputs: jax.Array, kernel: jax.Array, real: jax.Array) -> 
     return plain(cell, inputs, kernel, real)
 
 
+def resume(cell: Cell, inputs: jax.Array, kernel: jax.Array, real: jax.Array, carry: Carry) -> tuple[jax.Array, Carry]:
+    """`plain`, from the `carry` that earlier frames left, and with the one that these leave."""
+    parts = _parts(cell, kernel)
+
+    def step(carry: Carry, frame: tuple) -> tuple[Carry, jax.Array]:
+        real, x = frame
+        remaining = iter(parts)
+        carry = _update(cell, real, x, lambda operand: _product(operand, next(remaining)), carry)
+        return carry, carry[0].astype(inputs.dtype)
+
+    carry, outputs = jax.lax.scan(step, carry, (real, inputs), unroll=cell.unroll)
+    return outputs, carry
+
+
 def _update(cell: Cell, real: jax.Array, x: jax.Array, times: Times, carry: Carry) -> Carry:
     # Zeroing the carry in the padding lets the reverse direction start afresh at the true end.
     return tuple(jnp.where(real, part, 0) for part in cell.update(x, times, carry))

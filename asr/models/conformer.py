@@ -72,9 +72,17 @@ class Convolution(nnx.Module):
         self.project = Dense(width, width, rngs=rngs)
 
     def __call__(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
+        return self.activate(self.mix(self.gate(x, mask)), mask, mode)
+
+    def gate(self, x: jax.Array, mask: jax.Array) -> jax.Array:
         x = recomputed_on_gpu(jax.nn.glu, self.gated(self.norm(x)))
-        x = jnp.where(mask[..., None], x, 0)
-        x = conv.depthwise(x[:, :, None], self.kernel[...].astype(x.dtype), (1, 1), 1)[:, :, 0]
+        return jnp.where(mask[..., None], x, 0)
+
+    def mix(self, x: jax.Array) -> jax.Array:
+        """Along time, with the kernel centred on each frame."""
+        return conv.depthwise(x[:, :, None], self.kernel[...].astype(x.dtype), (1, 1), 1)[:, :, 0]
+
+    def activate(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
         return self.project(recomputed_on_gpu(jax.nn.silu, self.batch_norm(x, mode, mask)))
 
 
@@ -88,19 +96,25 @@ class Attention(nnx.Module):
 
 
 class Block(nnx.Module):
+    convolution_class: type[Convolution] = Convolution
+
     def __init__(
         self, width: int, heads: int, hidden: int, kernel_size: int, attention: str, dropout: float, *, rngs: nnx.Rngs
     ) -> None:
         self.before = FeedForward(width, hidden, rngs=rngs)
         self.after = FeedForward(width, hidden, rngs=rngs)
         self.attention = Attention(width, heads, attention, rngs=rngs)
-        self.convolution = Convolution(width, kernel_size, rngs=rngs)
+        self.convolution = self.convolution_class(width, kernel_size, rngs=rngs)
         self.norm = LayerNorm(width)
         self.dropout = dropout
 
     def __call__(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
+        return self.attending_to(mask, x, mask, mode)
+
+    def attending_to(self, visible: jax.Array, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
+        """The block, with `visible` as its attention's mask."""
         x += dropout(mode.run(self.before, x), self.dropout, mode, "before") / 2
-        x += dropout(mode.run(self.attention, x, mask), self.dropout, mode, "attention")
+        x += dropout(mode.run(self.attention, x, visible), self.dropout, mode, "attention")
         x += dropout(mode.run(self.convolution, x, mask), self.dropout, mode, "convolution")
         x += dropout(mode.run(self.after, x), self.dropout, mode, "after") / 2
         return self.norm(x)
@@ -108,6 +122,7 @@ class Block(nnx.Module):
 
 class Conformer(Encoder):
     subsampler_class: type[Subsampler | SeparableSubsampler] = Subsampler
+    block_class: type[Block] = Block
 
     def __init__(
         self,
@@ -129,7 +144,7 @@ class Conformer(Encoder):
             raise Refusal("a Conformer needs config.model.layers of 2 or more, and a width that 2 x heads divides.")
 
         def block() -> Block:
-            return Block(width, heads, hidden, kernel_size, attention, dropout, rngs=rngs)
+            return self.block_class(width, heads, hidden, kernel_size, attention, dropout, rngs=rngs)
 
         self.subsampling = subsampling
         self.width = width
@@ -138,9 +153,12 @@ class Conformer(Encoder):
         self.second = Repeated(block, layers - layers // 2, recomputable=True)
         self.output = Dense(width, symbols, rngs=rngs)
 
-    def lower(self, features: jax.Array, frames: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+    def subsample(self, features: jax.Array, frames: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
         mask = within(frames, features.shape[1]) & mode.real_rows(features.shape[0])[:, None]
-        x, mask = mode.run(self.subsampler, features, mask)
+        return mode.run(self.subsampler, features, mask)
+
+    def lower(self, features: jax.Array, frames: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+        x, mask = self.subsample(features, frames, mode)
         return self.first(x, mode.branch(0), mask), mask
 
     def upper(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:

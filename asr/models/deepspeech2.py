@@ -9,7 +9,7 @@ from flax import nnx
 
 from asr.models.cells import CELLS, clipped_relu
 from asr.models.encoder import Encoder, within
-from asr.models.recurrent import Bidirectional
+from asr.models.recurrent import Bidirectional, Recurrent
 from common.io.errors import Refusal, choose
 from common.layers import BatchNorm, Conv, Dense, dropout
 from common.layers.mode import Mode
@@ -41,6 +41,8 @@ class DenseBlock(nnx.Module):
 
 
 class DeepSpeech2(Encoder):
+    recurrent_class: type[Recurrent] = Bidirectional
+
     def __init__(
         self,
         *,
@@ -73,22 +75,27 @@ class DeepSpeech2(Encoder):
             channels = conv_channels
             bins = math.ceil(bins / stride[1])
 
-        self.rnns = nnx.List[Bidirectional]()
+        self.rnns = nnx.List[Recurrent]()
         unit = choose(CELLS, cell, "model.cell")
         width = channels * bins
+        shared = share_inputs and unit.gates == 1
         for _ in range(rnn_layers):
-            self.rnns.append(Bidirectional(width, rnn_width, unit, shared=share_inputs and unit.gates == 1, rngs=rngs))
-            width = 2 * rnn_width
+            self.rnns.append(self.recurrent_class(width, rnn_width, unit, shared=shared, rngs=rngs))
+            width = self.recurrent_class.directions * rnn_width
         self.width = width
         self.hidden = DenseBlock(width, dense_width, rngs=rngs) if dense_width else None
         self.output = Dense(dense_width or width, symbols, rngs=rngs)
 
-    def lower(self, features: jax.Array, frames: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+    def subsample(self, features: jax.Array, mask: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
         x = features[..., None].astype(mode.dtype)
-        mask = within(frames, x.shape[1]) & mode.real_rows(x.shape[0])[:, None]
         for block in self.convs:
             x, mask = mode.run(block, x, mask)
-        return self._recur(range(self.half), x.reshape(*x.shape[:2], -1), mask, mode), mask
+        return x.reshape(*x.shape[:2], -1), mask
+
+    def lower(self, features: jax.Array, frames: jax.Array, mode: Mode) -> tuple[jax.Array, jax.Array]:
+        mask = within(frames, features.shape[1]) & mode.real_rows(features.shape[0])[:, None]
+        x, mask = self.subsample(features, mask, mode)
+        return self._recur(range(self.half), x, mask, mode), mask
 
     def upper(self, x: jax.Array, mask: jax.Array, mode: Mode) -> jax.Array:
         return self._recur(range(self.half, len(self.rnns)), x, mask, mode)

@@ -17,11 +17,13 @@ class RotaryAttention(SelfAttention):
 
     @recomputable
     def scores(self, query: jax.Array, key: jax.Array) -> jax.Array:
-        cos, sin = _sinusoids(jnp.arange(query.shape[2]), query.shape[3], query.dtype)
+        cos, sin = _sinusoids(jnp.arange(key.shape[2]), query.shape[3], query.dtype)
 
         def rotated(x: jax.Array) -> jax.Array:
             first, second = jnp.split(x, 2, -1)
-            return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+            own_cos = cos[key.shape[2] - x.shape[2] :]
+            own_sin = sin[key.shape[2] - x.shape[2] :]
+            return jnp.concatenate([first * own_cos - second * own_sin, second * own_cos + first * own_sin], -1)
 
         return similarities(rotated(query), rotated(key))
 
@@ -36,9 +38,9 @@ class RelativeAttention(SelfAttention):
 
     @recomputable
     def scores(self, query: jax.Array, key: jax.Array) -> jax.Array:
-        _, heads, frames, size = query.shape
+        _, heads, queries, size = query.shape
         content, distance = self.bias[...].astype(query.dtype)
-        sinusoids = jnp.concatenate(_sinusoids(jnp.arange(frames, -frames, -1), heads * size, query.dtype), -1)
+        sinusoids = jnp.concatenate(_sinusoids(jnp.arange(key.shape[2], -queries, -1), heads * size, query.dtype), -1)
         distances = self.split(self.distance(sinusoids)[None])[0]
         by_distance = jnp.einsum("rhtc,hdc->rhtd", query + distance, distances, preferred_element_type=jnp.float32)
         return similarities(query + content, key) + _by_key(by_distance)
@@ -88,10 +90,11 @@ ATTENTIONS = {"relative": RelativeAttention, "rotary": RotaryAttention}
 
 
 def _by_key(by_distance: jax.Array) -> jax.Array:
-    """From (rows, heads, queries, 2 * frames), where column `frames` is a query's own, to a column for each key."""
-    rows, heads, frames, _ = by_distance.shape
+    """From (rows, heads, queries, keys + queries), where column `keys` is a query's own, to a column for each key."""
+    rows, heads, queries, columns = by_distance.shape
     # Read in lines that are one shorter, each query's distances move one place along, and line up with the keys.
-    return by_distance.reshape(rows, heads, -1)[..., frames:].reshape(rows, heads, frames, -1)[..., :frames]
+    lines = by_distance.reshape(rows, heads, -1)[..., queries:].reshape(rows, heads, queries, -1)
+    return lines[..., : columns - queries]
 
 
 def _sinusoids(positions: jax.Array, size: int, dtype: jax.typing.DTypeLike) -> list[jax.Array]:

@@ -14,6 +14,8 @@ RECIPES = {
     "conformer": "configs/conformer.py",
     "fastconformer": "configs/parakeet.py",
     "wav2vec2": "configs/wav2vec2.py",
+    "streaming_conformer": "configs/conformer.py:streaming",
+    "streaming_deepspeech2": "configs/ds2.py:streaming",
 }
 
 # Fields that other settings can leave with nothing to do: when, and why.

@@ -140,7 +140,7 @@ def _architecture(source: StoredModel, config: ConfigDict, given: Mapping[str, G
     """The fields that give the source's weights their meaning. It refuses flags that set them otherwise."""
     ours = dict(fields(config))
     theirs = dict(fields(source.config))
-    free = {"model.name", "model.dropout", "model.name.dropout"}
+    free = {"model.name", "model.dropout", "model.name.dropout", "model.chunk_frames", "model.full_context"}
     if theirs["model.name"] in MODELS and "model.cell" in theirs and CELLS[theirs["model.cell"]].gates > 1:
         free.add("model.share_inputs")  # Only a simple RNN reads it.
     names = [name for name in theirs if name.startswith(("model.", "features.")) and name not in free]

@@ -26,8 +26,9 @@ _FIELDS = {
     "features": {"kind": "", "convention": ""},
     "hybrid": {"attention": 0.0, "dropout": 0.0, **dict.fromkeys(DECODER_SIZES, 0)},
     "decoder": {"window_seconds": 0.0, "joint": {}},
+    "stream": {"chunk_ms": 0, "pause_seconds": 0.0, "longest_seconds": 0.0},
 }
-_RULED = "model.", "features.", "text.", "tokens.", "hybrid.", "decoder.window_seconds", "decoder.joint."
+_RULED = "model.", "features.", "text.", "tokens.", "hybrid.", "stream.", "decoder.window_seconds", "decoder.joint."
 
 
 def checked(model: StoredModel) -> StoredModel:
@@ -35,11 +36,11 @@ def checked(model: StoredModel) -> StoredModel:
     with json_checks.checking(f"the config.json of {model.name}"):
         _check_config(config)
     with validation.building(model.name, {}):
-        bins = build_frontend(**config["features"]).bins
+        frontend = build_frontend(**config["features"])
     with json_checks.checking(f"the model.json of {model.name}"):
         _check_vocabulary(model.assets, config["tokens"]["kind"])
-        if config["features"]["convention"] == "paddle" or "statistics" in model.assets:
-            _check_statistics(model.assets, bins)
+        if frontend.needs_statistics or "statistics" in model.assets:
+            _check_statistics(model.assets, frontend.bins)
     return model
 
 

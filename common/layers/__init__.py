@@ -6,6 +6,7 @@ Arrays are channels-last. Weights are float32, and are cast to the input's type 
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -202,6 +203,23 @@ class Repeated(nnx.Module):
         x, stats = jax.lax.scan(body, x, (jnp.arange(self.count), params, stats), unroll=unroll)
         nnx.update(self.blocks, stats)
         return x
+
+    def step(self, x: jax.Array, caches: Any, mode: Mode, *context: jax.Array) -> tuple[jax.Array, Any]:
+        """For inference in chunks: each block's `step(x, cache, *context, mode)` gives x and its next cache.
+
+        The arrays of `caches` are (rows, blocks, ...).
+        """
+        graph, weights = nnx.split(self.blocks)
+
+        def apply(x: jax.Array, layer: tuple) -> tuple[jax.Array, Any]:
+            weights, cache = layer
+            return nnx.merge(graph, weights, copy=True).step(x, cache, *context, mode)
+
+        def swapped(caches: Any) -> Any:
+            return jax.tree.map(lambda array: array.swapaxes(0, 1), caches)
+
+        x, caches = jax.lax.scan(apply, x, (weights, swapped(caches)))
+        return x, swapped(caches)
 
 
 def dropout(x: jax.Array, rate: float, mode: Mode, stream: str) -> jax.Array:

@@ -1,5 +1,6 @@
 """Self-attention and a transformer encoder layer. x is (rows, positions, width)."""
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -44,27 +45,27 @@ class SelfAttention(nnx.Module):
         self.heads = heads
 
     def __call__(self, x: jax.Array, mask: jax.Array | None, bias: Callable[[], jax.Array] | None = None) -> jax.Array:
-        """`mask` is (rows, positions), and False for padding, which nothing attends to.
+        """`mask` is (rows, positions) or (rows, queries, keys), and False for what is not attended to, as padding.
 
         What `bias` returns is added to the scaled scores. It is a function, so that it is recomputed with them.
         """
-
-        def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-            query = self.split(query)
-            key = self.split(key)
-            value = self.split(value)
-            scores = self.scores(query, key).astype(jnp.float32) * query.shape[-1] ** -0.5
-            if bias is not None:
-                scores += bias()
-            if mask is not None:
-                scores = jnp.where(mask[:, None, None], scores, -1e30)  # Finite, for a row that is all padding.
-            mixed = jax.nn.softmax(scores).astype(x.dtype) @ value
-            return mixed.swapaxes(1, 2).reshape(x.shape)
-
+        attend = functools.partial(self._attend, mask=mask, bias=bias)
         projected = [self.query(x), self.key(x), self.value(x)]
         if self.recompute_scores and hasattr(self.scores, "recomputable"):
             return self.out(recomputed_on_gpu(attend, *projected))
         return self.out(attend(*projected))
+
+    def step(
+        self, x: jax.Array, mask: jax.Array, keys: jax.Array, values: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """x attends to itself, and to the cached `keys` and `values` before it. `mask` covers those, and then x.
+
+        Also returns as many of the latest keys and values. They hold no position: `scores` counts from the first.
+        """
+        key = jnp.concatenate([keys.astype(x.dtype), self.key(x)], 1)
+        value = jnp.concatenate([values.astype(x.dtype), self.value(x)], 1)
+        y = self.out(self._attend(self.query(x), key, value, mask))
+        return y, key[:, x.shape[1] :].astype(keys.dtype), value[:, x.shape[1] :].astype(values.dtype)
 
     def split(self, x: jax.Array) -> jax.Array:
         """Splits x into heads: (rows, heads, positions, width / heads)."""
@@ -72,8 +73,32 @@ class SelfAttention(nnx.Module):
 
     @recomputable
     def scores(self, query: jax.Array, key: jax.Array) -> jax.Array:
-        """The attention logits before scaling: (rows, heads, positions, positions) in float32."""
+        """The attention logits before scaling: (rows, heads, queries, keys) in float32.
+
+        Where there are fewer queries than keys, they are at the last positions.
+        """
         return similarities(query, key)
+
+    def _attend(
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        mask: jax.Array | None,
+        bias: Callable[[], jax.Array] | None = None,
+    ) -> jax.Array:
+        shape = query.shape
+        query = self.split(query)
+        key = self.split(key)
+        value = self.split(value)
+        scores = self.scores(query, key).astype(jnp.float32) * query.shape[-1] ** -0.5
+        if bias is not None:
+            scores += bias()
+        if mask is not None:
+            visible = mask[:, None, None] if mask.ndim == 2 else mask[:, None]
+            scores = jnp.where(visible, scores, -1e30)  # Finite, for a row that is all padding.
+        mixed = jax.nn.softmax(scores).astype(value.dtype) @ value
+        return mixed.swapaxes(1, 2).reshape(shape)
 
 
 def keep_scores(model: nnx.Module) -> None:

@@ -23,6 +23,7 @@ _PATHS: Rule = (
 )
 _LAYERS = up_to(MOST_LAYERS)
 _WIDTH = up_to(MOST_WIDTH)
+_DECIBELS: Rule = (lambda pair: len(pair) == 2 and -200 <= pair[0] <= pair[1] <= 200, "(least, most) in dB")
 
 
 def _are_strides(pairs: Any) -> bool:
@@ -35,6 +36,10 @@ def _are_kernels(pairs: Any) -> bool:
 
 def _are_convolutions(shapes: Any) -> bool:
     return bool(shapes) and all(len(shape) == 3 and min(shape) > 0 and shape[2] <= 1000 for shape in shapes)
+
+
+def _is_range(pair: Any) -> bool:
+    return len(pair) == 2 and all(type(size) is int for size in pair) and 0 < pair[0] <= pair[1] <= 10_000
 
 
 FIELDS: Declarations = {
@@ -218,7 +223,7 @@ FIELDS: Declarations = {
     "features.convention": Field(
         "librosa",
         "librosa: centred frames, standardised over the clip. paddle: whole frames, over the corpus. "
-        "nemo: Parakeet's, with pre-emphasis.",
+        "nemo: Parakeet's, with pre-emphasis. causal: for streaming, with gain control and the corpus's statistics.",
     ),
     "features.sample_rate": Field(16000, "Audio at any other rate is resampled.", up_to(1_000_000)),
     "features.window_ms": Field(25.0, "A frame's length.", zero_to(2000)),
@@ -240,10 +245,9 @@ FIELDS: Declarations = {
     "augment.impulse_probability": Field(0.3, "How often a clip is reverberated.", SHARE),
     "augment.noise_manifest": Field("", "Noises to add: a list, or a folder of audio.", private=True),
     "augment.noise_probability": Field(0.5, "How often one is added.", SHARE),
-    "augment.noise_snr": Field(
-        (5.0, 20.0),
-        "The signal-to-noise ratio.",
-        (lambda snr: len(snr) == 2 and -200 <= snr[0] <= snr[1] <= 200, "(least, most) in dB"),
+    "augment.noise_snr": Field((5.0, 20.0), "The signal-to-noise ratio.", _DECIBELS),
+    "augment.gain_db": Field(
+        (0.0, 0.0), "A random gain for each clip. Only causal and raw features show it.", _DECIBELS, before=(0.0, 0.0)
     ),
     "augment.effects": Field(
         "", "Paddle's augmentation file, or its JSON. These come before the reverberation and the noise.", private=True
@@ -284,9 +288,20 @@ FIELDS: Declarations = {
     "decoder.joint.beam": Field(8, "The beam's width.", POSITIVE, before=8),
     "decoder.joint.ctc_weight": Field(0.5, "CTC's share of the score.", SHARE, before=0.5),
     "decoder.joint.max_length": Field(1.0, "The most labels that a text has for each frame.", UP_TO_ONE, before=1.0),
+    "stream": Section("Streaming recognition, with a model that was trained for it.", Change.FREE),
+    "stream.chunk_ms": Field(640, "The chunk size, unless another is asked for.", up_to(10_000), before=640),
+    "stream.pause_seconds": Field(1.2, "So long with nothing written ends an utterance.", up_to(600), before=1.2),
+    "stream.longest_seconds": Field(
+        20.0,
+        "An utterance that gets this long is cut, at a gap between two words.",
+        (lambda seconds: 2 <= seconds <= 600, "from 2 to 600"),
+        before=20.0,
+    ),
     "model": Section("The encoder. Its other fields are those of the model that is named."),
     "model.name": Field(
-        "deepspeech2", "deepspeech2, conformer, fastconformer, wav2vec2, or `use(Class)`.", code=Code.INFERENCE
+        "deepspeech2",
+        "deepspeech2, conformer, fastconformer, wav2vec2, streaming_deepspeech2, streaming_conformer, or `use(Class)`.",
+        code=Code.INFERENCE,
     ),
 }
 
@@ -305,28 +320,41 @@ _CONFORMER: Declarations = {
     "model.dropout": _DROPOUT,
 }
 
+_CHUNKS: Declarations = {
+    "model.left_context": Field(64, "The output frames before a chunk that it attends to.", up_to(10_000)),
+    "model.chunk_frames": Field(
+        (4, 24),
+        "Training draws each clip's chunk size, in output frames, from this range.",
+        (_is_range, "(least, most), in whole numbers from 1 to 10,000"),
+    ),
+    "model.full_context": Field(0.25, "The share of clips that training runs whole, as offline use does.", SHARE),
+}
+_DEEPSPEECH2: Declarations = {
+    "model.conv_channels": Field(32, "Channels of each convolution.", _WIDTH),
+    "model.conv_kernels": Field(
+        ((5, 5), (5, 5)),
+        "One kernel for each convolution.",
+        (_are_kernels, "(time, frequency) pairs of odd sizes under 1,000"),
+    ),
+    "model.conv_strides": Field(
+        ((2, 2), (2, 2)), "Their strides.", (_are_strides, "(time, frequency) pairs above 0 and at most 1,000")
+    ),
+    "model.conv_cap": Field(20.0, "Where their ReLU is clipped.", POSITIVE),
+    "model.cell": Field("gru", "gru, lstm, rnn, paddle_gru or paddle_rnn."),
+    "model.rnn_layers": Field(3, "Recurrent layers.", _LAYERS),
+    "model.rnn_width": Field(128, "The width of each recurrent direction.", _WIDTH),
+    "model.share_inputs": Field(False, "One input projection for a simple RNN's two directions."),
+    "model.residual": Field(True, "A residual connection around each recurrent layer after the first."),
+    "model.dense_width": Field(0, "The width of a hidden layer before the output. 0 means none.", NOT_NEGATIVE),
+    "model.dropout": _DROPOUT,
+}
+
 MODELS: dict[str, Declarations] = {
-    "deepspeech2": {
-        "model.conv_channels": Field(32, "Channels of each convolution.", _WIDTH),
-        "model.conv_kernels": Field(
-            ((5, 5), (5, 5)),
-            "One kernel for each convolution.",
-            (_are_kernels, "(time, frequency) pairs of odd sizes under 1,000"),
-        ),
-        "model.conv_strides": Field(
-            ((2, 2), (2, 2)), "Their strides.", (_are_strides, "(time, frequency) pairs above 0 and at most 1,000")
-        ),
-        "model.conv_cap": Field(20.0, "Where their ReLU is clipped.", POSITIVE),
-        "model.cell": Field("gru", "gru, lstm, rnn, paddle_gru or paddle_rnn."),
-        "model.rnn_layers": Field(3, "Recurrent layers.", _LAYERS),
-        "model.rnn_width": Field(128, "The width of each recurrent direction.", _WIDTH),
-        "model.share_inputs": Field(False, "One input projection for a simple RNN's two directions."),
-        "model.residual": Field(True, "A residual connection around each recurrent layer after the first."),
-        "model.dense_width": Field(0, "The width of a hidden layer before the output. 0 means none.", NOT_NEGATIVE),
-        "model.dropout": _DROPOUT,
-    },
+    "deepspeech2": _DEEPSPEECH2,
+    "streaming_deepspeech2": _DEEPSPEECH2,
     "conformer": _CONFORMER,
     "fastconformer": _CONFORMER,
+    "streaming_conformer": {**_CONFORMER, **_CHUNKS},
     "wav2vec2": {
         "model.convolutions": Field(
             ((512, 10, 5), *[(512, 3, 2)] * 4, *[(512, 2, 2)] * 2),

@@ -2,7 +2,7 @@ import librosa
 import numpy as np
 import pytest
 
-from asr.audio.features import Frontend, PaddleFrontend
+from asr.audio.features import CAUSAL_RANGE_DB, QUIETEST_DB, CausalFrontend, Frontend, PaddleFrontend
 from asr.augment.masking import spec_augment
 
 MASKS = dict(frequency_masks=2, frequency_width=0.15, time_masks=1.0, time_width=10)
@@ -67,3 +67,19 @@ def test_paddles_frames_are_counted_rightly_and_silence_is_finite(kind, samples)
     levels = frontend.levels(np.zeros(samples, np.float32))
     assert levels.shape == (1 + samples // 480, frontend.bins) == (frontend.frames(samples / 16000), frontend.bins)
     assert np.isfinite(levels).all()
+
+
+def test_causal_levels_equal_their_definition_and_ignore_what_follows():
+    frontend = CausalFrontend("mel", 16000, 25, 10, 40)
+    audio = chirp(16000, 40_000) * np.repeat(np.float32([1e-3, 0.2, 0, 0.02, 1]), 8000)
+    power = np.abs(librosa.stft(np.pad(audio, (240, 4000)), n_fft=400, hop_length=160, center=False)) ** 2 / 30_000
+    peak = QUIETEST_DB
+    expected = []
+    for frame, bands in zip(power.T, librosa.feature.melspectrogram(S=power, sr=16000, n_mels=40).T, strict=True):
+        peak = max(peak - 0.03, 10 * np.log10(frame[2:].sum() + 1e-30), QUIETEST_DB)
+        expected.append(np.maximum(10 * np.log10(bands + 1e-30) - peak, -CAUSAL_RANGE_DB))
+    levels = frontend.levels(audio)
+    assert len(levels) == frontend.frames(2.5)
+    np.testing.assert_allclose(levels, expected, atol=0.01)
+    np.testing.assert_allclose(frontend.levels(audio[:16_000])[:100], levels[:100], atol=1e-4)
+    np.testing.assert_allclose(frontend.levels(4 * audio)[55:], levels[55:], atol=0.01)  # From the first loud frame.

@@ -148,3 +148,14 @@ def test_any_json_is_taken_as_it_is_or_refused(entries):
         assert len(json.loads(inline_effects(json.dumps(entries)))) == len(entries)
     except Refusal as refusal:
         assert str(refusal).startswith("entry ")
+
+
+def test_a_gain_is_drawn_for_each_clip(tmp_path):
+    config = ds2.get_config()
+    assert not read_effects(config.augment, "", 0, Findings(), []).chain
+    config.augment.gain_db = (-6.0, 12.0)
+    effects = read_effects(config.augment, "", 0, Findings(), [])
+    clip = Utterance(write(tmp_path / "a.wav", TONES), "a")
+    rng = np.random.default_rng(0)
+    gains = [20 * np.log10(effects.play(clip, RATE, 1, rng).std() / TONES.std()) for _ in range(50)]
+    assert -6 <= min(gains) < -4 and 10 < max(gains) <= 12

@@ -19,7 +19,7 @@ from asr.text.vocabulary import Vocabulary
 from common.exporting import to_onnx
 from common.layers.network import Weights
 from tests.asr.pretrained.test_wav2vec2 import SAMPLES
-from tests.test_onnx import CONFORMER, DS2, WAV2VEC2, random_model
+from tests.test_onnx import CONFORMER, DS2, STATISTICS, WAV2VEC2, random_model
 
 HISS = np.random.default_rng(0).normal(0, 0.003, 9000).astype(np.float32)
 CLIPS = [SAMPLES[4000:13000] + HISS, SAMPLES[9000:12201] + HISS[:3201], HISS[:90], np.zeros(2000, np.float32)]
@@ -30,10 +30,11 @@ FAMILIES = {
     "deepspeech2": ("ds2", DS2),
     "conformer": ("conformer", CONFORMER),
     "parakeet": ("parakeet", CONFORMER),
+    "streaming": ("conformer:streaming", CONFORMER | dict(layers=2)),
     "wavlm": ("wav2vec2", WAV2VEC2 | dict(relative_buckets=8, relative_distance=20, adapter_width=3)),
 }
 FRONTENDS = [(convention, kind) for convention in ("librosa", "paddle") for kind in ("mel", "linear", "mfcc")]
-FRONTENDS += [("nemo", "mel"), ("librosa", "waveform"), ("librosa", "raw")]
+FRONTENDS += [("nemo", "mel"), ("causal", "mel"), ("causal", "linear"), ("librosa", "waveform"), ("librosa", "raw")]
 
 
 @pytest.mark.parametrize(("convention", "kind"), FRONTENDS)
@@ -49,7 +50,8 @@ def test_the_graphs_features_equal_the_hosts(tmp_path, convention, kind):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_model_that_takes_audio_gives_keels_emissions(tmp_path, family):
-    folder = random_model(tmp_path / "model", *FAMILIES[family], ASSETS, recognizer.restore)
+    assets = ASSETS | STATISTICS if family == "streaming" else ASSETS
+    folder = random_model(tmp_path / "model", *FAMILIES[family], assets, recognizer.restore)
     (file,) = exporting.as_onnx(str(folder), tmp_path, audio_input=True)
     onnx.checker.check_model(file)
     session = onnxruntime.InferenceSession(file)
