@@ -14,8 +14,8 @@ ROOT = Path(__file__).parent.parent
 PACKAGES = ["asr", "common", "configs", "segmentation"]
 ORDER = {
     "common": "cli training reporting exporting task runs data hardware cluster config layers ops io",
-    "asr": "cli task config demo inference pretrained unpaired metrics data decoding loss models augment corpus audio "
-    "text",
+    "asr": "cli task config demo serving inference pretrained unpaired metrics data decoding loss models augment "
+    "corpus audio text",
     "segmentation": "cli task demo inference pretrained unlabelled metrics data loss models datasets augment images",
 }
 
@@ -112,7 +112,7 @@ def test_only_sharding_calls_pmap():
 @pytest.mark.parametrize(
     "module",
     [f"asr.{name}" for name in ("train", "evaluate", "transcribe", "check", "align", "tune", "lm", "export", "prepare")]
-    + ["asr.segment", "asr.score"]
+    + ["asr.segment", "asr.score", "asr.serve"]
     + [f"segmentation.{name}" for name in ("train", "evaluate", "predict", "check", "export")]
     + ["common.report", "common.doctor"],
 )
