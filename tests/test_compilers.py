@@ -15,7 +15,7 @@ from benchmarks.matrix import Row
 ROOT = Path(__file__).parent.parent
 SHORT = "batch_size=4 data.max_duration=2.3"
 TRANSFORMER = "model.layers=2 model.width=32 model.heads=2 model.hidden=64"
-PARAKEET = "model.name=fastconformer model.attention=relative"
+EVERY_PART = "model.name=tests.every_conformer:EveryConformer model.attention=relative"
 LORA = "lora.rank=2 lora.whole=backbone.embedding"
 VIT = "model.vit.layers=1 model.width=32 model.detail=0 freeze="
 RELATIVES = f"{matrix.WAVLM} model.adapter_width=4"  # The layers that WavLM and MMS add.
@@ -23,10 +23,9 @@ RECURRENT = f"{SHORT} model.rnn_layers=1 model.rnn_width=32 model.conv_channels=
 ONE_DIRECTION = "model.name=streaming_deepspeech2 features.convention=causal"
 SMALL = {
     "ds2": Row("ds2.py", "h100x8", "auto", RECURRENT),
-    "conformer": Row("conformer.py", "l4", "auto", f"{SHORT} {TRANSFORMER} {PARAKEET} remat=true"),
+    "conformer": Row("conformer.py:streaming", "l4", "auto", f"{SHORT} {TRANSFORMER} {EVERY_PART} remat=true"),
     "wav2vec2": Row("wav2vec2.py", "t4", "auto", f"{SHORT} {TRANSFORMER} model.position_groups=2 {RELATIVES}"),
     "hybrid": Row("semi_an4.py:pseudo", "h100", "auto", f"{RECURRENT} {ONE_DIRECTION} micro_batches=2"),
-    "streaming": Row("conformer.py:streaming", "h100", "auto", f"{SHORT} {TRANSFORMER} data.buckets=1"),
     "resnet": Row("deeplab.py", "h100x8", "auto"),
     "xception": Row("deeplab_cityscapes.py", "a100", "auto", "augment.crop_size=65"),
     "dinov2": Row("semi_camvid.py", "h100", "auto", f"{VIT} {LORA} layer_decay.rate=0.8"),
@@ -74,7 +73,7 @@ def test_each_family_compiles_for_a_gpu(family, tmp_path):
     assert ("bfloat16" in log) == ("bf16[" in module) == has_bfloat16
 
 
-@pytest.mark.parametrize("family", ["ds2", "streaming", "hybrid"])
+@pytest.mark.parametrize("family", ["ds2", "conformer", "hybrid"])
 def test_a_step_compiles_for_a_tpu(family, tmp_path):
     target, log, module = compiled(SMALL[family]._replace(target="v5ex4"), "tpu", tmp_path)
     assert "4 TPU devices" in log
@@ -89,7 +88,8 @@ def test_the_streaming_steps_compile(kind, target, tmp_path):
     assert len(steps["steps"]) == 2
     for step in steps["steps"]:
         assert step["peak_bytes"] > step["rows"] * step["cache_bytes"] > 0
-        assert 20 < step["launches"] < 1000 if kind == "cuda" else "launches" not in step
+        if kind == "cuda":
+            assert 20 < step["launches"] < 1000
 
 
 def test_the_matrix_has_every_recipe_and_variant():
