@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> command.Outcome:
         raise Refusal("name one or more images or folders to segment.")
     from segmentation.images.files import SUFFIXES
     from segmentation.inference.doubt import RANKING, write_ranking
-    from segmentation.inference.formats import FORMATS
+    from segmentation.inference.formats import FORMATS, MULTI_LABEL_FORMATS
     from segmentation.inference.formats.folder import OutputFolder
     from segmentation.inference.predictions import is_result
     from segmentation.inference.segmenter import Segmenter
@@ -53,7 +53,8 @@ def main(arguments: list[str]) -> command.Outcome:
     set_bands(segmenter, FLAGS)
     if FLAGS.rank:
         folder.claim([RANKING])
-    writer = FORMATS[FLAGS.format](folder, files, segmenter.labels, FLAGS.confidence)
+    formats = MULTI_LABEL_FORMATS if segmenter.labels.multi_label else FORMATS
+    writer = formats[FLAGS.format](folder, files, segmenter.labels, FLAGS.confidence)
     results: list[dict[str, Any]] = []
     faults = []
     with Progress("image", len(files)) as progress:

@@ -22,17 +22,22 @@ from common.layers.transformer import keep_scores
 from common.runs.origin import find_origin, follow
 from common.runs.stored import StoredModel
 from common.task import Logged, Losses, Rows, Sums, Task, provide_teacher, require_teacher
-from segmentation import demo
+from segmentation import auto, demo
 from segmentation.augment.strong import StrongAugment
 from segmentation.data.batches import EvaluationBatches, Padding, TrainingBatches
 from segmentation.data.blocks import Blocks
+from segmentation.data.resizing import ResizedScenes
 from segmentation.data.splits import SceneData, load_data
 from segmentation.images.bands import Bands
-from segmentation.loss.objective import make_objective
+from segmentation.images.resolution import Resolution
+from segmentation.loss.objective import Objective, make_objective
+from segmentation.loss.sigmoid import make_sigmoid_objective
 from segmentation.loss.terms import scene_loss
 from segmentation.loss.trial import try_ignored_labels
-from segmentation.metrics.gallery import SceneGallery
+from segmentation.metrics.gallery import MultiLabelGallery, SceneGallery
 from segmentation.metrics.iou import SceneScorer
+from segmentation.metrics.multi_label import ThresholdScorer
+from segmentation.metrics.own_size import OwnSizeScorer
 from segmentation.models import SegmentationModel
 from segmentation.pretrained import sources as pretrained
 from segmentation.pretrained import validation
@@ -44,8 +49,11 @@ from segmentation.unlabelled.objective import pseudo_label_loss, pseudo_labels
 _KEPT_ON_RESUMING = "rgb", "trust_layout"
 
 
-def configure(config: ConfigDict, given: Mapping[str, Given]) -> None:
-    """Completes a run's config in place. `given` has the fields that flags or a program have set over the recipe's."""
+def configure(config: ConfigDict, given: Mapping[str, Given], target: str | None = None) -> None:
+    """Completes a run's config in place. `given` has the fields that flags or a program have set over the recipe's.
+
+    `target` is the machine that the run is for, as `--target` names it, if it is not this one.
+    """
     if not (config.data.path or config.data.images or config.data.masks):
         log.info("No --dataset_path, so this is the demo: synthetic street scenes in the Cityscapes layout.")
         config.data.path = str(demo.make_demo())
@@ -54,10 +62,18 @@ def configure(config: ConfigDict, given: Mapping[str, Given]) -> None:
     if "augment.crop_size" in given and "augment.crop_width" not in given and config.augment.crop_width:
         log.info("Note: the crop is square. Give config.augment.crop_width too for any other shape.")
         config.augment.crop_width = 0
+    resumed = _resumed_run(config)
+    if resumed and resumed.config.recipe == config.recipe:
+        auto.keep_choices(config, resumed)
+    auto.make_choices(config, target)
     pretrained.inherit(config, given)
     if config.unlabelled.weight and (config.data.unlabelled or config.data.labelled_images):
+        if config.data.multi_label:
+            raise Refusal(
+                "pseudo-labels have one class a pixel, so --multi_label can't learn from unlabelled images. "
+                "Leave those out, or add --config.unlabelled.weight=0."
+            )
         provide_teacher(config, given)
-    resumed = _resumed_run(config)
     if resumed:
         kept = {f"data.{name}": True for name in _KEPT_ON_RESUMING if resumed.config.get("data", {}).get(name)}
         follow(config, resumed.name, kept, given)
@@ -72,6 +88,7 @@ class SegmentationTask(Task):
         self._config = config  # Whole, to compare with that of a pretrained model.
         self._model = config.model
         self._inference = config.inference
+        self._resolution = Resolution(**config.resolution)
         self._own_terms = dict(config.loss.terms)
 
         data = _training_data(config, index)
@@ -79,13 +96,17 @@ class SegmentationTask(Task):
         self.labels = data.labels
         self.findings = data.findings
         self.assets = {"labels": data.labels.to_json()} | data.bands.assets()
-        self.scorer = SceneScorer(data.labels)
-        self.gallery = SceneGallery(data.labels, data.bands)
+        multi_label = data.labels.multi_label
+        scorer = ThresholdScorer(data.labels) if multi_label else SceneScorer(data.labels)
+        self.scorer = scorer
+        if not self._resolution.is_own:
+            self.scorer = OwnSizeScorer(scorer, data.labels, data.read, self._resolution)
+        self.gallery = (MultiLabelGallery if multi_label else SceneGallery)(data.labels, data.bands)
 
         classes = len(data.labels.names)
         ignore_index = data.labels.ignore_index
-        self._objective = make_objective(config.loss, _class_pixels(data))
-        self._padding = Padding(config.model.pixel_mean, ignore_index, data.bands.mean)
+        self._objective = _objective(config.loss, data)
+        self._padding = Padding(config.model.pixel_mean, ignore_index, data.bands.mean, classes if multi_label else 0)
         batches = TrainingBatches(
             data.train,
             data.read,
@@ -96,15 +117,16 @@ class SegmentationTask(Task):
             # The image-pooling branch gives BatchNorm one value an image, so a group needs two.
             least_group=2 if config.model.norm == "bn" else 1,
             classes=classes,
+            resolution=self._resolution,
         )
         self._has_pseudo_labels = bool(data.unlabelled and config.unlabelled.weight)
         self.batches = self.sizing = self._with_unlabelled(batches) if self._has_pseudo_labels else batches
-        self.summary = _summary(
-            config.data.images or config.data.path, data, batches.crop, self._objective.class_weights
-        )
+        source = config.data.images or config.data.path
+        self.summary = _summary(source, data, batches.crop, self._objective.class_weights, self._resolution)
         if data.unlabelled and not self._has_pseudo_labels:
             self.summary = [*self.summary, "The unlabelled images are not used, since config.unlabelled.weight is 0."]
-        try_ignored_labels(self._own_terms, self.build_model, self.sizing.largest, classes, ignore_index)
+        mask_values = 2 if multi_label else classes
+        try_ignored_labels(self._own_terms, self.build_model, self.sizing.largest, mask_values, ignore_index)
 
     def build_model(self, rngs: nnx.Rngs) -> nnx.Module:
         model = SegmentationModel(**self._model, classes=len(self.labels.names), bands=self._data.bands, rngs=rngs)
@@ -132,7 +154,8 @@ class SegmentationTask(Task):
             blocks = Blocks(most_pixels=side**2, side=side, context=round(side * self._inference.overlap / 2))
         else:
             blocks = Blocks.of(self._model, len(self.labels.names))
-        return {"val": EvaluationBatches(self._data.dev, self._data.read, self._padding, devices, share, blocks)}
+        data = self._data
+        return {"val": EvaluationBatches(data.dev, data.read, self._padding, devices, share, blocks, self._resolution)}
 
     def warm_start(self, weights: Weights, source: str) -> Weights:
         return pretrained.warm_start(self._config, self.labels, weights, source, self._data.bands)
@@ -143,7 +166,8 @@ class SegmentationTask(Task):
         data = self._data
         fields = config.unlabelled
         strong = StrongAugment(fields.colour, fields.hue, fields.grey, fields.blur, fields.transforms, data.bands.std)
-        views = Views(data.read.image, self._padding, config.augment.scales, config.augment.flip, strong, fields.cutmix)
+        read = ResizedScenes(data.read.image, self._resolution)
+        views = Views(read, self._padding, config.augment.scales, config.augment.flip, strong, fields.cutmix)
         return StreamBatches(labelled, data.unlabelled, views, config.seed)
 
 
@@ -168,6 +192,14 @@ def _training_data(config: ConfigDict, index: ExampleIndex) -> SceneData:
     return dataclasses.replace(data, train=sets["train"], dev=sets["dev"], unlabelled=sets.get("unlabelled", []))
 
 
+def _objective(loss: ConfigDict, data: SceneData) -> Objective:
+    if not data.labels.multi_label:
+        return make_objective(loss, _class_pixels(data))
+    area = sum(sample.height * sample.width for sample in data.train)
+    labelled = area * (1 - data.findings.facts["ignored_share"])
+    return make_sigmoid_objective(loss, _class_pixels(data) / labelled)
+
+
 def _class_pixels(data: SceneData) -> np.ndarray:
     """(classes,), in the training set. All 0 unless they were counted."""
     pixels = np.zeros(len(data.labels.names))
@@ -177,15 +209,20 @@ def _class_pixels(data: SceneData) -> np.ndarray:
     return pixels
 
 
-def _summary(path: str, data: SceneData, crop: tuple[int, int], class_weights: tuple[float, ...]) -> list[str]:
+def _summary(
+    path: str, data: SceneData, crop: tuple[int, int], class_weights: tuple[float, ...], resolution: Resolution
+) -> list[str]:
     height, width = crop
     classes = f"Classes: {len(data.labels.names)}"
+    if data.labels.multi_label:
+        classes += ", which may overlap"
     if class_weights:
         classes += f", with weights from {min(class_weights):.2g} to {max(class_weights):.2g}"
     unlabelled = f", and {len(data.unlabelled):,} unlabelled" if data.unlabelled else ""
     return [
         f"Data: {path}",
         *(f"  {note}" for note in data.notes),
+        *([] if resolution.is_own else [f"Working resolution: the model sees images {resolution}"]),
         f"Train: {count(len(data.train), 'image')}{unlabelled}, in crops of {width} x {height}",
         f"Dev: {count(len(data.dev), 'image')}, at full size",
         classes,

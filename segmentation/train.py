@@ -41,7 +41,7 @@ def configure() -> ConfigDict:
     config = CONFIG.read()
     from segmentation import task
 
-    task.configure(config, CONFIG.given())
+    task.configure(config, CONFIG.given(), FLAGS.target)
     return config
 
 

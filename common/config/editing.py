@@ -6,10 +6,10 @@ ml_collections' own config flag can't name a misspelt field's neighbour or read 
 import ast
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 
 from common.config.limits import Rule, holds
 from common.config.pieces import Piece
@@ -26,6 +26,43 @@ class Given(NamedTuple):
 
     flag: str  # As it was typed.
     value: Any
+
+
+class _Undecided(FieldReference):
+    """A field that notices any assignment, even of the value that it has."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self.is_decided = False
+
+    def set(self, value: Any, type_safe: bool = True) -> None:
+        super().set(value, type_safe)
+        self.is_decided = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)  # A copy would otherwise lose `is_decided`.
+
+
+def leave_undecided(config: ConfigDict, names: Iterable[str]) -> None:
+    """Leaves these fields for the task to choose, unless they are assigned first. They keep their values till then."""
+    for name in names:
+        place, _, leaf = name.rpartition(".")
+        section = config[place] if place else config
+        value = section[leaf]
+        with section.unlocked():
+            del section[leaf]
+            section[leaf] = _Undecided(value)
+
+
+def undecided(config: ConfigDict, prefix: str = "") -> list[str]:
+    """The dotted names of the fields that are still so."""
+    names = []
+    for name, value in config.items(preserve_field_references=True):
+        if isinstance(value, ConfigDict):
+            names += undecided(value, f"{prefix}{name}.")
+        elif isinstance(value, _Undecided) and not value.is_decided:
+            names.append(f"{prefix}{name}")
+    return names
 
 
 def set_field(config: ConfigDict, name: str, value: Any) -> None:

@@ -153,7 +153,9 @@ def _run(path: Path, variant: str) -> ConfigDict:
 def _complete(config: ConfigDict, recipe: Path) -> None:
     with config.ignore_type():
         for field in {"name", "backbone"} & set(config.get("model", ())):
-            config.model[field] = classes.class_name(config.model[field], recipe)
+            name = classes.class_name(config.model[field], recipe)
+            if name is not config.model[field]:  # An assignment would decide a field that is left undecided.
+                config.model[field] = name
     _refuse_misspelt(config)
     _add_missing(config, upgraded(config.to_dict()))
     usual = defaults(declarations_of(config)).to_dict()

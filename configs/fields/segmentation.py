@@ -84,6 +84,12 @@ FIELDS: Declarations = {
         "Labels run from 0 to num_classes - 1. 0 takes it from the label map, or else from the masks.",
         (lambda classes: classes == 0 or classes > 1, "2 or more, counting the background"),
     ),
+    "data.multi_label": Field(
+        False,
+        "Let classes overlap, with a sigmoid for each. The labels are a folder of masks for each class, or shapes.",
+        before=False,
+        change=Change.MODEL,
+    ),
     "data.class_names": Field((), "The classes' names; by default those of the label map, or else their numbers."),
     "data.ignore_index": Field(
         255, "The label of pixels to leave out; by default 255.", (lambda label: abs(label) < 2**31, "a 32-bit integer")
@@ -95,6 +101,19 @@ FIELDS: Declarations = {
         0,
         "Use the masks of only this many training images, and treat the others as unlabelled. 0 uses them all.",
         NOT_NEGATIVE,
+        before=0,
+    ),
+    "resolution": Section("The working resolution, which crops and windows are measured in. Results keep their size."),
+    "resolution.scale": Field(
+        1.0,
+        "The model sees every image at this scale, as 0.25.",
+        (lambda scale: 0.01 <= scale <= 4, "from 0.01 to 4"),
+        before=1.0,
+    ),
+    "resolution.max_side": Field(
+        0,
+        "An image whose longer side is still over this many pixels is shrunk to it. 0 means no limit.",
+        (lambda side: side == 0 or side >= 16, "16 or more, or 0"),
         before=0,
     ),
     "augment": Section("Augmentation.", Change.STEPS),
@@ -126,7 +145,7 @@ FIELDS: Declarations = {
     "loss.cross_entropy": Field(1.0, "Its weight. At 0, the other terms replace it.", NOT_NEGATIVE, before=1.0),
     "loss.class_weights": Field(
         (),
-        "The cross-entropy's weight for each class.",
+        "The cross-entropy's weight for each class. If classes overlap, for the pixels that have it.",
         (_are_class_weights, "numbers, 0 or more and not all 0"),
         before=(),
     ),

@@ -1,7 +1,7 @@
 """Keel's augmentation: a scaled crop, a flip and colour jitter.
 
 Each is `transform(example, rng)`. An example has `mask` (height, width) int32, and `image` (height, width, bands):
-uint8 RGB, or else float32.
+uint8 RGB, or else float32. If classes overlap, the mask is (height, width, classes) uint8.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ import cv2
 import numpy as np
 
 from common.data.transforms import Example
+from segmentation.images.resolution import scaled_side
 from segmentation.images.settings import one_opencv_thread
 
 _TRIES = 10
@@ -46,15 +47,15 @@ def random_crop(
     pixel of that class.
     """
     mask = example["mask"]
-    height, width = mask.shape
+    height, width = mask.shape[:2]
     scale = _draw_scale(scales, rng)
-    wanted = np.flatnonzero(mask == focus) if focus is not None else np.zeros(0, int)
+    wanted = np.flatnonzero(_has_class(mask, focus)) if focus is not None else np.zeros(0, int)
     for _ in range(_TRIES):
         row, column = divmod(int(rng.choice(wanted)), width) if len(wanted) else (None, None)
         rows = _draw_span(height, scale, size[0], rng, row)
         columns = _draw_span(width, scale, size[1], rng, column)
         cropped = mask[np.ix_(rows.nearest(), columns.nearest())]
-        if dominant == 1 or _commonest_share(cropped[cropped != ignore_index]) <= dominant:
+        if dominant == 1 or _commonest_share(cropped, ignore_index) <= dominant:
             break
     # Only the window is computed, so the cost doesn't grow with the image.
     to_source = np.array([[columns.step, 0, columns.first], [0, rows.step, rows.first]])
@@ -132,10 +133,6 @@ def augment(
     return example["image"], example["mask"]
 
 
-def scaled_side(side: int, scale: float) -> int:
-    return max(round(side * scale), 1)
-
-
 def _draw_scale(scales: Sequence[float], rng: np.random.Generator) -> float:
     if len(scales) == 2:
         return np.exp(rng.uniform(*np.log(scales)))
@@ -143,8 +140,18 @@ def _draw_scale(scales: Sequence[float], rng: np.random.Generator) -> float:
     return rng.uniform(scales[first], scales[first + 1])
 
 
-def _commonest_share(labels: np.ndarray) -> float:
-    return np.bincount(labels).max() / len(labels) if len(labels) else 1.0
+def _has_class(mask: np.ndarray, number: int) -> np.ndarray:
+    return mask == number if mask.ndim == 2 else mask[..., number] == 1
+
+
+def _commonest_share(mask: np.ndarray, ignore_index: int) -> float:
+    """Of the labelled pixels. Where classes overlap, each combination of them counts as a class."""
+    if mask.ndim == 2:
+        counts = np.bincount(mask[mask != ignore_index])
+    else:
+        codes = np.random.default_rng(0).integers(2**40, size=mask.shape[2])  # Each combination has its own sum.
+        _, counts = np.unique((mask[(mask != ignore_index).any(2)] == 1) @ codes, return_counts=True)
+    return counts.max() / counts.sum() if len(counts) else 1.0
 
 
 def _draw_span(side: int, scale: float, most: int, rng: np.random.Generator, including: int | None) -> _Span:

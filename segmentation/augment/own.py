@@ -19,7 +19,7 @@ class OwnTransforms:
     """Those of `config.augment.transforms`."""
 
     pieces: Sequence[Piece]
-    classes: int
+    classes: int  # The labels that a mask may hold: 2 if it has a layer for each class.
     ignore_index: int
     crop: tuple[int, int] = (0, 0)
     # After each piece, the arrays added so far, as zeros of their shape on a full crop. `probed` finds them.
@@ -31,7 +31,7 @@ class OwnTransforms:
         return self.blanks[-1]
 
     def __call__(self, example: Example, rng: np.random.Generator) -> Example:
-        is_full = example["mask"].shape == self.crop
+        is_full = example["mask"].shape[:2] == self.crop
         result = example
         for piece, blanks, result in zip(self.pieces, self.blanks, self._run(example, rng), strict=True):
             _require_like(piece, _added(result), blanks, is_full)
@@ -86,7 +86,7 @@ def _added(example: Example) -> Row:
 
 def _with_shape(example: Example, shape: tuple[int, int]) -> Example:
     """Cut to `shape`, or repeated to fill it."""
-    height, width = example["mask"].shape
+    height, width = example["mask"].shape[:2]
     pixels = np.ix_(np.arange(shape[0]) % height, np.arange(shape[1]) % width)
     return {name: example[name][pixels] for name in _PAIR}
 

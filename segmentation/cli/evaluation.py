@@ -18,6 +18,7 @@ _COLUMNS = {
     "recall": "recall",
     "Dice": "dice",
     "boundary": "boundary_iou",
+    "threshold": "thresholds",
 }
 _COLUMN_WIDTH = 11
 

@@ -21,6 +21,7 @@ DATASET_FLAGS = {
     "masks": Short("data.masks"),
     "unlabelled": Short("data.unlabelled"),
     "bands": Short("data.bands"),
+    "multi_label": Short("data.multi_label", define=flags.DEFINE_bool),
     "num_classes": Short("data.num_classes"),
     "ignore_index": Short("data.ignore_index"),
 }

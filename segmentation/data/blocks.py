@@ -2,8 +2,12 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from segmentation.images.resolution import Shape, bilinear_strips
 from segmentation.models.backbones import TRANSFORMERS
 
 Area = tuple[slice, slice]  # Rows and columns.
@@ -11,6 +15,9 @@ Area = tuple[slice, slice]  # Rows and columns.
 _MOST_PIXELS = 2**23
 _MOST_LOGITS = 2**28
 _SIDE = 1024
+# In an image's own pixels, however far it is shrunk, since a block is read whole.
+_MOST_PIXELS_READ = 2**26
+_LONGEST_SIDE_READ = 4096
 _LEAST_PADDED = 64  # As in `common.data.batches.padded_size`.
 
 
@@ -18,6 +25,23 @@ class Block(NamedTuple):
     seen: Area  # The part of the image that the model is run on.
     decided: Area  # The part of the image whose classes come from this block.
     inner: Area  # The same part, within the block.
+
+    @classmethod
+    def whole(cls, height: int, width: int) -> "Block":
+        area = slice(0, height), slice(0, width)
+        return cls(area, area, area)
+
+    @property
+    def shape(self) -> Shape:
+        """Of the part that is seen."""
+        rows, columns = self.seen
+        return rows.stop - rows.start, columns.stop - columns.start
+
+    def at_own_size(self, probabilities: np.ndarray) -> Iterator[tuple[Area, np.ndarray]]:
+        """From those of the seen part at any resolution, strips of the decided part, with their places in the image."""
+        top = self.seen[0].start
+        for rows, strip in bilinear_strips(probabilities, self.shape, self.inner[0]):
+            yield (slice(top + rows.start, top + rows.stop), self.decided[1]), strip[:, self.inner[1]]
 
 
 class Blocks(NamedTuple):
@@ -38,6 +62,14 @@ class Blocks(NamedTuple):
         side = math.ceil(self.side / max(scale, 0.5))
         context = math.ceil(self.context / max(scale, 0.5))
         return Blocks(max(self.most_pixels / max(scale, 1) ** 2, side**2), side, context)
+
+    def in_own_pixels(self, scale: float) -> "Blocks":
+        """Of an image whose working resolution is `scale`. Each comes to no more than `side` at that resolution."""
+        if scale == 1:
+            return self
+        side = min(math.floor(self.side / scale), max(_LONGEST_SIDE_READ, self.side))
+        most_pixels = min(self.most_pixels / scale**2, _MOST_PIXELS_READ)
+        return Blocks(max(most_pixels, side**2), side, math.ceil(self.context * side / self.side))
 
     def are_needed(self, height: int, width: int) -> bool:
         """A thin strip takes the memory of the size that it is padded to."""

@@ -9,14 +9,16 @@ from segmentation.datasets import checks
 from segmentation.datasets.survey import Pair
 from segmentation.images.bands import Bands
 from segmentation.images.labels import Labels
-from segmentation.loss.balance import enet
+from segmentation.loss.balance import enet, positive_weights
 
 _MOST_LISTED = 12  # Bands or classes on one line.
 
 
 def facts_of(train: list[Pair], dev: list[Pair], labels: Labels, bands: Bands) -> dict[str, Any]:
     pixels = checks.class_pixels(train, labels)
-    shares = pixels / max(pixels.sum(), 1)
+    labelled = checks.labelled_pixels(train, labels)
+    shares = pixels / max(labelled, 1)
+    weights = positive_weights(enet, shares) if labels.multi_label else enet(shares)
     sizes = collections.Counter(f"{pair.sample.width}x{pair.sample.height}" for pair in train + dev)
     area = sum(pair.sample.height * pair.sample.width for pair in train)
     return {
@@ -25,9 +27,10 @@ def facts_of(train: list[Pair], dev: list[Pair], labels: Labels, bands: Bands) -
         "num_classes": len(labels.names),
         "sizes": dict(sizes.most_common(5)),
         "distinct_sizes": len(sizes),
-        "ignored_share": (area - int(pixels.sum())) / max(area, 1),
+        "ignored_share": (area - labelled) / max(area, 1),
         "class_shares": dict(zip(labels.names, shares.tolist(), strict=True)),
-        "suggested_weights": dict(zip(labels.names, enet(shares).round(3).tolist(), strict=True)),
+        "suggested_weights": dict(zip(labels.names, weights.round(3).tolist(), strict=True)),
+        **({"multi_label": True} if labels.multi_label else {}),
         **bands.assets(),
     }
 
@@ -69,10 +72,11 @@ def describe_shown(shown: Sequence[Mapping[str, Any]]) -> list[str]:
     for example in shown:
         height, width, bands = example["shape"]
         classes = [f"{name}: {pixels:,}" for name, pixels in example["class_pixels"].items()]
+        masks = _listed(list(example.get("masks", {}).values())) or example["mask"] or "no labels"
         lines += [
-            f"  {example['file']} with {example['mask'] or 'no labels'}",
+            f"  {example['file']} with {masks}",
             f"    {width} x {height}, {count(bands, 'band')} with means {_numbers(example['band_means'])}",
-            f"    pixels by class: {_listed(classes) or 'all ignored'}",
+            f"    pixels by class: {_listed(classes) or 'none'}",
         ]
     return lines
 

@@ -10,10 +10,11 @@ import numpy as np
 from common.data.findings import Finding
 from common.io.errors import BadFile
 from segmentation.datasets import checks
+from segmentation.datasets.multi_label.layers import read_ignored, read_layers
 from segmentation.datasets.sample import Sample
 from segmentation.datasets.survey import Pair, read_labels
 from segmentation.images.bands import AS_VIEWED, Bands, Form, Moments, Scene
-from segmentation.images.files import read_raster
+from segmentation.images.files import Mask, read_raster
 from segmentation.images.labels import UNKNOWN, VOID, Labels
 
 
@@ -26,6 +27,7 @@ class PairReader:
     def __call__(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
         """The (H, W, bands) image and the (H, W) int32 mask of classes or `labels.ignore_index`.
 
+        If classes overlap, the mask is (H, W, classes) uint8.
         Raises BadFile if a file has broken or changed since it was checked.
         """
         scene, classes = self._read(sample)
@@ -40,13 +42,17 @@ class PairReader:
     def shown(self, sample: Sample) -> dict[str, Any]:
         """What a person needs to see that it was read as meant. The means leave out pixels with no data."""
         scene, classes = self._read(sample)
-        numbers, counts = np.unique(classes[classes != self.labels.ignore_index], return_counts=True)
+        if self.labels.multi_label:
+            pixels = (classes == 1).sum((0, 1))
+        else:
+            pixels = np.bincount(classes[classes != self.labels.ignore_index])
         return {
             "file": sample.image,
             "mask": sample.mask,
+            **({"masks": {label: file for label, file in sample.layers}} if sample.layers else {}),
             "shape": list(scene.pixels.shape),
             "band_means": Moments.of(self._in_own_units(sample.image, scene)).mean.tolist(),
-            "class_pixels": {self.labels.names[n]: int(pixels) for n, pixels in zip(numbers, counts, strict=True)},
+            "class_pixels": {self.labels.names[number]: int(pixels[number]) for number in np.flatnonzero(pixels)},
         }
 
     def _in_own_units(self, path: str, scene: Scene) -> Scene:
@@ -60,17 +66,30 @@ class PairReader:
 
     def _read(self, sample: Sample) -> tuple[Scene, np.ndarray]:
         scene = self.image(sample)
-        mask = read_labels(sample, (sample.height, sample.width), self.values)
-        _require_size(sample, sample.mask, mask.values)
-        classes = self.labels.lookup(mask.values, mask.palette)
+        size = sample.height, sample.width
+        if not self.labels.multi_label:
+            mask = read_labels(sample, size, self.values)
+            _require_size(sample, sample.mask, mask.values)
+            return scene, self._looked_up(sample.mask, mask, scene.missing)
+        ignored = read_ignored(sample, size, self.values)
         if scene.missing is not None:
-            classes[scene.missing] = VOID
+            ignored |= scene.missing
+        layers = np.zeros((*size, len(self.labels.names)), np.uint8)
+        layers[ignored] = self.labels.ignore_index
+        for number, file, mask in read_layers(sample, size, self.values):
+            layers[..., number] = self._looked_up(file, mask, ignored)
+        return scene, layers
+
+    def _looked_up(self, file: str, mask: Mask, ignored: np.ndarray | None) -> np.ndarray:
+        classes = self.labels.lookup(mask.values, mask.palette)
+        if ignored is not None:
+            classes[ignored] = VOID
         if classes.min() == UNKNOWN:
             stray = checks.list_values(*np.unique(mask.values[classes == UNKNOWN], return_counts=True))
             reason = f"it now has {stray}, outside {checks.expected(self.labels)}."
-            raise BadFile(sample.mask, "label out of range", reason)
+            raise BadFile(file, "label out of range", reason)
         classes[classes == VOID] = self.labels.ignore_index
-        return scene, classes
+        return classes
 
 
 def _require_size(sample: Sample, path: str, pixels: np.ndarray) -> None:

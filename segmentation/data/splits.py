@@ -16,6 +16,9 @@ from segmentation.datasets import checks, globs
 from segmentation.datasets.annotations import classes as shape_classes
 from segmentation.datasets.label_maps import adapt_labels, choose_labels
 from segmentation.datasets.layouts import Dataset, find_dataset, from_globs
+from segmentation.datasets.multi_label import checks as layer_checks
+from segmentation.datasets.multi_label import classes as layer_classes
+from segmentation.datasets.multi_label.overlaps import describe_overlaps
 from segmentation.datasets.sample import NO_IMAGE, NO_MASK, UNSPLIT, Listing, Sample, split_named
 from segmentation.datasets.survey import Pair, survey
 from segmentation.images.bands import RGB, Bands
@@ -68,23 +71,36 @@ def load_data(settings: ConfigDict, *, hold_out: bool = True, count_pixels: bool
     It raises only if they can't be read at all. What should stop training is in `findings.refusals`.
     With `count_pixels`, each training sample has its `pixels`.
     """
-    dataset = _dataset(settings)
+    dataset = _dataset(settings, settings.multi_label)
     no_training = f"{dataset.folder} has no train split, only: {', '.join(dataset.splits)}."
     if hold_out and not _training_split(dataset):
         raise Refusal(no_training)
     training = _training_split(dataset) or next(iter(dataset.splits))  # A lone test split can be checked.
     listings = {name: _list(dataset, name) for name in (training, "val") if name in dataset.splits}
     drawn = None
-    if _are_drawn(listings):
+    are_drawn = _are_drawn(listings)
+    if settings.multi_label:
+        drawn = layer_classes.for_training(settings, dataset.folder, list(listings.values()))
+    elif len(listings[training].problems) > len(listings[training].samples) and has_class_folders(settings):
+        raise Refusal(
+            f"{listings[training].path} has several masks for an image. If each is one class's, add --multi_label.\n"
+            f"  If not, name the masks to use. {globs.suggestions(dataset.folder)}"
+        )
+    elif are_drawn:
         drawn = shape_classes.for_training(settings, dataset.folder, list(listings.values()))
     values = drawn.values if drawn else {}
     bands = Bands.from_settings(settings)
-    splits = {name: _survey(listing, name, bands, values) for name, listing in listings.items()}
+    splits = {name: _survey(listing, name, bands, values, settings.multi_label) for name, listing in listings.items()}
     val_pairs = splits["val"].pairs if "val" in splits else []
     bands = reading.choose_form(bands, splits[training].pairs, val_pairs, settings.max_unusable)
     splits = {name: split.fitting(bands, training=True) for name, split in splits.items()}
     pairs = [pair for split in splits.values() for pair in split.pairs]
     labels, label_notes = (drawn.labels, drawn.notes) if drawn else choose_labels(settings, dataset.folder, pairs)
+    if settings.multi_label:
+        labels, table_notes = layer_classes.with_table(labels, settings.label_map, settings.ignore_index, pairs)
+        label_notes += table_notes
+    elif are_drawn:
+        label_notes += describe_overlaps(pairs, values, labels.ignore_index)
     usable, findings = _check(dataset, splits, labels, bands, settings.max_unusable, training=True)
     if not _training_split(dataset):
         findings.refusals.append(no_training)
@@ -102,13 +118,13 @@ def load_data(settings: ConfigDict, *, hold_out: bool = True, count_pixels: bool
     train, unlabelled = keep_labelled(train, settings.labelled_images)
     if unlabelled:
         notes.append(f"config.data.labelled_images sets aside the masks of {count(len(unlabelled), 'training image')}.")
-    checks.check_classes(train, labels, findings, splits[training].path, training=True)
-    checks.check_classes(dev, labels, findings, splits.get("val", splits[training]).path, training=False)
+    _check_classes(train, labels, findings, splits[training].path, training=True)
+    _check_classes(dev, labels, findings, splits.get("val", splits[training]).path, training=False)
     bands = reading.measure(bands, train or dev)  # A check shows dev examples even if it refuses all of train.
     notes = [*overview.describe_bands(bands, pairs), *notes]
     findings.facts = overview.facts_of(train, dev, labels, bands)
     if settings.unlabelled:
-        masks = [sample.mask for listing in listings.values() for sample in listing.samples]
+        masks = [file for listing in listings.values() for sample in listing.samples for file in sample.files[1:]]
         found = check_folder(settings.unlabelled, bands, masks, findings, settings.max_unusable)
         notes.append(f"Unlabelled: {count(len(found), 'image')} from {settings.unlabelled}")
         findings.unlabelled = len(found)
@@ -132,16 +148,21 @@ def load_split(
     `label_map` says how these masks store the classes. "auto" is as in training, unless they plainly differ.
     `bands` are the model's, unless it reads RGB.
     """
-    dataset = _dataset(settings)
+    dataset = _dataset(settings, labels.multi_label)
     name = _split_to_score(dataset, split)
     listing = _list(dataset, name)
     bands = bands or Bands.from_settings(settings)
     drawn = None
-    if listing.is_drawn:
+    if labels.multi_label:
+        drawn = layer_classes.for_model(labels, label_map, dataset.folder, listing)
+    elif listing.is_drawn:
         drawn = shape_classes.for_model(labels, label_map, dataset.folder, [listing])
     values = drawn.values if drawn else {}
-    surveyed = _survey(listing, name, bands, values).fitting(bands, training=False)
-    if drawn:
+    surveyed = _survey(listing, name, bands, values, labels.multi_label).fitting(bands, training=False)
+    if labels.multi_label:
+        label_map = settings.label_map if label_map == "auto" else label_map
+        labels, label_notes = layer_classes.with_table(labels, label_map, settings.ignore_index, surveyed.pairs)
+    elif drawn:
         labels, _, label_notes = drawn
     else:
         follow_lists = not (settings.trust_layout or settings.class_names)  # As in training.
@@ -159,8 +180,8 @@ def load_split(
             findings.refusals.append(f"training holds nothing out of {surveyed.path}. Use --split={name}.")
     elif name == UNSPLIT:
         notes.append(f"It has no splits, so all of it is scored. If the model trained on it, use --split={HELD_OUT}.")
-    checks.check_classes(pairs, labels, findings, surveyed.path, training=False)
-    unlabelled = bool(pairs) and not checks.class_pixels(pairs, labels).any()
+    _check_classes(pairs, labels, findings, surveyed.path, training=False)
+    unlabelled = bool(pairs) and not checks.labelled_pixels(pairs, labels)
     return Split(_samples(pairs), findings, notes, PairReader(labels, bands, values), unlabelled)
 
 
@@ -192,10 +213,20 @@ def describe(data: SceneData) -> list[str]:
     return overview.describe_facts(data.findings.facts)
 
 
-def _dataset(settings: ConfigDict) -> Dataset:
+def has_class_folders(settings: ConfigDict) -> bool:
+    """Whether some training image has several masks, which could be those of its classes. It opens no image."""
+    try:
+        dataset = _dataset(settings, by_class=True)
+        training = _training_split(dataset)
+        return bool(training and any(len(sample.layers) > 1 for sample in dataset.splits[training]().samples))
+    except Refusal:  # Reading the data set will say what is wrong with it.
+        return False
+
+
+def _dataset(settings: ConfigDict, by_class: bool = False) -> Dataset:
     if settings.images or settings.masks:
-        return from_globs(settings.images, settings.masks, settings.path or "")
-    return find_dataset(settings.path, settings.root, trust_layout=settings.trust_layout)
+        return from_globs(settings.images, settings.masks, settings.path or "", by_class=by_class)
+    return find_dataset(settings.path, settings.root, trust_layout=settings.trust_layout, by_class=by_class)
 
 
 def _training_split(dataset: Dataset) -> str | None:
@@ -229,8 +260,8 @@ def _are_drawn(listings: Mapping[str, Listing]) -> bool:
     return True in kinds
 
 
-def _survey(listing: Listing, name: str, bands: Bands, values: Mapping[str, int]) -> _Surveyed:
-    pairs, problems = survey(listing.samples, f"Checking {name}", bands, values)
+def _survey(listing: Listing, name: str, bands: Bands, values: Mapping[str, int], multi_label: bool) -> _Surveyed:
+    pairs, problems = survey(listing.samples, f"Checking {name}", bands, values, multi_label)
     return _Surveyed(dataclasses.replace(listing, problems=listing.problems + problems), pairs)
 
 
@@ -248,11 +279,17 @@ def _check(
     unpaired = sum(problem.kind in (NO_MASK, NO_IMAGE) for problem in findings.problems)
     if findings.refusals and unpaired > len(pairs):
         findings.refusals[0] += f"\n  Their names don't pair. {globs.suggestions(dataset.folder)}"
-    stray = checks.check_labels(pairs, labels, findings, training=training)
+    check_labels = layer_checks.check_labels if labels.multi_label else checks.check_labels
+    stray = check_labels(pairs, labels, findings, training=training)
     usable = {name: [pair for pair in split.pairs if pair not in stray] for name, split in splits.items()}
     checks.check_images(usable, findings, as_rgb=not bands.form)
     findings.usable = len(pairs) - len(stray)
     return usable, findings
+
+
+def _check_classes(pairs: list[Pair], labels: Labels, findings: Findings, source: str, *, training: bool) -> None:
+    check = layer_checks.check_classes if labels.multi_label else checks.check_classes
+    check(pairs, labels, findings, source, training=training)
 
 
 def _notes(splits: dict[str, _Surveyed], usable: dict[str, list[Pair]]) -> list[str]:

@@ -88,9 +88,20 @@ def class_pixels(pairs: Iterable[Pair], labels: Labels) -> np.ndarray:
     """(classes,) int64: how many pixels each class has."""
     pixels = np.zeros(len(labels.names), np.int64)
     for pair in pairs:
-        classes = labels.lookup(pair.values, pair.palette)
-        np.add.at(pixels, classes[classes >= 0], pair.counts[classes >= 0])
+        if labels.multi_label:
+            for layer in pair.layers:
+                pixels[layer.number] += layer.counts[labels.lookup(layer.values, layer.palette) == 1].sum()
+        else:
+            classes = labels.lookup(pair.values, pair.palette)
+            np.add.at(pixels, classes[classes >= 0], pair.counts[classes >= 0])
     return pixels
+
+
+def labelled_pixels(pairs: Iterable[Pair], labels: Labels) -> int:
+    """Those that are not ignored. If classes overlap, a pixel that one class's mask ignores still counts."""
+    if labels.multi_label:
+        return sum(int(pair.counts[pair.values == 0].sum()) for pair in pairs)
+    return int(class_pixels(pairs, labels).sum())
 
 
 def check_classes(pairs: list[Pair], labels: Labels, findings: Findings, source: str, *, training: bool) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from common.data.findings import Finding
 from common.data.lists import read_lines
 from segmentation.datasets.class_lists import USUAL_NAMES
-from segmentation.datasets.sample import UNSPLIT, Listing, split_in, split_named
+from segmentation.datasets.sample import UNSPLIT, Listing, class_named_by, split_in, split_named
 from segmentation.datasets.walking import SHAPE_SUFFIXES, entries, files_under, pictures, stem, subfolders
 from segmentation.images.files import SUFFIXES
 
@@ -62,6 +62,7 @@ class Folders:
     images: Path
     masks: Path  # The same folder, where masks lie beside their images.
     rivals: tuple[Path, ...] = ()  # Other folders whose names say that they could be the masks.
+    by_class: bool = False  # Whether each folder within `masks` is one class's, if the names pair that way.
 
 
 def find_folders(root: Path, years: bool = True) -> dict[str, Folders]:
@@ -95,8 +96,8 @@ def find_folders(root: Path, years: bool = True) -> dict[str, Folders]:
 
 def pair_folders(folders: Folders, root: Path) -> Listing:
     """Every image with its mask. A file with no partner is a problem."""
-    images, masks = _index(folders)
     listing = Listing(folders.masks, _source(folders, root))
+    images, masks = _index_for(listing, folders)
     for key in sorted(images.keys() | masks.keys()):
         _add_named(listing, folders, images.get(key, []), masks.get(key, []))
     return listing
@@ -104,8 +105,8 @@ def pair_folders(folders: Folders, root: Path) -> Listing:
 
 def pair_names(path: Path, folders: Folders, root: Path) -> Listing:
     """The pairs in `folders` that the list at `path` names, one a line, as Pascal VOC's lists do."""
-    images, masks = _index(folders)
     listing = Listing(path, f"{_source(folders, root)}, named in {path.name}")
+    images, masks = _index_for(listing, folders)
     for number, line in read_lines(path):
         name = re.split("[,;\t]", line)[0].strip().strip('"')
         where = f"{path}:{number}"
@@ -203,6 +204,19 @@ def _separate(names: list[str]) -> tuple[list[str], list[str]]:
     return [name for name in names if name not in masks], sorted(masks)
 
 
+def _index_for(listing: Listing, folders: Folders) -> _Reading:
+    """`_index`, or the reading with a folder for each class if that pairs more. `listing` is then told so."""
+    plain = _index(folders)
+    if not folders.by_class or folders.masks == folders.images:
+        return plain
+    masks = [name for name in pictures(folders.masks) if "/" in name]
+    by_class = _best_reading(pictures(folders.images), masks, in_class_folders=True)
+    if _pairs(by_class) <= _pairs(plain):
+        return plain
+    listing.class_of = lambda file: class_named_by(Path(file).relative_to(folders.masks).parts[0], file)
+    return by_class
+
+
 def _index(folders: Folders) -> _Reading:
     """The images and the masks, each by the part of its path that a pair shares."""
     found = pictures(folders.images)
@@ -222,12 +236,12 @@ def _index(folders: Folders) -> _Reading:
     return max([reading, *(_best_reading(found, _shape_files(files, one)) for one in SHAPE_SUFFIXES)], key=_pairs)
 
 
-def _best_reading(images: list[str], masks: list[str]) -> _Reading:
+def _best_reading(images: list[str], masks: list[str], in_class_folders: bool = False) -> _Reading:
     # Of the ways to match names, the one that makes the most pairs wins.
     readings = [
-        (_by_key(images), _by_key(masks)),
-        (_by_key(images), _by_key(masks, _MASK_MARK)),
-        (_by_key(images, _IMAGE_MARK), _by_key(masks, _MASK_MARK)),
+        (_by_key(images), _by_key(masks, None, in_class_folders)),
+        (_by_key(images), _by_key(masks, _MASK_MARK, in_class_folders)),
+        (_by_key(images, _IMAGE_MARK), _by_key(masks, _MASK_MARK, in_class_folders)),
     ]
     return max(readings, key=_pairs)
 
@@ -237,10 +251,13 @@ def _pairs(reading: _Reading) -> int:
     return len(images.keys() & masks.keys())
 
 
-def _by_key(names: list[str], mark: re.Pattern[str] | None = None) -> dict[str, list[str]]:
+def _by_key(
+    names: list[str], mark: re.Pattern[str] | None = None, in_class_folders: bool = False
+) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for name in names:
-        groups.setdefault(mark.sub("", stem(name)) if mark else stem(name), []).append(name)
+        key = stem(name.partition("/")[2] if in_class_folders else name)
+        groups.setdefault(mark.sub("", key) if mark else key, []).append(name)
     return groups
 
 

@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 from common.io.errors import BadFile, Refusal
 from segmentation.datasets.annotations.per_image import READERS
 from segmentation.datasets.folders import LABEL_WORDS
-from segmentation.datasets.sample import UNSPLIT, Listing, split_in, split_named
+from segmentation.datasets.sample import UNSPLIT, Listing, class_named_by, split_in, split_named
 from segmentation.datasets.walking import SHAPE_SUFFIXES, files_under, is_hidden, stem
 from segmentation.images.files import SUFFIXES, read_mask, read_raster
 
@@ -48,8 +48,13 @@ def fixed_folder(pattern: str) -> Path:
     return Path(fixed.rpartition("/")[0] or "/")
 
 
-def pair_files(image_glob: str, mask_glob: str, images: Sequence[str], masks: Sequence[str]) -> dict[str, Listing]:
-    """The pairs by split. A folder that a star matches names a split if it is called train, val or test."""
+def pair_files(
+    image_glob: str, mask_glob: str, images: Sequence[str], masks: Sequence[str], *, by_class: bool = False
+) -> dict[str, Listing]:
+    """The pairs by split. A folder that a star matches names a split if it is called train, val or test.
+
+    With `by_class`, a star that only the masks' glob has matches their classes.
+    """
     # Where one glob takes in the other's files too, as *.png does *_mask.png, they belong to the longer.
     if len(mask_glob) > len(image_glob):
         images = _without(images, masks)
@@ -57,6 +62,7 @@ def pair_files(image_glob: str, mask_glob: str, images: Sequence[str], masks: Se
         masks = _without(masks, images)
     image_keys = _keys(image_glob, images)
     mask_keys = _keys(mask_glob, masks)
+    classes = _take_classes(mask_keys, set(image_keys.values())) if by_class else {}
     # Where one has more stars, the last ones pair.
     shared = min(map(len, [*image_keys.values(), *mask_keys.values()]), default=0)
     groups: dict[Key, tuple[list[str], list[str]]] = collections.defaultdict(lambda: ([], []))
@@ -69,6 +75,7 @@ def pair_files(image_glob: str, mask_glob: str, images: Sequence[str], masks: Se
         named = [_split_of(image_keys[file]) for file in own_images] + [_split_of(mask_keys[f]) for f in own_masks]
         split = next(filter(None, named), UNSPLIT)
         listing = splits.setdefault(split, Listing(fixed_folder(mask_glob), f"{image_glob} and {mask_glob}"))
+        listing.class_of = classes.__getitem__ if classes else None
         listing.add_pair(own_images, own_masks, (image_glob, mask_glob))
     return splits
 
@@ -139,6 +146,22 @@ def _keys(pattern: str, files: Iterable[str]) -> dict[str, Key]:
         if found and not is_hidden(PurePath(file).name):
             keys[file] = tuple(stem(part.rstrip("/")) for part in found.groups())
     return keys
+
+
+def _take_classes(mask_keys: dict[str, Key], image_keys: set[Key]) -> dict[str, str]:
+    """Each mask's class, which is taken out of its key. Its star is the one without which the most masks pair."""
+
+    def without(key: Key, star: int) -> Key:
+        return key[:star] + key[star + 1 :]
+
+    stars = range(max(map(len, mask_keys.values()), default=0))
+    pairs = [sum(without(key, star) in image_keys for key in mask_keys.values()) for star in stars]
+    if not any(pairs):
+        return {}
+    star = pairs.index(max(pairs))
+    classes = {file: class_named_by(key[star], file) for file, key in mask_keys.items()}
+    mask_keys.update({file: without(key, star) for file, key in mask_keys.items()})
+    return classes
 
 
 def _split_of(key: Key) -> str | None:

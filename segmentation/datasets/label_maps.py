@@ -18,11 +18,11 @@ from segmentation.images.labels import VOID, Labels
 
 MAX_CLASSES = 65_535
 
-_TWO_CLASSES = {
+TWO_CLASSES = {
     "binary": {0: 0, 1: 1, 0xFF: 1, 0xFFFF: 1},
     "threshold": {COLOUR | grey * 0x010101: int(grey > 127) for grey in range(256)},
 }
-NAMES = ("auto", "none", "zero_is_void", *_TWO_CLASSES, *PUBLISHED)
+NAMES = ("auto", "none", "zero_is_void", *TWO_CLASSES, *PUBLISHED)
 
 
 def choose_labels(data: ConfigDict, folder: Path, pairs: list[Pair]) -> tuple[Labels, list[str]]:
@@ -122,8 +122,8 @@ def _label_map(name: str, given: int, ignore_index: int, folder: Path, pairs: li
         count = given or max(_highest_class(pairs, ignore_index) + 1 - first, 2)
         table = {0: VOID} | {number + 1: number for number in range(count)} if first else None
         return Labels(tuple(map(str, range(count))), ignore_index, table)
-    if name in _TWO_CLASSES:
-        labels = Labels(("background", "foreground"), table=_TWO_CLASSES[name])
+    if name in TWO_CLASSES:
+        labels = Labels(("background", "foreground"), table=TWO_CLASSES[name])
     else:
         labels = _from_file(table_file(name, folder), given, ignore_index, pairs)
     if given not in (0, len(labels.names)):

@@ -33,10 +33,11 @@ class Dataset:
     splits: dict[str, Callable[[], Listing]]
 
 
-def find_dataset(path: str, data_root: str = "", *, trust_layout: bool = False) -> Dataset:
+def find_dataset(path: str, data_root: str = "", *, trust_layout: bool = False, by_class: bool = False) -> Dataset:
     """The data set at `path`, which is its folder, one list of pairs, or one COCO file.
 
-    With `trust_layout`, the first of several folders of masks is taken.
+    With `trust_layout`, the first of several folders of masks is taken. With `by_class`, the folder of masks may hold
+    a folder for each class.
     """
     root = Path(path).expanduser().absolute()
     try:
@@ -50,7 +51,7 @@ def find_dataset(path: str, data_root: str = "", *, trust_layout: bool = False) 
             raise Refusal("no data set was named. Give its folder as --dataset_path, or --images and --masks.")
         if not root.is_dir():
             raise Refusal(f"--dataset_path names {path}, which does not exist.")
-        found = _search(root, data_root, trust_layout, _MAX_WRAPPERS)
+        found = _search(root, data_root, trust_layout, by_class, _MAX_WRAPPERS)
     except OSError as error:
         raise Refusal(f"can't read {error.filename}: {error.strerror}.") from error
     if len(found) > 1:
@@ -67,7 +68,7 @@ def find_dataset(path: str, data_root: str = "", *, trust_layout: bool = False) 
     return found[0]
 
 
-def from_globs(images: str, masks: str, folder: str = "") -> Dataset:
+def from_globs(images: str, masks: str, folder: str = "", *, by_class: bool = False) -> Dataset:
     """The data set of --images and --masks. They are relative to `folder`, or else to the working folder."""
     if not (images and masks):
         raise Refusal("give --images and --masks together, as in --images='photos/*.jpg' --masks='labels/*.png'.")
@@ -82,8 +83,15 @@ def from_globs(images: str, masks: str, folder: str = "") -> Dataset:
         if len(mask_files) == 1:
             files = {UNSPLIT: [Path(mask_files[0])]}
         return _from_coco(root, files, [os.path.relpath(file, root) for file in image_files])
-    listings = globs.pair_files(images, masks, image_files, mask_files)
+    pair = functools.partial(globs.pair_files, images, masks, image_files, mask_files)
+    are_pictures = mask_files[0].lower().endswith(SUFFIXES)
+    listings = pair(by_class=by_class and are_pictures)
     if not any(listing.samples for listing in listings.values()):
+        if are_pictures and any(len(one.layers) > 1 for each in pair(by_class=True).values() for one in each.samples):
+            raise Refusal(
+                f"--masks matches several files for each image, such as {mask_files[0]}. Narrow it.\n"
+                "  If each is the mask of one class, add --multi_label."
+            )
         raise Refusal(
             f"--images and --masks make no pair, as their stars don't match the same text: see {image_files[0]} "
             f"and {mask_files[0]}.\n  {globs.suggestions(root)}"
@@ -104,14 +112,16 @@ def _absolute(pattern: str, folder: str) -> str:
     return os.path.normpath(Path(glob.escape(str(home))) / Path(pattern).expanduser())
 
 
-def _search(folder: Path, data_root: str, trust_layout: bool, depth: int, with_coco: bool = True) -> list[Dataset]:
+def _search(
+    folder: Path, data_root: str, trust_layout: bool, by_class: bool, depth: int, with_coco: bool = True
+) -> list[Dataset]:
     """A COCO file is read only if nothing pairs in its folder or below it."""
     coco_files = coco.find_files(folder) if with_coco else {}
-    dataset = _recognise(folder, data_root, trust_layout)
+    dataset = _recognise(folder, data_root, trust_layout, by_class)
     found = [dataset] if dataset else []
     if depth and not dataset:
         for child in subfolders(folder).values():
-            found += _search(child, data_root, trust_layout, depth - 1, with_coco and not coco_files)
+            found += _search(child, data_root, trust_layout, by_class, depth - 1, with_coco and not coco_files)
     if coco_files and not any(listed().samples for one in found for listed in one.splits.values()):
         return [_from_coco(folder, coco_files)]
     return found
@@ -131,11 +141,12 @@ def _read_coco(files: list[Path], split: str, root: Path, images: list[str] | No
     return coco.read_coco(files[0], coco.pictures_for(files[0], split, root, images or pictures(root)))
 
 
-def _recognise(root: Path, data_root: str, trust_layout: bool) -> Dataset | None:
+def _recognise(root: Path, data_root: str, trust_layout: bool, by_class: bool) -> Dataset | None:
     """Lists come before folders: whoever wrote one chose which pairs to use."""
     folders = find_folders(root, years=not trust_layout)
     if trust_layout:
         folders = {split: Folders(pair.images, pair.masks) for split, pair in folders.items()}
+    folders = {split: dataclasses.replace(pair, by_class=by_class) for split, pair in folders.items()}
     splits: dict[str, Callable[[], Listing]] = {
         split: functools.partial(_read_folders, pair, root) for split, pair in folders.items()
     }

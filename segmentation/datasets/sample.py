@@ -3,11 +3,12 @@
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from common.data.findings import Finding
+from common.io.errors import Refusal
 from segmentation.images.shapes import Drawing
 
 UNSPLIT = "all"  # The one split of a data set that has none.
@@ -31,15 +32,22 @@ class Sample:
     where: str = ""  # The list and line that named it, as "train.txt:12".
     pixels: Sequence[int] = ()  # Of each class, if training needs them. They are stored with the run's examples.
     shapes: str = dataclasses.field(default="", repr=False)  # A `Drawing` as text, in place of a mask.
+    layers: Sequence[Sequence[str]] = ()  # If each class has a mask: (class, file) for each. `mask` is the first.
 
     @property
     def file(self) -> str:
         return self.image
 
     @property
+    def files(self) -> list[str]:
+        """All that it is read from."""
+        masks = [file for _, file in self.layers] or [self.mask]
+        return [self.image, *filter(None, masks)]
+
+    @property
     def identity(self) -> list[str | int]:
         """What makes it the same example when a run resumes."""
-        return [Path(self.mask).name, self.height, self.width]
+        return [Path(self.mask).name, self.height, self.width, *(label for label, _ in self.layers)]
 
 
 @dataclasses.dataclass
@@ -51,9 +59,10 @@ class Listing:
     samples: list[Sample] = dataclasses.field(default_factory=list)
     problems: list[Finding] = dataclasses.field(default_factory=list)  # One for each broken pair.
     warnings: list[Finding] = dataclasses.field(default_factory=list)
-    # Where the labels are shapes.
+    # Where the labels are shapes, or each class has masks of its own.
     classes: list[str] = dataclasses.field(default_factory=list)  # Those that the file declares, in order.
     labels: dict[str, str] = dataclasses.field(default_factory=dict)  # Those that are used, each with its first file.
+    class_of: Callable[[str], str] | None = None  # In the second case, whose mask a file is.
 
     @property
     def is_drawn(self) -> bool:
@@ -62,6 +71,11 @@ class Listing:
     def add_pair(self, images: list[str], masks: list[str], places: tuple[object, object], where: str = "") -> None:
         """The files that share a name: a sample if they are one of each. `places` say where each kind was sought."""
         files = images + masks
+        layers = {self.class_of(mask): mask for mask in masks} if self.class_of else {}
+        if len(images) == 1 and masks and len(layers) == len(masks):
+            self.samples.append(Sample(images[0], masks[0], where=where, layers=tuple(layers.items())))
+            self.labels = layers | self.labels
+            return
         if len(images) == len(masks) == 1:
             self.samples.append(Sample(images[0], masks[0], where=where))
             return
@@ -90,6 +104,14 @@ def class_name(name: Any) -> str:
     if not text or any(unicodedata.category(letter) in ("Cc", "Cs") for letter in text):
         raise ValueError(f"{text[:40]!r} can't be a class's name")
     return text
+
+
+def class_named_by(part: str, file: str) -> str:
+    """The class of a mask, from the `part` of its path that tells the classes apart."""
+    try:
+        return class_name(part)
+    except ValueError as error:
+        raise Refusal(f"the path of {file!r} names its class, but {error}. Rename it.") from error
 
 
 def split_named(name: str) -> str | None:

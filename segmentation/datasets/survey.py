@@ -15,6 +15,7 @@ from PIL import Image
 from common.data.findings import Finding
 from common.data.scan import scan
 from common.io.errors import BadFile
+from segmentation.datasets.multi_label.layers import Layer, read_ignored, read_layers
 from segmentation.datasets.sample import Sample
 from segmentation.images.bands import AS_VIEWED, Bands, Form, Moments, Scene
 from segmentation.images.files import Mask, is_colour, is_dim, read_mask, read_photo, read_raster
@@ -45,19 +46,28 @@ class Pair:
     measured_alpha: bool = False  # The band that is dropped as alpha has too many levels to be an outline.
     negative: bool = False  # The image has whole numbers below 0, so it can't be read as RGB.
     unmarked: float = 0  # A usual value for no data that the image holds, and that nothing marks as such.
+    # If classes may overlap, their masks. In `values`, 1 then stands for ignored pixels and 0 for the others.
+    layers: Sequence[Layer] = ()
 
 
 def survey(
-    samples: list[Sample], label: str, bands: Bands = AS_VIEWED, values: Mapping[str, int] = {}
+    samples: list[Sample],
+    label: str,
+    bands: Bands = AS_VIEWED,
+    values: Mapping[str, int] = {},
+    multi_label: bool = False,
 ) -> tuple[list[Pair], list[Finding]]:
     """The samples that can be read, and a finding for each of the others. Shapes are drawn with these `values`."""
     settings = json.dumps([bands.picked, bands.no_data, bands.as_viewed, sorted(values.items())])
     settings = _hash(settings)
     sources = [(one.image, one.mask, _hash(settings + one.shapes) if one.shapes else settings) for one in samples]
-    probe = functools.partial(_probe, dict(zip(sources, samples, strict=True)), bands, values)
-    results = scan(
-        sources, probe, files=lambda source: list(filter(None, source[:2])), cache_name="pairs-4", label=label
-    )
+    if multi_label:
+        sources = [
+            (*source[:2], _hash(json.dumps([source, one.layers]))) for source, one in zip(sources, samples, strict=True)
+        ]
+    by_source = dict(zip(sources, samples, strict=True))
+    probe = functools.partial(_probe, by_source, bands, values, multi_label)
+    results = scan(sources, probe, files=lambda source: by_source[source].files, cache_name="pairs-4", label=label)
     pairs = []
     problems = []
     for sample, result in zip(samples, results, strict=True):
@@ -100,28 +110,45 @@ def _hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _probe(samples: dict[_Source, Sample], bands: Bands, values: Mapping[str, int], source: _Source) -> dict[str, Any]:
+def _probe(
+    samples: dict[_Source, Sample], bands: Bands, values: Mapping[str, int], multi_label: bool, source: _Source
+) -> dict[str, Any]:
     sample = samples[source]
     scene, facts = _measure(sample.image, bands)
     height, width = scene.pixels.shape[:2]
     stated = Drawing.from_text(sample.shapes).size if sample.shapes else ()
     if stated:
         _require_size(sample, tuple(stated), (height, width), facts["turned"])
-    mask = read_labels(sample, (height, width), values)
+    if multi_label:
+        ignored = read_ignored(sample, (height, width), values)
+        mask = Mask(ignored.astype(np.uint8), None, lossy=False)
+        left_out = ignored if scene.missing is None else ignored | scene.missing
+        layers = read_layers(sample, (height, width), values)
+        facts["layers"] = [[number, file, _contents(layer, left_out)] for number, file, layer in layers]
+    else:
+        mask = read_labels(sample, (height, width), values)
     if not sample.shapes and Path(sample.image).samefile(sample.mask):
         raise BadFile(sample.mask, "not a pair", "it is given as both the image and the mask.")
     _require_size(sample, mask.values.shape, (height, width), facts["turned"])
-    labels, counts = _histogram(mask.values if scene.missing is None else mask.values[~scene.missing][None])
     with Path(sample.image).open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()[:24]
-    return facts | {
-        "size": (height, width),
-        "digest": digest,
-        "values": labels.tolist(),
-        "counts": counts.tolist(),
-        "colours": None if mask.palette is None else mask.palette[labels].tolist(),
-        "lossy": mask.lossy,
-    }
+    return facts | _contents(mask, scene.missing) | {"size": (height, width), "digest": digest, "lossy": mask.lossy}
+
+
+def _contents(mask: Mask, left_out: np.ndarray | None) -> dict[str, Any]:
+    """Its values, their counts and their colours, as JSON."""
+    labels, counts = _histogram(mask.values if left_out is None else mask.values[~left_out][None])
+    colours = None if mask.palette is None else mask.palette[labels].tolist()
+    return {"values": labels.tolist(), "counts": counts.tolist(), "colours": colours}
+
+
+def _as_arrays(values: list[int], counts: list[int], colours: list[int] | None) -> dict[str, Any]:
+    """From `_contents`, those fields of a `Pair` or a `Layer`."""
+    palette = None
+    if colours is not None:
+        palette = np.zeros(256, np.int32)
+        palette[values] = colours
+    return {"values": np.array(values, int), "counts": np.array(counts, int), "palette": palette}
 
 
 def _measure(path: str, bands: Bands) -> tuple[Scene, dict[str, Any]]:
@@ -192,15 +219,13 @@ def _pair(
     colours: list[int] | None,
     form: tuple[int, str] = (3, "8 bits"),
     moments: tuple[int, list[float], list[float]] | None = None,
+    layers: Sequence[tuple[int, str, dict[str, Any]]] = (),
     **facts: Any,
 ) -> Pair:
-    palette = None
-    if colours is not None:
-        palette = np.zeros(256, np.int32)
-        palette[values] = colours
     sample = dataclasses.replace(sample, height=size[0], width=size[1])
     if moments:
         pixels, mean, variance = moments
         facts["moments"] = Moments(pixels, np.array(mean), np.array(variance))
     facts["form"] = Form(*form)
-    return Pair(sample, values=np.array(values, int), counts=np.array(counts, int), palette=palette, **facts)
+    facts["layers"] = [Layer(number, file, **_as_arrays(**contents)) for number, file, contents in layers]
+    return Pair(sample, **_as_arrays(values, counts, colours), **facts)

@@ -15,13 +15,18 @@ UNKNOWN = -2  # From `lookup`: the value is neither a class nor ignored.
 
 @dataclasses.dataclass(frozen=True)
 class Labels:
-    """The classes are 0..len(names)-1. If `ignore_index` is one of them, that class is never a target."""
+    """The classes are 0..len(names)-1. If `ignore_index` is one of them, that class is never a target.
+
+    With `multi_label`, a mask has a layer for each class, which holds 1, 0 or `ignore_index`. No class is the
+    background, and `table` turns the values in one class's files into 1, 0 or VOID.
+    """
 
     names: tuple[str, ...]
     ignore_index: int = 255
     # From a mask's value, or colour, to its class or VOID. With none, the values are the classes.
     table: Mapping[int, int] | None = dataclasses.field(default=None, hash=False)
     palette: tuple[int, ...] = ()  # Each class's 0xRRGGBB in overlays. With none, those of Pascal VOC.
+    multi_label: bool = False
 
     @property
     def colours(self) -> np.ndarray:
@@ -29,8 +34,16 @@ class Labels:
         if self.palette:
             return unpack(np.array(self.palette))
         # Pascal VOC deals a class number's bits to the three channels in turn, from the top bit down.
-        bits = np.arange(len(self.names))[:, None] >> np.arange(24) & 1
+        numbers = np.arange(len(self.names)) + self.multi_label  # Its 0 is the background's black.
+        bits = numbers[:, None] >> np.arange(24) & 1
         return (bits.reshape(-1, 8, 3) << np.arange(7, -1, -1)[:, None]).sum(axis=1).astype(np.uint8)
+
+    def painted(self, classes: np.ndarray) -> np.ndarray:
+        """(height, width, 3) uint8, of class ids or of boolean layers. Where those overlap, their colours mix."""
+        if not self.multi_label:
+            return self.colours[classes]
+        total = classes.astype(np.float32) @ self.colours.astype(np.float32)
+        return (total / np.maximum(classes.sum(-1, keepdims=True), 1)).astype(np.uint8)
 
     @functools.cached_property
     def by_colour(self) -> bool:
@@ -40,7 +53,7 @@ class Labels:
     def may_equal(self, other: Self) -> bool:
         """Whether they are the same classes. Where either has only numbers for names, as many will do."""
         numbers = tuple(map(str, range(len(self.names))))
-        if len(self.names) != len(other.names):
+        if len(self.names) != len(other.names) or self.multi_label != other.multi_label:
             return False
         return self.names == other.names or numbers in (self.names, other.names)
 
@@ -73,13 +86,17 @@ class Labels:
             stored["table"] = {_to_key(value): None if to == VOID else to for value, to in entries}
         if self.palette:
             stored["palette"] = [f"#{colour:06x}" for colour in self.palette]
+        if self.multi_label:
+            stored["multi_label"] = True
         return stored
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         table = {_from_key(key): VOID if to is None else to for key, to in stored.get("table", {}).items()}
         palette = tuple(int(colour[1:], 16) for colour in stored.get("palette", ()))
-        return cls(tuple(stored["names"]), stored["ignore_index"], table or None, palette)
+        return cls(
+            tuple(stored["names"]), stored["ignore_index"], table or None, palette, stored.get("multi_label", False)
+        )
 
 
 def _to_key(value: int) -> str:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 
 import cv2
@@ -39,17 +40,34 @@ class Region:
         return row, column
 
 
-def regions(mask: np.ndarray) -> Iterator[Region]:
-    """Of an (H, W) bool mask."""
+def regions(mask: np.ndarray, corner: tuple[int, int] = (0, 0)) -> Iterator[Region]:
+    """Of an (H, W) bool mask, whose top left is at the (x, y) of `corner`."""
     numbers, _ = scipy.ndimage.label(mask)
     for number, (rows, columns) in enumerate(scipy.ndimage.find_objects(numbers), 1):
         own = (numbers[rows, columns] == number).astype(np.uint8)
-        origin = np.array([columns.start, rows.start], np.int32)
+        left = corner[0] + columns.start
+        top = corner[1] + rows.start
+        origin = np.array([left, top], np.int32)
         # OpenCV goes through pixels. At twice the size, each of those touches just one corner of a real pixel.
         doubled = own.repeat(2, 0).repeat(2, 1)
         rings = [_without_repeats((ring + 1) // 2) + origin for ring in _contours(doubled)]
-        box = columns.start, rows.start, own.shape[1], own.shape[0]
+        box = left, top, own.shape[1], own.shape[0]
         yield Region(box, int(np.count_nonzero(own)), rings, _contours(own)[0] + origin)
+
+
+def regions_without_holes(mask: np.ndarray) -> Iterator[Region]:
+    """The same, but a region with holes is cut into pieces, along the top row of each hole."""
+    for region in regions(mask):
+        left, top, width, height = region.box
+        cuts = sorted({int(hole[:, 1].min()) for hole in region.rings[1:]})
+        if not cuts:
+            yield region
+            continue
+        numbers, _ = scipy.ndimage.label(mask[top : top + height, left : left + width])
+        row, column = region.first_pixel
+        own = numbers == numbers[row - top, column - left]
+        for first, last in itertools.pairwise([top, *cuts, top + height]):
+            yield from regions(own[first - top : last - top], (left, first))
 
 
 def painted(shape: tuple[int, ...], layers: Sequence[Region]) -> np.ndarray:

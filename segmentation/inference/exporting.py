@@ -1,5 +1,7 @@
 """A segmentation model as an exported folder, and as an ONNX file."""
 
+import dataclasses
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,14 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx
 
 from common.data.batches import padded_size
 from common.exporting import folders as exports
-from common.exporting.to_onnx import Signature, files_in, write_onnx
+from common.exporting.to_onnx import Signature, files_in, save, write_onnx
 from common.io.console import log
 from common.layers.mode import Mode
 from common.layers.network import Weights
 from segmentation.images.bands import VAST, Bands
+from segmentation.images.resolution import Resolution
+from segmentation.inference import onnx_resizing
 from segmentation.inference.predictor import Inference
 from segmentation.inference.segmenter import restore
 from segmentation.metrics.iou import answerable
@@ -38,27 +43,55 @@ def as_onnx(spec: str, folder: Path) -> list[Path]:
     inference = Inference(**model.config.inference)
     if not inference.is_plain:
         log.info(f"Note: the file sees an image whole and once, where this model's own way is {inference}.")
+    resolution = Resolution(**model.config.resolution)
 
-    def forward(weights: Weights, units: Mapping[str, Any], images: jax.Array) -> jax.Array:
+    def padded_logits(weights: Weights, units: Mapping[str, Any], pixels: jax.Array) -> jax.Array:
         """It pads as Keel does, since a network's answer depends on what lies beyond the edge."""
-        rows, height, width, _ = images.shape
+        rows, height, width, _ = pixels.shape
         margins = [(0, 0), (0, _UNIT * units["down"] - height), (0, _UNIT * units["across"] - width)]
         inside = jnp.pad(jnp.ones((rows, height, width)), margins) > 0
-        pixels = _picked(images, bands) if bands.form else images.astype(float)
         padded = jnp.where(inside[..., None], jnp.pad(pixels, [*margins, (0, 0)]), padding.image((1, 1)))
         logits = network.bind(weights)(padded, Mode(), inside)
-        unpadded = jax.lax.slice(logits, (0, 0, 0, 0), (rows, height, width, len(labels.names)))
-        return answerable(unpadded, labels.ignore_index)
+        return answerable_logits(jax.lax.slice(logits, (0, 0, 0, 0), (rows, height, width, len(labels.names))))
 
-    channels, dtype = (bands.form.bands, np.float32) if bands.form else (3, np.uint8)
-    signature = Signature(
-        inputs={"images": (f"batch, height, width, {channels}", dtype)},
-        outputs={"logits": f"batch, height, width, {len(labels.names)}"},
-        constraints=[f"{_UNIT}*down >= height", f"{_UNIT}*across >= width", "down >= 4", "across >= 4"],
-        rounded={"down": ("height", _SIDES, _UNIT), "across": ("width", _SIDES, _UNIT)},
-    )
-    write_onnx(folder, forward, model.weights(network), signature, {"classes": labels.names} | bands.assets())
+    def answerable_logits(logits: jax.Array) -> jax.Array:
+        return logits if labels.multi_label else answerable(logits, labels.ignore_index)
+
+    def forward(weights: Weights, units: Mapping[str, Any], images: jax.Array, *working: jax.Array) -> jax.Array:
+        pixels = _picked(images, bands) if bands.form else images.astype(float)
+        if not working:
+            return padded_logits(weights, units, pixels)
+        logits = padded_logits(weights, units, onnx_resizing.resized_images(pixels, *working[0].shape))
+        _, height, width, _ = images.shape
+        return answerable_logits(onnx_resizing.resized_logits(logits, height, width, labels.multi_label))
+
+    signature = _signature(bands, len(labels.names), resizes=not resolution.is_own)
+    notes = {"classes": labels.names} | bands.assets()
+    if labels.multi_label:
+        notes["thresholds"] = model.assets["thresholds"]
+    if resolution.is_own:
+        write_onnx(folder, forward, model.weights(network), signature, notes)
+        return files_in(folder)
+    notes["resolution"] = dataclasses.asdict(resolution)
+    with tempfile.TemporaryDirectory() as draft:
+        written = onnx.load(write_onnx(Path(draft), forward, model.weights(network), signature, notes))
+    onnx_resizing.compute_working_input(written, resolution)
+    save(written, folder)
     return files_in(folder)
+
+
+def _signature(bands: Bands, classes: int, resizes: bool) -> Signature:
+    channels, dtype = (bands.form.bands, np.float32) if bands.form else (3, np.uint8)
+    inputs: dict[str, tuple[str, Any]] = {"images": (f"batch, height, width, {channels}", dtype)}
+    height, width = ("working_height", "working_width") if resizes else ("height", "width")
+    if resizes:
+        inputs[onnx_resizing.WORKING] = f"{height}, {width}", np.float32
+    return Signature(
+        inputs=inputs,
+        outputs={"logits": f"batch, height, width, {classes}"},
+        constraints=[f"{_UNIT}*down >= {height}", f"{_UNIT}*across >= {width}", "down >= 4", "across >= 4"],
+        rounded={"down": (height, _SIDES, _UNIT), "across": (width, _SIDES, _UNIT)},
+    )
 
 
 def _picked(images: jax.Array, bands: Bands) -> jax.Array:

@@ -1,5 +1,7 @@
 """Runs a segmentation model's ONNX form on a data set, or on noise, to time and score it."""
 
+import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,10 @@ from common.exporting.quantizing import Run
 from common.hardware import devices
 from common.io.console import log
 from common.training.evaluation import Evaluation
+from segmentation.data.blocks import Blocks
 from segmentation.data.splits import Split, load_split
 from segmentation.inference import predictor
+from segmentation.inference.predictor import Inference
 from segmentation.inference.segmenter import Segmenter
 
 _NOISE_SHAPE = 5, 512, 512  # Images, and the height and width of each.
@@ -23,6 +27,14 @@ class OnnxTrial(Segmenter):
         super().__init__(spec, devices.start("cpu"))
         del self.weights  # The ONNX model has its own.
         self._data: Split | None = None
+
+    @property
+    def inference(self) -> Inference:
+        """A file that resizes images itself must be given them whole."""
+        own = super().inference
+        if own.resolution.is_own:
+            return dataclasses.replace(own, devices=1)
+        return Inference(model=Blocks(math.inf), thresholds=own.thresholds)
 
     def use_split(self, path: str, split: str, data_root: str, label_map: str, images: str, masks: str) -> None:
         """The arguments are those of `evaluate`."""
@@ -50,7 +62,7 @@ class OnnxTrial(Segmenter):
     def _run(self, image: np.ndarray, shape: tuple[int, int], decide: bool = False) -> Any:
         """The file pads an image itself."""
         (logits,) = self._run_file({"images": self._as_in_files(image)[None]})
-        probabilities = scipy.special.softmax(logits[0], -1)
+        probabilities = scipy.special.expit(logits[0]) if self.thresholds else scipy.special.softmax(logits[0], -1)
         return predictor.decide(probabilities) if decide else probabilities
 
     def _as_in_files(self, image: np.ndarray) -> np.ndarray:

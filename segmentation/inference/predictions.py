@@ -57,8 +57,8 @@ def overlay(image: np.ndarray, classes: np.ndarray, labels: Labels) -> Image.Ima
     pixels = np.zeros(len(labels.names), np.int64)
     for start in range(0, len(image), _BAND):
         band = classes[start : start + _BAND]
-        tinted[start : start + _BAND] += (labels.colours // 2)[band]
-        pixels += np.bincount(band.ravel(), minlength=len(pixels))
+        tinted[start : start + _BAND] += labels.painted(band) // 2
+        pixels += band.sum((0, 1)) if labels.multi_label else np.bincount(band.ravel(), minlength=len(pixels))
     picture = Image.fromarray(tinted)
     commonest_first = np.argsort(-pixels, kind="stable")[: np.count_nonzero(pixels)]
     _draw_legend(picture, commonest_first.tolist(), labels)

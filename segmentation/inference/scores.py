@@ -9,6 +9,7 @@ from common.data.findings import Findings
 from common.training.evaluation import Evaluation
 from segmentation.datasets import Sample
 from segmentation.metrics.iou import class_iou, error_rate, mean_of
+from segmentation.metrics.multi_label import layer_iou, wrong_share
 
 EACH_IMAGE = "each_image"  # The key of the examples in `Scores.evaluation.metrics`.
 
@@ -33,14 +34,24 @@ def image_scores(sample: Sample, confusion: np.ndarray, names: Sequence[str]) ->
 
     An image with no labelled pixel has None for `pixel_accuracy` and `miou`.
     """
-    pixels = int(confusion.sum())
-    iou = {name: score for name, score in zip(names, class_iou(confusion), strict=True) if score is not None}
+    return _of_image(sample, int(confusion.sum()), error_rate(confusion), class_iou(confusion), names)
+
+
+def layer_scores(sample: Sample, tables: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
+    """The same for classes that overlap, where `error` is a share of the answers for every class."""
+    return _of_image(sample, int(tables.sum((1, 2)).max()), wrong_share(tables), layer_iou(tables), names)
+
+
+def _of_image(
+    sample: Sample, pixels: int, error: float, scores: Sequence[float | None], names: Sequence[str]
+) -> dict[str, Any]:
+    iou = {name: score for name, score in zip(names, scores, strict=True) if score is not None}
     return {
         "file": sample.file,
         "mask": sample.mask,
         "pixels": pixels,
-        "error": error_rate(confusion),
-        "pixel_accuracy": int(confusion.trace()) / pixels if pixels else None,
-        "miou": mean_of(iou.values()) if pixels else None,
+        "error": error,
+        "pixel_accuracy": 1 - error if pixels else None,
+        "miou": mean_of(iou.values()) if iou else None,
         "iou": iou,
     }

@@ -4,7 +4,8 @@ import collections
 import copy
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, overload
 
@@ -20,12 +21,12 @@ from common.hardware import sharding
 from common.hardware.devices import Hardware, as_trained, products_as_trained
 from common.io import os_errors
 from common.io.console import Progress, count, log
-from common.io.errors import BadFile
+from common.io.errors import BadFile, Refusal
 from common.layers.mode import Mode
 from common.layers.network import Network, Weights
 from common.runs import validation
 from common.runs.stored import StoredModel
-from common.task import Sums
+from common.task import Scorer, Sums
 from common.training.evaluation import Evaluation, Evaluator
 from segmentation.data.batches import EvaluationBatches, Padding, padded_shape
 from segmentation.data.blocks import Block, Blocks
@@ -34,18 +35,18 @@ from segmentation.datasets import Sample
 from segmentation.images.bands import Bands, Scene
 from segmentation.images.files import DIM, is_dim
 from segmentation.images.labels import Labels
-from segmentation.inference import predictor
+from segmentation.images.resolution import Resolution, Shape
+from segmentation.inference.devices import Replicas, in_order
 from segmentation.inference.predictor import Inference
-from segmentation.inference.scores import EACH_IMAGE, Scores, image_scores
+from segmentation.inference.scores import EACH_IMAGE, Scores, image_scores, layer_scores
 from segmentation.inference.submission import Submission
 from segmentation.metrics.cityscapes import scorer_for
-from segmentation.metrics.iou import SceneScorer, answerable, best_class, breakdown, dice_scores
+from segmentation.metrics.iou import SceneScorer, best_class, breakdown, class_probabilities, dice_scores
+from segmentation.metrics.multi_label import DecisionScorer
 from segmentation.models import SegmentationModel
 from segmentation.pretrained.validation import open_model
 
 Picture = str | os.PathLike[str] | np.ndarray
-# (the pixels that a block sees, the block) -> the classes and confidence of the part that it decides.
-ClassifyBlock = Callable[[np.ndarray, Block], tuple[np.ndarray, np.ndarray]]
 
 
 def restore(stored: StoredModel) -> tuple[Labels, Padding, Network[SegmentationModel]]:
@@ -67,16 +68,18 @@ class Segmenter:
         self.config = stored.config
         self.labels = labels
         self.bands = Bands.from_stored(stored.config.data, stored.assets)
+        self.thresholds = tuple(stored.assets["thresholds"]) if labels.multi_label else ()  # For each class.
         self.network = network
         self._padding = padding
         hardware = as_trained(hardware, self.config.precision)
         self._hardware = hardware
-        self.weights = sharding.replicate(stored.weights(network), sharding.local(hardware.devices)[:1])
+        self._replicas = Replicas(sharding.local(hardware.devices))
+        self.weights = sharding.replicate(stored.weights(network), self._replicas.devices[:1])
 
         @functools.partial(jax.jit, static_argnums=3)
         def forward(weights: Weights, image: jax.Array, inside: jax.Array, decide: bool) -> Any:
             logits = network.bind(weights)(image[None], Mode(dtype=hardware.dtype), inside[None])[0]
-            probabilities = jax.nn.softmax(answerable(logits, labels.ignore_index))
+            probabilities = class_probabilities(logits, labels)
             if decide:  # On the device, which spares copying every class's probability.
                 confidence = jnp.round(255 * probabilities.max(-1)).astype(jnp.uint8)
                 return best_class(logits, labels.ignore_index), confidence
@@ -86,7 +89,13 @@ class Segmenter:
 
     @property
     def inference(self) -> Inference:
-        return Inference(**self.config.inference, model=Blocks.of(self.config.model, len(self.labels.names)))
+        return Inference(
+            **self.config.inference,
+            model=Blocks.of(self.config.model, len(self.labels.names)),
+            resolution=Resolution(**self.config.resolution),
+            thresholds=self.thresholds,
+            devices=len(self._replicas.devices),
+        )
 
     @overload
     def predict(self, image: Picture) -> np.ndarray: ...
@@ -99,6 +108,7 @@ class Segmenter:
 
         An array is (height, width, 3) RGB in 0..255, or else grey or RGBA. For a model of other `bands`,
         it is (height, width, bands) as in the training files, in their units, with NaN for no data.
+        If the model's classes overlap, the result is (height, width, classes) bool.
         """
         if isinstance(image, list | tuple):
             return [self.predict(one) for one in image]
@@ -111,14 +121,15 @@ class Segmenter:
 
     @os_errors.as_refusals()
     def probabilities(self, image: Picture) -> np.ndarray:
-        """(height, width, classes) float32, of which `predict` takes the largest. NaN where there is no data."""
+        """(height, width, classes) float32, of which `predict` takes the largest. NaN where there is no data.
+
+        If classes overlap, each is a sigmoid, and `predict` takes those that reach their `thresholds`.
+        """
         scene = self.read(image)
         height, width, _ = scene.pixels.shape
-        inference = self.inference
         probabilities = np.empty((height, width, len(self.labels.names)), np.float32)
-        blocks, run = inference.cut(self._run, height, width)
-        for block in blocks:
-            probabilities[block.decided] = inference.of_block(run, scene.pixels[block.seen], block)
+        for area, strip in self.inference.in_strips(self._run, scene.pixels):
+            probabilities[area] = strip
         if scene.missing is not None:
             probabilities[scene.missing] = np.nan
         return probabilities
@@ -141,11 +152,9 @@ class Segmenter:
         classes, confidence = self._classify(scene.pixels)
         return classes, confidence if scene.missing is None else np.where(scene.missing, 0, confidence)
 
-    def in_blocks(self, height: int, width: int) -> tuple[list[Block], ClassifyBlock]:
-        """For an image that is not in memory: its blocks, row by row, and what classifies each."""
-        inference = self.inference
-        blocks, run = inference.cut(self._run, height, width)
-        return blocks, lambda seen, block: predictor.decide(inference.of_block(run, seen, block))
+    def by_blocks(self, shape: Shape, read: Callable[[Block], np.ndarray]) -> Iterator[tuple[Block, np.ndarray]]:
+        """`Inference.by_blocks`, for an image that is not in memory."""
+        return self.inference.by_blocks(self._run, shape, read)
 
     @os_errors.as_refusals()
     def evaluate(
@@ -178,6 +187,8 @@ class Segmenter:
         masks: str = "",
     ) -> tuple[int, Scores | None]:
         """Writes a Cityscapes submission. Returns its size, and what `evaluate` does if the split has labels."""
+        if self.labels.multi_label:
+            raise Refusal("a Cityscapes submission has one class a pixel, and this model's classes overlap.")
         settings = self._data_settings(dataset_path, data_root, images, masks)
         files, labelled = list_images(settings, split)
         submission = Submission(folder, files, self.labels)
@@ -195,7 +206,7 @@ class Segmenter:
     def _classify(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         height, width, _ = pixels.shape
         inference = self.inference
-        if inference.is_plain and not inference.blocks.are_needed(height, width):
+        if inference.is_plain and not (self.thresholds or inference.needs_blocks(height, width)):
             return self._run(pixels, padded_shape(height, width), decide=True)
         return inference.classify(self._run, pixels)
 
@@ -206,9 +217,9 @@ class Segmenter:
         padded[:height, :width] = image
         inside = np.zeros(shape, bool)
         inside[:height, :width] = True
-        with products_as_trained(self.config.precision):
-            outputs = self._forward(self.weights, padded, inside, decide)
-        return jax.tree.map(lambda x: np.asarray(x)[:height, :width], outputs)
+        with self._replicas.borrowed(self.weights) as weights, products_as_trained(self.config.precision):
+            outputs = self._forward(weights, padded, inside, decide)
+            return jax.tree.map(lambda x: np.asarray(x)[:height, :width], outputs)
 
     def _data_settings(self, path: str | os.PathLike[str], data_root: str, images: str, masks: str) -> ConfigDict:
         settings = copy.deepcopy(self.config.data)
@@ -220,15 +231,30 @@ class Segmenter:
     def _score(self, data: Split, submission: Submission | None = None) -> Scores:
         data.findings.raise_refusal()
         inference = self.inference
-        in_blocks = sum(inference.blocks.are_needed(sample.height, sample.width) for sample in data.samples)
+        in_blocks = self._count_in_blocks(data)
         how = f"Inference: {inference}"
         if in_blocks:
             how += f". For its size, {count(in_blocks, 'image')} will go in blocks."
         log.info("\n".join([f"Model: {self.name}", how, *data.notes]))
 
+        examples: dict[Sample, dict[str, Any]] = {}
+        if self.labels.multi_label:
+            evaluation = self._score_layers(data, examples)
+        else:
+            evaluation = self._score_classes(data, examples, submission)
+        evaluation.metrics[EACH_IMAGE] = [examples[sample] for sample in data.samples if sample in examples]
+        evaluation.metrics["images_in_blocks"] = in_blocks
+        data.findings.problems += [Finding(fault.file, fault.kind, fault.reason) for fault in evaluation.broken]
+        return Scores(evaluation, data.findings)
+
+    def _count_in_blocks(self, data: Split) -> int:
+        inference = self.inference
+        return sum(inference.needs_blocks(sample.height, sample.width) for sample in data.samples)
+
+    def _score_classes(self, data: Split, examples: dict[Sample, Any], submission: Submission | None) -> Evaluation:
+        """For one class a pixel. It adds each image's scores to `examples`."""
         names = self.labels.names
         confusion = np.zeros((len(names), len(names)), np.int64)
-        examples = {}
 
         def observe(sample: Sample, own_confusion: np.ndarray) -> None:
             confusion[:] += own_confusion
@@ -241,15 +267,20 @@ class Segmenter:
         scorer = scorer_for(self.labels, data.samples)
         scorer.observe = observe
         scorer.scores_boundaries = True
-        if inference.is_plain and not in_blocks:
+        if self.inference.is_plain and not self._count_in_blocks(data):
             evaluation = self._score_in_batches(data, scorer, keep)
         else:
             evaluation = self._score_in_turn(data, scorer, keep)
         evaluation.metrics.update(breakdown(confusion, names) | dice_scores(confusion, names))
-        evaluation.metrics[EACH_IMAGE] = [examples[sample] for sample in data.samples if sample in examples]
-        evaluation.metrics["images_in_blocks"] = in_blocks
-        data.findings.problems += [Finding(fault.file, fault.kind, fault.reason) for fault in evaluation.broken]
-        return Scores(evaluation, data.findings)
+        return evaluation
+
+    def _score_layers(self, data: Split, examples: dict[Sample, Any]) -> Evaluation:
+        """The same for classes that overlap."""
+
+        def observe(sample: Sample, tables: np.ndarray) -> None:
+            examples[sample] = layer_scores(sample, tables, self.labels.names)
+
+        return self._score_in_turn(data, DecisionScorer(self.labels, self.thresholds, observe), lambda *_: None)
 
     def _score_in_batches(self, data: Split, scorer: SceneScorer, keep: Callable[[Sample, Row], None]) -> Evaluation:
         batches = EvaluationBatches(data.samples, data.read, self._padding, len(self._hardware.devices))
@@ -257,18 +288,28 @@ class Segmenter:
         with Progress("batch", len(batches)) as progress, products_as_trained(self.config.precision):
             return evaluator(self.weights, batches, progress.advance, use_workers=self.config.loader.workers != 0)
 
-    def _score_in_turn(self, data: Split, scorer: SceneScorer, keep: Callable[[Sample, Row], None]) -> Evaluation:
-        """One image at a time, as `predict` goes, while the next is read. That gives no loss."""
+    def _score_in_turn(self, data: Split, scorer: Scorer, keep: Callable[[Sample, Row], None]) -> Evaluation:
+        """Each image as `predict` goes, while the next is read. That gives no loss."""
+
+        def classify(read: Future[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray] | BadFile:
+            try:
+                image, mask = read.result()
+            except BadFile as fault:
+                return fault
+            return mask, self._classify(image)[0]
+
+        # An image for each device, unless some are so large that their own blocks keep the devices busy.
+        at_once = 1 if self._count_in_blocks(data) else self.inference.devices
+        results = in_order(classify, one_ahead(data.read, data.samples), at_once)
         totals: Sums = collections.defaultdict(int)
         broken = []
         with Progress("image", len(data.samples)) as progress:
-            for sample, read in zip(data.samples, one_ahead(data.read, data.samples), strict=True):
-                try:
-                    image, mask = read.result()
-                except BadFile as fault:
-                    broken.append(fault)
+            for sample, result in zip(data.samples, results, strict=True):
+                if isinstance(result, BadFile):
+                    broken.append(result)
                     continue
-                output = {"classes": self._classify(image)[0], "loss": np.array(np.nan)}
+                mask, classes = result
+                output = {"classes": classes, "loss": np.array(np.nan)}
                 keep(sample, output)
                 sums, _ = scorer.score(sample, {"mask": mask}, output)
                 for name, value in sums.items():

@@ -1,5 +1,6 @@
 """A file's prediction as strips of whole rows, so that a raster larger than memory can pass from reader to writer."""
 
+import collections
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
@@ -10,9 +11,11 @@ import numpy as np
 
 from common.io.console import log
 from common.io.errors import BadFile
+from segmentation.data.blocks import Block
 from segmentation.images.bands import RGB
 from segmentation.images.files import DIM, read_raster
 from segmentation.images.windows import Windows, open_windows
+from segmentation.inference.predictor import decide
 from segmentation.inference.segmenter import Segmenter
 
 _BY_WINDOWS = "Or save it as a tiled TIFF, which --format=geotiff and geojson read by windows."
@@ -21,7 +24,7 @@ _BY_WINDOWS = "Or save it as a tiled TIFF, which --format=geotiff and geojson re
 class Strip(NamedTuple):
     """Each is (rows, width)."""
 
-    classes: np.ndarray
+    classes: np.ndarray  # If they overlap, (rows, width, classes) bool.
     confidence: np.ndarray  # uint8, where 255 is certain. It is 0 where there is no data.
     missing: np.ndarray  # True where there is no data.
 
@@ -62,7 +65,7 @@ def predicting(segmenter: Segmenter, file: str, *, by_windows: bool, as_picture:
     path = str(Path(file).expanduser())
     if by_windows:
         with open_windows(path, as_viewed=segmenter.bands.as_viewed) as windows:
-            if windows and segmenter.inference.blocks.are_needed(*windows.shape):
+            if windows and segmenter.inference.needs_blocks(*windows.shape):
                 yield Prediction(file, windows.shape, _by_windows(segmenter, windows))
                 return
     try:
@@ -74,29 +77,33 @@ def predicting(segmenter: Segmenter, file: str, *, by_windows: bool, as_picture:
     if segmenter.bands.as_viewed and not as_picture:  # Such a model is blind to no-data, but its results keep it.
         scene = scene._replace(missing=RGB.select(path, read_raster(path)).missing)
     classes, confidence = segmenter.classify(scene)
-    missing = np.broadcast_to(False, classes.shape) if scene.missing is None else scene.missing
+    missing = np.broadcast_to(False, confidence.shape) if scene.missing is None else scene.missing
     preview = segmenter.bands.preview(scene.pixels) if as_picture else None
-    yield Prediction(file, classes.shape, [Strip(classes, confidence, missing)], preview)
+    yield Prediction(file, confidence.shape, [Strip(classes, confidence, missing)], preview)
 
 
 def _by_windows(segmenter: Segmenter, windows: Windows) -> Iterator[Strip]:
     """A strip for each row of the blocks in which the same image would go if it were in memory."""
-    height, width = windows.shape
-    blocks, classify = segmenter.in_blocks(height, width)
-    dim_blocks = 0
-    for rows, neighbours in itertools.groupby(blocks, lambda block: block.decided[0]):
-        shape = rows.stop - rows.start, width
-        strip = Strip(np.zeros(shape, np.uint16), np.zeros(shape, np.uint8), np.zeros(shape, bool))
-        for block in neighbours:
-            scene = segmenter.bands.from_raster(windows.path, windows.read(*block.seen))
-            dim_blocks += segmenter.finds_dim(scene)
-            columns = block.decided[1]
-            classes, confidence = classify(scene.pixels, block)
-            strip.classes[:, columns] = classes
-            strip.confidence[:, columns] = confidence
-            if scene.missing is not None:
-                strip.missing[:, columns] = scene.missing[block.inner]
+    inference = segmenter.inference
+    missing: collections.deque[np.ndarray | bool] = collections.deque()  # Of the blocks that have been read ahead.
+    are_dim = []
+
+    def read(block: Block) -> np.ndarray:
+        scene = segmenter.bands.from_raster(windows.path, windows.read(*block.seen))
+        are_dim.append(segmenter.finds_dim(scene))
+        missing.append(False if scene.missing is None else scene.missing[block.inner])
+        return scene.pixels
+
+    results = segmenter.by_blocks(windows.shape, read)
+    for rows, neighbours in itertools.groupby(results, lambda result: result[0].decided[0]):
+        shape = rows.stop - rows.start, windows.shape[1]
+        strip = Strip(*inference.undecided(shape, np.uint16), np.zeros(shape, bool))
+        for block, probabilities in neighbours:
+            strip.missing[:, block.decided[1]] = missing.popleft()
+            for (own_rows, columns), part in block.at_own_size(probabilities):
+                area = slice(own_rows.start - rows.start, own_rows.stop - rows.start), columns
+                strip.classes[area], strip.confidence[area] = decide(part, inference.thresholds)
         strip.confidence[strip.missing] = 0
         yield strip
-    if dim_blocks == len(blocks):
+    if all(are_dim):
         log.warning(f"{windows.path}: {DIM}")

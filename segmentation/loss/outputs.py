@@ -15,7 +15,10 @@ _PUBLIC = "logits", "mask", "labels", "features", "coarse_logits", "auxiliary_lo
 
 @dataclasses.dataclass(frozen=True)
 class Outputs:
-    """The first argument of `term(outputs, rows)`, for the rows on one device."""
+    """The first argument of `term(outputs, rows)`, for the rows on one device.
+
+    If classes overlap, rows["mask"], `mask` and `labels` have a last axis of classes, as the logits do.
+    """
 
     _forward: Forward
     _labels: jax.Array  # rows["mask"].
@@ -25,7 +28,7 @@ class Outputs:
     @property
     def logits(self) -> jax.Array:
         """(rows, height, width, classes) float32, at the mask's size. They are made only if a term reads them."""
-        return upsample.upsample_logits(self.coarse_logits, self._labels.shape[1:], self.align_corners)
+        return upsample.upsample_logits(self.coarse_logits, self._labels.shape[1:3], self.align_corners)
 
     @property
     def mask(self) -> jax.Array:

@@ -33,9 +33,10 @@ def try_ignored_labels(
     shapes = jax.eval_shape(lambda images: build_model(nnx.Rngs(0)).forward(images, Mode()), rows["image"])
     forward = jax.tree.map(lambda one: rng.random(one.shape, np.float32), shapes)
 
-    labelled = rng.choice([n for n in range(classes) if n != ignore_index], rows["mask"].shape).astype(np.int32)
+    labels = [n for n in range(classes) if n != ignore_index]
+    labelled = rng.choice(labels, rows["mask"].shape).astype(rows["mask"].dtype)
     partly_ignored = labelled.copy()
-    partly_ignored[..., ::2] = ignore_index
+    partly_ignored[:, :, ::2] = ignore_index
     with_padding_row = labelled.copy()
     with_padding_row[-1] = ignore_index
 

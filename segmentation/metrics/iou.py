@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -82,6 +83,21 @@ def best_class(logits: Any, ignore_index: int) -> Any:
     return answerable(logits, ignore_index).argmax(-1)
 
 
+def class_probabilities(logits: Any, labels: Labels) -> Any:
+    if labels.multi_label:
+        return jax.nn.sigmoid(logits)
+    return jax.nn.softmax(answerable(logits, labels.ignore_index))
+
+
+def counts_as_image(item: Sample | Part) -> int:
+    """1 for an image or its first block, and 0 for a later one."""
+    return int(not isinstance(item, Part) or item.first)
+
+
+def headline_of(metrics: Mapping[str, Any]) -> str:
+    return f"mIoU {metrics['miou']:.2%}, pixel accuracy {metrics['pixel_accuracy']:.2%}"
+
+
 class SceneScorer(Scorer):
     goal = "miou"
     higher_is_better = True
@@ -93,7 +109,9 @@ class SceneScorer(Scorer):
         self.scores_boundaries = False  # That takes time, and whole images, which training's scores may not have.
 
     def infer(self, model: Any, rows: Rows, mode: Mode) -> Rows:
-        logits = model(rows["image"], mode, rows["inside"])
+        return self.outputs(model(rows["image"], mode, rows["inside"]), rows)
+
+    def outputs(self, logits: jax.Array, rows: Rows) -> Rows:
         return {
             "classes": best_class(logits, self._ignore_index),
             "loss": pixel_losses(logits, rows["mask"], self._ignore_index).sum((1, 2)),
@@ -104,12 +122,16 @@ class SceneScorer(Scorer):
             return {}, ""
         confusion = confusion_matrix(row["mask"], output["classes"], len(self._names), self._ignore_index)
         self.observe(item, confusion)
-        is_later_block = isinstance(item, Part) and not item.first
-        sums: Sums = {"confusion": confusion, "loss": float(output["loss"]), "images": 0 if is_later_block else 1}
+        sums: Sums = {"confusion": confusion, "loss": float(output["loss"]), "images": counts_as_image(item)}
+        sums["loss_size"] = int(confusion.sum())
         if self.scores_boundaries:
             truth, predicted = (mask[: item.height, : item.width] for mask in (row["mask"], output["classes"]))
             sums["boundary"] = boundary_counts(truth, predicted, len(self._names), self._ignore_index)
         return sums, ""
+
+    def count(self, truth: np.ndarray, probabilities: np.ndarray) -> Sums:
+        """The sums that the scores come from, for some pixels."""
+        return {"confusion": confusion_matrix(truth, probabilities.argmax(-1), len(self._names), self._ignore_index)}
 
     def metrics(self, totals: Sums) -> dict[str, Any]:
         confusion = totals["confusion"] + np.zeros((len(self._names), len(self._names)), np.int64)
@@ -119,7 +141,7 @@ class SceneScorer(Scorer):
             "miou": mean_of(iou),
             "pixel_accuracy": int(np.trace(confusion)) / pixels,
             "images": totals["images"],
-            "loss": totals["loss"] / pixels,
+            "loss": totals["loss"] / max(totals.get("loss_size", pixels), 1),
             "commonest_class": self._names[confusion.sum(0).argmax()],
             "commonest_share": int(confusion.sum(0).max()) / pixels,
             "iou": dict(zip(self._names, iou, strict=True)),
@@ -132,7 +154,7 @@ class SceneScorer(Scorer):
         return {"boundary_iou": dict(zip(self._names, scores, strict=True)), "mboundary_iou": mean_of(scores)}
 
     def headline(self, metrics: Mapping[str, Any]) -> str:
-        return f"mIoU {metrics['miou']:.2%}, pixel accuracy {metrics['pixel_accuracy']:.2%}"
+        return headline_of(metrics)
 
     def collapse(self, metrics: Mapping[str, Any]) -> str:
         found = [name for name, iou in metrics["iou"].items() if iou]

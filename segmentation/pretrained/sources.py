@@ -33,7 +33,7 @@ def inherit(config: ConfigDict, given: Mapping[str, Given]) -> None:
     """The input's normalisation and a transformer's shapes follow the weights, unless the user has `given` them."""
     if not config.init_from_pretrained_model:
         return
-    source = find_origin(config, functools.partial(_describe, backbone=config.model.backbone))
+    source = find_origin(config, functools.partial(describe_source, backbone=config.model.backbone))
     if not source:
         return
     theirs = {name: value for name, value in fields(source.config) if name.startswith(_INHERITED)}
@@ -54,7 +54,7 @@ def warm_start(config: ConfigDict, labels: Labels, weights: Weights, source: str
     return _from_keel(config.model, labels, weights, trained, config.load_classifier)
 
 
-def _describe(source: str, backbone: str) -> StoredModel:
+def describe_source(source: str, backbone: str) -> StoredModel:
     """For others' weights, a config of only the fields that their files give."""
     if stored.is_workdir(source):
         return validation.checked(stored.describe_model(source, "segmentation"))

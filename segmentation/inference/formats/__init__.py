@@ -2,7 +2,7 @@
 
 from segmentation.inference.formats.maps import GeoJson, GeoTiff
 from segmentation.inference.formats.polygons import Coco, LabelMe
-from segmentation.inference.formats.writer import Png, Writer
+from segmentation.inference.formats.writer import ClassPngs, Png, Writer
 
 FORMATS: dict[str, type[Writer]] = {
     "png": Png,
@@ -11,3 +11,4 @@ FORMATS: dict[str, type[Writer]] = {
     "coco": Coco,
     "labelme": LabelMe,
 }
+MULTI_LABEL_FORMATS = FORMATS | {"png": ClassPngs}  # For a model whose classes overlap.

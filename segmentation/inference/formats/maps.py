@@ -24,7 +24,10 @@ _LAYOUT = {"tiled": True, "blockxsize": _TILE, "blockysize": _TILE, "compress": 
 
 
 class GeoTiff(Writer):
-    """One band of class ids, with their colours. The largest value of its type stands for no data."""
+    """One band of class ids, with their colours. The largest value of its type stands for no data.
+
+    If classes overlap, each has a band of 1 and 0, under its name.
+    """
 
     suffix = ".tif"
     confidence_suffix = ".tif"
@@ -40,7 +43,7 @@ class GeoTiff(Writer):
     @property
     def no_data(self) -> np.unsignedinteger:
         """The input's own value, which is often 0, could be a class."""
-        return np.uint8(255) if len(self.labels.names) <= 255 else np.uint16(65535)
+        return np.uint8(255) if len(self.labels.names) <= 255 or self.labels.multi_label else np.uint16(65535)
 
     def write(self, prediction: Prediction) -> None:
         place = Georeference.of(str(Path(prediction.file).expanduser()))
@@ -59,18 +62,24 @@ class GeoTiff(Writer):
             sure = None
             if self.confidence:
                 draft = stack.enter_context(self.folder.writing(self.names(prediction.file)["confidence"]))
-                sure = stack.enter_context(_new_band(draft, shape, np.uint8(0), place))
-            ids = stack.enter_context(_new_band(path, shape, self.no_data, ids_place))
-            ids.dataset.write_colormap(1, dict(enumerate(map(tuple, self.labels.colours.tolist()))))
+                sure = stack.enter_context(_new_raster(draft, shape, np.uint8(0), place))
+            bands = len(self.labels.names) if self.labels.multi_label else 1
+            ids = stack.enter_context(_new_raster(path, shape, self.no_data, ids_place, bands))
+            if self.labels.multi_label:
+                ids.dataset.descriptions = self.labels.names
+            else:
+                ids.dataset.write_colormap(1, dict(enumerate(map(tuple, self.labels.colours.tolist()))))
             ids.dataset.update_tags(classes=json.dumps(self.labels.names))
             for classes, confidence, missing in prediction.strips():
-                marked = np.where(missing, self.no_data, classes.astype(self.no_data.dtype))
+                marked = np.where(missing[..., None], self.no_data, np.atleast_3d(classes).astype(self.no_data.dtype))
                 ids.append(as_stored(marked, orientation))
                 if sure:
-                    sure.append(as_stored(confidence, orientation))
+                    sure.append(as_stored(confidence[..., None], orientation))
 
     def _legend(self) -> ElementTree.ElementTree:
         root = ElementTree.Element("PAMDataset")
+        if self.labels.multi_label:  # Its bands have the names.
+            return ElementTree.ElementTree(root)
         names = ElementTree.SubElement(ElementTree.SubElement(root, "PAMRasterBand", band="1"), "CategoryNames")
         for name in self.labels.names:
             ElementTree.SubElement(names, "Category").text = name
@@ -104,44 +113,52 @@ class GeoJson(GeoTiff):
         import rasterio.features
 
         with open_dataset(str(ids)) as dataset:
-            for polygon, value in rasterio.features.shapes(rasterio.band(dataset, 1)):
-                if value == self.no_data:
-                    continue
-                outline, *holes = (place.to_map(np.array(ring)) for ring in polygon["coordinates"])
-                rings = [_wound(outline, anticlockwise=True), *(_wound(hole, anticlockwise=False) for hole in holes)]
-                yield {
-                    "type": "Feature",
-                    "properties": {"class": self.labels.names[int(value)], "class_id": int(value)},
-                    "geometry": {"type": "Polygon", "coordinates": rings},
-                }
+            for band in dataset.indexes:
+                for polygon, value in rasterio.features.shapes(rasterio.band(dataset, band)):
+                    if value == self.no_data or (self.labels.multi_label and not value):
+                        continue
+                    number = band - 1 if self.labels.multi_label else int(value)
+                    outline, *holes = (place.to_map(np.array(ring)) for ring in polygon["coordinates"])
+                    rings = [_wound(outline, anticlockwise=True), *(_wound(one, anticlockwise=False) for one in holes)]
+                    yield {
+                        "type": "Feature",
+                        "properties": {"class": self.labels.names[number], "class_id": number},
+                        "geometry": {"type": "Polygon", "coordinates": rings},
+                    }
 
 
-class _Band:
+class _Raster:
     """Takes rows from the top down. It writes only whole tiles, since a compressed one can't be changed in place."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         self._top = 0
-        self._waiting = np.zeros((0, dataset.width), dataset.dtypes[0])
+        self._waiting = np.zeros((0, dataset.width, dataset.count), dataset.dtypes[0])
 
     def append(self, rows: np.ndarray) -> None:
+        """(rows, width, bands)."""
         rows = np.concatenate([self._waiting, rows])
         is_last = self._top + len(rows) == self.dataset.height
         ready = len(rows) if is_last else len(rows) // _TILE * _TILE
         if ready:
-            self.dataset.write(rows[:ready], 1, window=((self._top, self._top + ready), (0, self.dataset.width)))
+            window = (self._top, self._top + ready), (0, self.dataset.width)
+            self.dataset.write(np.moveaxis(rows[:ready], 2, 0), window=window)
         self._top += ready
         self._waiting = rows[ready:].copy()
 
 
 @contextlib.contextmanager
-def _new_band(path: Path, shape: tuple[int, ...], no_data: np.unsignedinteger, place: Georeference) -> Iterator[_Band]:
+def _new_raster(
+    path: Path, shape: tuple[int, ...], no_data: np.unsignedinteger, place: Georeference, bands: int = 1
+) -> Iterator[_Raster]:
     import rasterio
 
     height, width = shape
-    form = {"height": height, "width": width, "count": 1, "dtype": no_data.dtype, "nodata": int(no_data)}
+    form = {"height": height, "width": width, "count": bands, "dtype": no_data.dtype, "nodata": int(no_data)}
+    if bands > 1:  # GDAL would take three bands of bytes for RGB, and a fourth for alpha.
+        form["photometric"] = "minisblack"
     with rasterio.open(path.absolute(), "w", driver="GTiff", **form, **_LAYOUT, **place.profile()) as dataset:
-        yield _Band(dataset)
+        yield _Raster(dataset)
     if not is_complete(path):  # rasterio raises nothing for what fails as it closes a file.
         raise OSError(errno.EIO, "a GeoTIFF was cut short, as on a full disk")
 

@@ -3,16 +3,23 @@
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from common.io.errors import require_extra
 from segmentation.datasets.class_lists import BACKGROUND
-from segmentation.images.outlines import Region, bridged, painted, regions, simplified, underlapping
+from segmentation.images.outlines import (
+    Region,
+    bridged,
+    painted,
+    regions,
+    regions_without_holes,
+    simplified,
+    underlapping,
+)
 from segmentation.images.shapes import Drawing, Shape, draw
 from segmentation.inference.formats.writer import Writer
 from segmentation.inference.strips import Prediction
@@ -31,13 +38,18 @@ class _Polygons(Writer):
 
     def write(self, prediction: Prediction) -> None:
         classes, confidence, missing = prediction.whole()
-        ids = np.where(missing, len(self.labels.names), classes)
-        present = np.flatnonzero(np.bincount(ids.ravel())).tolist()
-        traced = self.arrange([(number, region) for number in present for region in regions(ids == number)], ids)
-        self.write_shapes(prediction, traced, self._fewest_points(prediction.file, traced, ids, present))
-        if self.confidence:
-            with self.folder.writing(self.names(prediction.file)["confidence"]) as draft:
-                Image.fromarray(confidence).save(draft)
+        if self.labels.multi_label:
+            self._write_layers(prediction, classes, missing)
+        else:
+            ids = np.where(missing, len(self.labels.names), classes)
+            present = np.flatnonzero(np.bincount(ids.ravel())).tolist()
+            traced = self.arrange([(number, region) for number in present for region in regions(ids == number)], ids)
+            self.write_shapes(prediction, traced, self._fewest_points(prediction.file, traced, ids, present))
+        self.write_confidence(prediction.file, confidence)
+
+    def layer_regions(self, layer: np.ndarray) -> Iterator[Region]:
+        """Those that need a shape, for one of the classes that overlap."""
+        return regions(layer)
 
     def arrange(self, traced: list[Traced], ids: np.ndarray) -> list[Traced]:
         """The regions that need a shape, in the order in which they are drawn."""
@@ -54,13 +66,33 @@ class _Polygons(Writer):
     def has_background(self) -> bool:
         """Whether class 0 is what no shape covers. One with a name of its own, such as sky, gets shapes."""
         first = self.labels.names[0]
-        return first == "0" or bool(BACKGROUND.fullmatch(first))
+        return not self.labels.multi_label and (first == "0" or bool(BACKGROUND.fullmatch(first)))
 
     @property
     def shape_labels(self) -> list[str]:
         """By id."""
         first, *others = self.labels.names
         return [_BACKGROUND if self.has_background else first, *others, _NO_DATA]
+
+    def _write_layers(self, prediction: Prediction, classes: np.ndarray, missing: np.ndarray) -> None:
+        """Each class's shapes stand alone, and so do those of the pixels with no data."""
+        traced: list[Traced] = []
+        shapes: list[Shape] = []
+        layers = [classes[..., number] & ~missing for number in range(classes.shape[2])]
+        for number, layer in enumerate([*layers, missing]):
+            own = [(number, region) for region in self.layer_regions(layer)]
+            if own:
+                traced += own
+                shapes += self._fewest_points_of_layer(prediction.file, own, layer)
+        self.write_shapes(prediction, traced, shapes)
+
+    def _fewest_points_of_layer(self, file: str, traced: list[Traced], layer: np.ndarray) -> list[Shape]:
+        for thickness in _THICKNESSES:
+            shapes = self.shapes(traced, thickness, layer.shape)
+            drawn = draw(file, Drawing(shapes), (layer.shape[0], layer.shape[1]), {shapes[0].label: 1}) > 0
+            if np.count_nonzero(drawn & layer) >= _LEAST_IOU * np.count_nonzero(drawn | layer):
+                return shapes
+        return self.shapes(traced, math.inf, layer.shape)
 
     def _fewest_points(self, file: str, traced: list[Traced], ids: np.ndarray, present: list[int]) -> list[Shape]:
         """Steps of one pixel are tedious to correct. It smooths as many outlines as leaves the labels the same."""
@@ -94,6 +126,10 @@ class LabelMe(_Polygons):
     def prepare(self) -> None:
         super().prepare()
         self.folder.write_json(self.shared[0], self.shape_labels[:-1])
+
+    def layer_regions(self, layer: np.ndarray) -> Iterator[Region]:
+        """A shape of the background in one class's hole would rub out the other classes too."""
+        return regions_without_holes(layer)
 
     def arrange(self, traced: list[Traced], ids: np.ndarray) -> list[Traced]:
         if self.has_background:

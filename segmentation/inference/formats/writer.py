@@ -1,16 +1,23 @@
 """What every format has, and the default one: PNG."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from pathlib import Path
+
+import numpy as np
+from PIL import Image
 
 from common.io.errors import Refusal
 from common.io.files import claim_outputs
 from segmentation.images.labels import Labels
 from segmentation.inference.formats.folder import FLAG, OutputFolder
-from segmentation.inference.predictions import CONFIDENCE, OVERLAYS, prepare_folder, write_prediction
+from segmentation.inference.predictions import CONFIDENCE, OVERLAYS, overlay, prepare_folder, write_prediction
 from segmentation.inference.segmenter import Segmenter
 from segmentation.inference.strips import Prediction, predicting
+
+_MASKS = "masks"
+_UNSAFE = re.compile(r'^[. ]|[. ]$|[%/\\:*?"<>|\x00-\x1f]')  # In a folder's name.
 
 
 class Writer:
@@ -67,6 +74,12 @@ class Writer:
     def write(self, prediction: Prediction) -> None:
         raise NotImplementedError
 
+    def write_confidence(self, file: str, confidence: np.ndarray) -> None:
+        """As a PNG, if it was asked for."""
+        if self.confidence:
+            with self.folder.writing(self.names(file)["confidence"]) as draft:
+                Image.fromarray(confidence).save(draft)
+
     def finish(self) -> None:
         """Called after the last image."""
 
@@ -88,3 +101,36 @@ class Png(Writer):
         classes, confidence, _ = prediction.whole()
         wanted_confidence = confidence if self.confidence else None
         write_prediction(self.folder.path, prediction.file, prediction.preview, classes, self.labels, wanted_confidence)
+
+
+class ClassPngs(Writer):
+    """For classes that overlap: `masks/<class>/<stem>.png` in black and white, as training reads, and an overlay."""
+
+    as_picture = True
+
+    def prepare(self) -> None:
+        super().prepare()
+        folders = {(self.folder.path / name).parent for file in self.files[:1] for name in self.names(file).values()}
+        claim_outputs(sorted(folders), self.files, self.suffix, FLAG)
+
+    def names(self, file: str) -> dict[str, str]:
+        names = super().names(file)
+        name = names.pop("mask")
+        for label in self.labels.names:
+            safe = _UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", label)
+            names[f"mask of {label}"] = f"{_MASKS}/{safe}/{name}"
+        return names | {"overlay": f"{OVERLAYS}/{name}"}
+
+    def paths(self, file: str) -> dict[str, str]:
+        return {"mask": str(self.folder.path / _MASKS)} | super().paths(file)
+
+    def write(self, prediction: Prediction) -> None:
+        assert prediction.preview is not None
+        classes, confidence, _ = prediction.whole()
+        names = self.names(prediction.file)
+        for number, label in enumerate(self.labels.names):
+            with self.folder.writing(names[f"mask of {label}"]) as draft:
+                Image.fromarray(classes[..., number] * np.uint8(255)).save(draft)
+        with self.folder.writing(names["overlay"]) as draft:
+            overlay(prediction.preview, classes, self.labels).save(draft, compress_level=1)
+        self.write_confidence(prediction.file, confidence)
