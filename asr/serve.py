@@ -42,18 +42,18 @@ def main(_: list[str]) -> command.Outcome:
         require_extra(module, "serve", "serving")
     limits = Limits(**{name: getattr(FLAGS, name) for name in Limits._fields}).checked()
 
-    from asr.serving import listening
+    from asr.serving import process
     from asr.serving.access import Access
 
     access = Access(_api_key(), [FLAGS.host, *FLAGS.allowed_hosts])
-    answered = 0
-    with listening.ending_on_sigterm(), contextlib.ExitStack() as stack:
+    with process.exiting_on_sigterm(), contextlib.ExitStack() as stack:
         # The ports come first, so that one in use is refused before the model is read.
-        http = stack.enter_context(listening.listen(FLAGS.host, FLAGS.port, "--port"))
+        http = stack.enter_context(process.listen(FLAGS.host, FLAGS.port, "--port"))
         paddle = None
         if FLAGS.paddle_port is not None:
-            paddle = stack.enter_context(listening.listen(FLAGS.host, FLAGS.paddle_port, "--paddle_port"))
+            paddle = stack.enter_context(process.listen(FLAGS.host, FLAGS.paddle_port, "--paddle_port"))
         access.warn_if_open(http)
+        process.share_one_heap()
 
         from asr.inference.recognizer import Recognizer
         from asr.serving.server import Server
@@ -61,10 +61,8 @@ def main(_: list[str]) -> command.Outcome:
 
         recognizer = Recognizer(FLAGS.model, start_hardware(FLAGS), FLAGS.decoder, **search_flags.given(FLAGS))
         service = stack.enter_context(contextlib.closing(Service(recognizer, limits, access, FLAGS.chunk_ms)))
-        try:
-            Server(service, http, paddle).run()
-        finally:
-            answered = service.answered
+        Server(service, http, paddle).run()
+    answered = service.answered
     return command.Outcome({"answered": answered}, f"Stopped, after {count(answered, 'transcription')}.")
 
 

@@ -93,6 +93,7 @@ def test_the_top_of_a_package_has_only_its_commands_and_its_task(package):
 @pytest.mark.parametrize("package", ORDER)
 def test_no_folder_is_crowded(package):
     counts = collections.Counter(file.parent for file in sources(package) if file.name != "__init__.py")
+    del counts[ROOT / package]  # It has a file for each command, and the test above keeps all else out.
     assert max(counts.values()) <= 12, counts
 
 

@@ -3,10 +3,12 @@
 import asyncio
 import functools
 import json
+import signal
 import socket
 import sys
 import time
 from http import HTTPStatus
+from types import FrameType
 from typing import Any, cast
 
 import h11
@@ -17,8 +19,8 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from asr.serving import streams
 from asr.serving.app import HEADERS, build_app
 from asr.serving.limits import Limits, Rejected, too_slow
-from asr.serving.listening import address_of
 from asr.serving.paddle import PaddleServer
+from asr.serving.process import address_of
 from asr.serving.service import READY, STOPPING, WARMING_UP, Service
 from common.hardware.compiling import compile_or_refuse
 from common.io.console import log
@@ -60,6 +62,13 @@ class Server(uvicorn.Server):
             self.servers.append(await asyncio.start_server(self._paddle.answer, sock=self._paddle_socket))
             log.info(f"Paddle's protocol is on {address_of(self._paddle_socket)}.")
         self._warming = asyncio.create_task(self._warm_up())
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn raises a signal again once it has stopped, which is right only for Ctrl-C."""
+        if sig == signal.SIGTERM:
+            self.should_exit = True
+        else:
+            super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         service = self._service

@@ -89,7 +89,7 @@ class Service:
         return await asyncio.wrap_future(self._chunks.submit(stream))
 
     def _tidy_when_idle(self) -> None:
-        """Each thread's heap would otherwise stay as large as the largest upload that it ever had."""
+        """Gives back the memory that a burst of uploads took."""
         if self._tidying:
             self._tidying.cancel()
         self._tidying = asyncio.get_running_loop().call_later(IDLE_AFTER, release_freed_memory)

@@ -87,7 +87,7 @@ class _Session:
         async with self._patience.waiting():
             message = None if must_end.is_set() else await unless(must_end.wait(), self._socket.receive())
         if message is None:
-            raise Rejected(503, "stopping", f"The server is stopping. It heard the first {self._seconds:g} s.")
+            raise Rejected(503, "stopping", f"The server is stopping. It heard the first {self._seconds:.1f} s.")
         if message["type"] == "websocket.disconnect":
             raise WebSocketDisconnect
         if message.get("bytes") is None:

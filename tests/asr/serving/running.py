@@ -14,7 +14,7 @@ from asr.audio.files import read_audio
 from asr.inference import recognizer
 from asr.serving.access import Access
 from asr.serving.limits import Limits
-from asr.serving.listening import listen
+from asr.serving.process import listen
 from asr.serving.server import Server
 from asr.serving.service import READY, Service
 from asr.text.vocabulary import Vocabulary

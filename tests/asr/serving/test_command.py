@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -68,6 +69,15 @@ def test_sigterm_finishes_the_requests_under_way_and_exits_0(served, folder):
             process.kill()
     assert process.returncode == 0 and json.loads(out) == {"answered": 2}
     assert "Traceback" not in errors and "warning" not in log
+
+
+def test_sigterm_while_it_loads_exits_0_too(folder):
+    with subprocess.Popen([sys.executable, "-m", "asr.serve", f"--model={folder}", "--port=0"], cwd=ROOT) as process:
+        try:
+            until(lambda: "jaxlib" in Path(f"/proc/{process.pid}/maps").read_text())
+        finally:
+            process.terminate()
+    assert process.returncode == 0
 
 
 def test_what_cannot_work_is_refused_before_the_model_is_read(keel, served, monkeypatch):

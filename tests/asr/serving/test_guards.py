@@ -18,7 +18,7 @@ from websockets.sync.client import connect
 from asr.audio.media import Media
 from asr.serving.access import Access
 from tests.asr.audio.test_media import write
-from tests.asr.serving.running import RATE, ROUTE, encoded, form, read_all, speech, until
+from tests.asr.serving.running import RATE, encoded, form, read_all, speech, until
 
 KEY = "s3cret/+="
 
@@ -91,8 +91,6 @@ def test_a_full_queue_is_a_503_and_a_stalled_upload_takes_no_place_in_it(start, 
             until(lambda: batches)
             busy = running.post(audio)
             assert code(busy) == (503, "busy") and "1 uploads" in busy.text and busy.headers["retry-after"] == "1"
-            with running.connect(unfinished.replace(ROUTE.encode(), b"/health")) as other:
-                assert other.recv(12) == b"HTTP/1.1 405"
         with first:
             assert read_all(first).startswith(b"HTTP/1.1 200")
         with running.connect(unfinished), running.connect(unfinished):

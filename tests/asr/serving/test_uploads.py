@@ -174,7 +174,7 @@ def test_no_bit_of_a_windows_emissions_depends_on_its_neighbours(served, monkeyp
         return Window(np.pad(features, [(0, 512 - len(features)), (0, 0)]), len(features), 1.0)
 
     own = window(speech(2))
-    others = [window(speech(5, first=4)), own._replace(features=own.features * np.nan), window(speech(0.1))]
+    others = [window(speech(4, first=4)), own._replace(features=own.features * np.nan), window(speech(0.1))]
     ((alone, frames),) = batches.run([own])
     for place in range(4):
         assert np.array_equal(batches.run([*others[:place], own, *others[place:]])[place][0], alone)

@@ -1,14 +1,17 @@
-"""The server's ports, and the signal that stops it."""
+"""The server's process: its ports, its heap, and the signal that stops it."""
 
 import contextlib
+import ctypes
 import errno
+import os
 import signal
 import socket
 from collections.abc import Iterator
 
-from common.io.errors import Refusal
+from common.io.errors import DONE, Refusal
 
 _BACKLOG = 1024
+_ARENA_MAX = -8  # An option of mallopt, from malloc.h.
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
@@ -32,20 +35,20 @@ def address_of(listener: socket.socket) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-class _Terminated(BaseException):
-    """Like KeyboardInterrupt, it passes every `except Exception`."""
+def share_one_heap() -> None:
+    """Call it before threads start. glibc would give each a heap, and each heap grows to the largest upload's needs."""
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL("libc.so.6").mallopt(_ARENA_MAX, 1)
 
 
 @contextlib.contextmanager
-def ending_on_sigterm() -> Iterator[None]:
-    """SIGTERM leaves the block quietly. uvicorn holds the signal back until it has finished its requests."""
+def exiting_on_sigterm() -> Iterator[None]:
+    """Until the server runs and takes the signal over, there is nothing to finish.
 
-    def leave(*_: object) -> None:
-        raise _Terminated
-
-    previous = signal.signal(signal.SIGTERM, leave)
+    An exception would be no way out: one that is raised while jaxlib is being imported crashes the process.
+    """
+    previous = signal.signal(signal.SIGTERM, lambda *_: os._exit(DONE))
     try:
-        with contextlib.suppress(_Terminated):
-            yield
+        yield
     finally:
         signal.signal(signal.SIGTERM, previous)
