@@ -88,13 +88,18 @@ def live_streams(model: "Recognizer", audio: np.ndarray, in_step: bool) -> dict[
     followers = [Delays() for _ in streams]
     waits = []
     busy = 0.0
-    while time.perf_counter() < starts[0] + FLAGS.seconds:
+    last_packet = round(FLAGS.seconds / _PACKET_SECONDS)
+    playing = list(range(len(streams)))
+    while playing or any(stream.ready for stream in streams):
         began = time.perf_counter()
-        for number, stream in enumerate(streams):
-            packets = max(int((began - starts[number]) / _PACKET_SECONDS), 0)
+        for number in list(playing):
+            packets = int(np.clip((began - starts[number]) / _PACKET_SECONDS, 0, last_packet))
             spoken = packets * round(_PACKET_SECONDS * rate)
-            stream.push(_looped(audio, places[number] + sent[number], spoken - sent[number]))
+            streams[number].push(_looped(audio, places[number] + sent[number], spoken - sent[number]))
             sent[number] = spoken
+            if packets == last_packet:
+                streams[number].close()
+                playing.remove(number)
         ready = [number for number, stream in enumerate(streams) if stream.ready]
         advance(streams)
         now = time.perf_counter()
@@ -107,7 +112,7 @@ def live_streams(model: "Recognizer", audio: np.ndarray, in_step: bool) -> dict[
             time.sleep(0.002)
     delays = [word["delay"] for follower in followers for word in follower.words]
     return {
-        "busy_share": busy / FLAGS.seconds,
+        "busy_share": busy / (time.perf_counter() - starts[0]),
         "longest_wait": max(waits),
         "words": len(delays),
         **_quantiles("wait", waits),

@@ -120,6 +120,7 @@ class Recognizer:
         self.streams = isinstance(outline, StreamingEncoder) and isinstance(self.frontend, CausalFrontend)
         self._frame_samples = self.frontend.hop * outline.subsampling
         self.frame_seconds = self._frame_samples / self.frontend.sample_rate
+        self.tail_seconds = self.frontend.tail * self.frontend.hop / self.frontend.sample_rate  # Emitted after a clip.
         forward = functools.partial(_forward, self.network, self._hardware.dtype)
         self._forward = jax.jit(forward, static_argnums=3)
         search_jointly = functools.partial(_search_jointly, self.network, len(self.vocabulary), self.vocabulary.blank)
@@ -287,8 +288,7 @@ class Recognizer:
 
     def _before_tail(self, words: Iterable[Word], frames: int) -> list[Word]:
         """The front end's silence, at the end of so many frames, is no part of the recording."""
-        tail_seconds = self.frontend.tail * self.frontend.hop / self.frontend.sample_rate
-        return [word.until(frames * self.frame_seconds - tail_seconds) for word in words]
+        return [word.until(frames * self.frame_seconds - self.tail_seconds) for word in words]
 
     def _score_whole(self, utterances: list[Utterance]) -> Evaluation:
         hypotheses: dict[int, str] = {}  # By `id`, since a manifest may list an utterance twice.

@@ -35,7 +35,8 @@ def hear(recognizer: Recognizer, parts: Iterable[np.ndarray]) -> Heard:
             yield part
 
     words = list(recognizer.read(counted()).words)
-    return Heard(words, round(max(frames - 1, 0) * recognizer.frame_seconds, 3))  # The last frame may overhang.
+    seconds = (frames - 1) * recognizer.frame_seconds - recognizer.tail_seconds  # The last frame may overhang.
+    return Heard(words, round(max(seconds, 0.0), 3))
 
 
 def spare_other_manifest(folder: Path, audio: Clip) -> None:

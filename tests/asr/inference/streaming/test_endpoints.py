@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from asr.decoding import Greedy
+from asr.decoding import Greedy, search
 from asr.decoding.alignment import Word
 from asr.decoding.beam import BeamDecoder
 from asr.decoding.options import Search
@@ -23,8 +23,8 @@ GREEDY = Greedy(LETTERS, Normalizer())
 def decoder(request, tmp_path):
     if request.param == "greedy":
         return GREEDY
-    search = Search(write_model(tmp_path / "lm.arpa", SPACED), lexicon="lm" if request.param == "lexicon" else "")
-    return BeamDecoder(LETTERS, Normalizer(), search)
+    options = Search(write_model(tmp_path / "lm.arpa", SPACED), lexicon="lm" if request.param == "lexicon" else "")
+    return BeamDecoder(LETTERS, Normalizer(), options)
 
 
 def emissions_of(frames):
@@ -52,6 +52,9 @@ def test_a_search_in_chunks_gives_what_one_search_does(decoder):
         assert found[:2] == expected[:2]
         assert found.score == pytest.approx(expected.score)
     assert len(found.tokens) > 50
+    if decoder is not GREEDY:
+        whole = search.search(emissions, decoder._spellings, *decoding._scoring)
+        np.testing.assert_equal(search.finish(decoding._state, *decoding._scoring), whole)
 
 
 def test_a_partial_text_has_its_unfinished_word(decoder):

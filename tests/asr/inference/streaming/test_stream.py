@@ -15,8 +15,9 @@ import soxr
 
 import asr
 from asr import demo, evaluate, export, train, transcribe
-from asr.audio.files import read_audio
+from asr.audio.files import Clip, read_audio
 from asr.inference import recognizer
+from asr.inference.segmenting.recordings import hear
 from asr.inference.streaming import advance, warm_up
 from asr.inference.transcripts import joined
 from asr.models.streaming import chunk_mask
@@ -192,6 +193,13 @@ def test_an_old_stream_hears_as_a_young_one_does_and_holds_no_more(model):
         tracemalloc.stop()
     np.testing.assert_array_equal(old, young)
     assert after - before < 60_000  # The audio in between was 3 MB, and its features 800 kB.
+
+
+def test_whole_clips_end_before_the_silence_that_is_added(model, tmp_path):
+    soundfile.write(tmp_path / "a.wav", PCM, 16000)
+    clip = Clip(str(tmp_path / "a.wav"))
+    assert 1.875 - 0.08 <= hear(model, model.listen(clip)).seconds <= 1.875
+    assert model.align(clip, "ab " * 17).words[-1].end == 1.88  # The text needs all but three of the frames.
 
 
 def test_no_audio_gives_no_text(model):
