@@ -13,12 +13,20 @@ from common.config.values import fields
 from tests.toy import last_weights
 
 
-@pytest.mark.parametrize("recipe", ["ds2", "deeplab"])
+# Today's recipes read the data otherwise. A resumed run takes these fields from its workdir, and so reads as it began.
+KEPT_ON_RESUMING = {
+    "ds2": {"text.version", "text.markers", "data.ffmpeg"},
+    "deeplab": {"data.rgb", "data.trust_layout"},
+}
+
+
+@pytest.mark.parametrize("recipe", KEPT_ON_RESUMING)
 def test_a_released_config_gets_every_field_and_is_still_its_recipes_run(recipe):
     stored = upgraded(json.loads((Path(__file__).parent / f"released/{recipe}.json").read_text()))
     today = importlib.import_module(f"configs.{recipe}").get_config()
     today.update(workdir=stored["workdir"], recipe="")
-    assert dict(fields(stored)).keys() == dict(fields(today)).keys() and not differences(stored, today)
+    assert dict(fields(stored)).keys() == dict(fields(today)).keys()
+    assert differences(stored, today).keys() == KEPT_ON_RESUMING[recipe]
 
 
 def test_such_a_run_resumes_and_opens_but_not_under_a_new_setting(toy_train, tmp_path):
