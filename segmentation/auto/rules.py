@@ -54,6 +54,7 @@ ACCELERATOR = Effort(768, 6, 24, 320, 512, 16, 16, passes=40, least_steps=2000, 
 
 _SCALES = 1, 3 / 4, 1 / 2, 1 / 3, 1 / 4, 1 / 6, 1 / 8, 1 / 12, 1 / 16
 _FINEST_STRIDE = 2  # Of any head's logits.
+_MOST_ENLARGED = 2**21  # Pixels. An image is enlarged whole for each crop.
 _THIN = 8  # Twice the stride of DeepLab's logits.
 _CROP_UNIT = 32
 _SMALLEST_CROP = 64
@@ -91,11 +92,11 @@ def resolution(data: Fingerprint, machine: Machine) -> Choice:
     least = min(max(limits.least_thickness / thinnest, limits.usual_thickness / usual), 1)
     scale = max(wanted, min(scale for scale in _SCALES if scale >= least))
     objects = f"the thinnest class, {name!r}, is {thinnest:.1f} pixels across and the median one {usual:.1f}"
-    if usual < _FINEST_STRIDE:
+    if usual < _FINEST_STRIDE and data.pixels <= _MOST_ENLARGED:
         scale = 2
         reason = f"{size}, and {objects}, which is finer than the logits."
     elif scale > wanted:
-        reason = f"{size}, but {objects}, so they are shrunk {'no further' if scale < 1 else 'not at all'}."
+        reason = f"{size}, but {objects}, so they are {'shrunk no further' if scale < 1 else 'not shrunk'}."
     elif scale < 1:
         reason = f"{size}, which is more than is needed: {objects}." if data.thicknesses else f"{size}, which is large."
     else:
@@ -223,7 +224,8 @@ def length(data: Fingerprint, machine: Machine, network: Network, step_pixels: i
     steps = min(max(wanted, limits.least_steps), limits.most_steps)
     reason = f"That is {passes} passes over the pixels of {count(data.images, 'image')}."
     if steps != wanted:
-        reason = f"That is the {'least' if steps > wanted else 'most'} for {count(data.images, 'image')} here."
+        amount = "few" if steps > wanted else "many"
+        reason = f"{passes} passes over {count(data.images, 'image')} would be too {amount} steps."
     if machine.is_cpu:
         pixels_a_core = _TRANSFORMER_PIXELS_A_CORE if network.is_transformer else _CONVOLUTIONAL_PIXELS_A_CORE
         affordable = machine.cores * pixels_a_core / (step_pixels * _step_cost(data))

@@ -87,6 +87,7 @@ def test_enlarged_images_are_shrunk_back_unless_their_objects_are_thin():
     assert scale(height=1600, width=2000, thicknesses=thick | {"pole": 4.0}) == 1 / 2
     assert scale(height=1600, width=2000, thicknesses=thick | {"pole": 2.0}) == 1
     assert scale(thicknesses={"road": 80.0, "car": 1.0, "pole": 1.0}) == 2
+    assert scale(height=4000, width=4000, thicknesses={"road": 80.0, "car": 1.0, "pole": 1.0}) == 1
 
 
 def test_photographs_of_mixed_sizes_get_a_longest_side():

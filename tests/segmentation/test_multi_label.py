@@ -243,7 +243,7 @@ def test_it_learns_classes_that_overlap_and_evaluate_agrees_with_scikit_learn(ke
     assert list(scores["recall"].values()) == pytest.approx(recall_score(*pairs, average=None))
     true, predicted = (np.array([band(one, 2) for one in masks[:, 4:, :, 1]]) for masks in (layers, found))
     assert scores["boundary_iou"]["bar"] == pytest.approx((true & predicted).sum() / (true | predicted).sum())
-    assert scores["miou"] > 0.8
+    assert held_out["miou"] > 0.8
     report = Path(overlapping_run.workdir, "report.html").read_text()
     assert "thresholds tuned on dev" in report and "prediction, at thresholds of 0.5" in report
 
