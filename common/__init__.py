@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from common.layers.mode import Mode
     from common.reporting.comparison import compare
     from common.task import Gallery, Losses, Rows, Scorer, Sums, Task, Term
+    from common.training.evaluation.trained import Build, Trained
     from common.training.fit import MakeTask, Run
-    from common.training.trained import Build, Trained
 
 _HOMES = {
     "use": "common.config.pieces",
@@ -50,7 +50,7 @@ _HOMES = {
     "Task": "common.task",
     "Term": "common.task",
     "Run": "common.training.fit",
-    "Trained": "common.training.trained",
+    "Trained": "common.training.evaluation.trained",
     "compare": "common.reporting.comparison",
 }
 __all__ = [
@@ -104,7 +104,7 @@ def load(path: str | os.PathLike[str], task: str, build: "Build") -> "Trained":
 
     with leaving_logging_alone(), os_errors.as_refusals():
         from common.hardware.devices import as_found
-        from common.training.trained import Trained
+        from common.training.evaluation.trained import Trained
 
         return Trained(os.fspath(path), task, build, as_found())
 

@@ -17,8 +17,8 @@ from common.io.errors import DONE, REFUSED, BadFile, Refusal
 
 if TYPE_CHECKING:
     from common.hardware.devices import Hardware
+    from common.training.evaluation.trained import Build, Trained
     from common.training.fit import MakeTask
-    from common.training.trained import Build, Trained
 
 _LISTED_PROBLEMS = 100
 
@@ -62,7 +62,7 @@ def train(
 
 def load(values: flags.FlagValues, task: str, build: "Build") -> "Trained":
     """`common.load` for a command that has called `define_model_flags`: `--model`, on the devices that they choose."""
-    from common.training.trained import Trained
+    from common.training.evaluation.trained import Trained
 
     return Trained(values.model, task, build, config_flags.start_hardware(values))
 
