@@ -15,7 +15,7 @@ CHOSEN = [
     *("data.multi_label", "data.dev_fraction", "resolution.scale", "resolution.max_side"),
     *("init_from_pretrained_model", "model.backbone", "freeze"),
     *("model.name", "model.width", "model.output_stride", "model.detail", "model.zoom"),
-    *("augment.crop_size", "augment.crop_width", "batch_size", "augment.rare", "augment.dominant"),
+    *("augment.crop_size", "augment.crop_width", "batch_size", "augment.rare", "augment.dominant", "augment.flip"),
     *("loss.balance", "loss.dice", "learning_rate", "slow.rate"),
     *("total_step", "num_epoch", "min_step", "eval_every", "inference.window"),
 ]

@@ -63,6 +63,7 @@ def make_choices(config: ConfigDict, target: str | None = None) -> None:
     decide("Batch", rules.batch(data, machine, network, crop))
     batch = config.batch_size * (machine.devices if config.batch_per_device else 1)
     decide("Sampling", rules.sampling(data))
+    decide("Mirroring", rules.mirroring(data))
     decide("Loss", rules.loss(data, has_weights=bool(config.loss.class_weights)))
 
     decide("Length", rules.length(data, machine, network, batch * math.prod(crop)))

@@ -11,7 +11,7 @@ from common.io.console import log
 from common.io.errors import BadFile
 from segmentation.data.splits import SceneData
 from segmentation.datasets import Sample
-from segmentation.images.resolution import Resolution
+from segmentation.images.resolution import Resolution, Shape
 
 _MEASURED_IMAGES = 24  # From across the set, besides the one that has the most of each class that they lack.
 _MIXED_SIZES = 1.5  # The ratio between the 90th and the 10th percentile of the longer sides.
@@ -28,6 +28,8 @@ class Fingerprint:
     width: int
     shares: dict[str, float]  # Of the labelled pixels, by class.
     thicknesses: dict[str, float]  # Twice a class's area over its outline: a line's width, or a disc's radius.
+    stroke: float = math.inf  # If the labels are scribbles, the thinnest class's. `thicknesses` is then empty.
+    largest: Shape = (1, 1)  # The image with the most pixels.
     has_mixed_sizes: bool = False  # They are photographs, whose size says nothing of the scale of what they show.
     is_rgb: bool = True
     multi_label: bool = False
@@ -36,6 +38,10 @@ class Fingerprint:
     @property
     def pixels(self) -> int:
         return self.height * self.width
+
+    @property
+    def is_scribbled(self) -> bool:
+        return self.stroke < math.inf
 
     @property
     def thinnest(self) -> tuple[str, float]:
@@ -54,7 +60,14 @@ class Fingerprint:
         scale = resolution.scale_of(self.height, self.width)
         height, width = resolution.shape_of(self.height, self.width)
         thicknesses = {name: scale * thickness for name, thickness in self.thicknesses.items()}
-        return dataclasses.replace(self, height=height, width=width, thicknesses=thicknesses)
+        return dataclasses.replace(
+            self,
+            height=height,
+            width=width,
+            thicknesses=thicknesses,
+            stroke=scale * self.stroke,
+            largest=resolution.shape_of(*self.largest),
+        )
 
 
 def take_fingerprint(data: SceneData, has_pseudo_labels: bool = False) -> Fingerprint:
@@ -65,9 +78,11 @@ def take_fingerprint(data: SceneData, has_pseudo_labels: bool = False) -> Finger
     are_rasters = any(sample.image.lower().endswith((".tif", ".tiff")) for sample in data.train)
     has_mixed_sizes = bool(high > _MIXED_SIZES * low) and not are_rasters
     facts = data.findings.facts
-    thicknesses = {}
-    if facts["ignored_share"] <= _SCRIBBLED:
-        thicknesses = _thicknesses(data, max(median.height, median.width) if has_mixed_sizes else math.inf)
+    thicknesses = _thicknesses(data, max(median.height, median.width) if has_mixed_sizes else math.inf)
+    stroke = math.inf
+    if facts["ignored_share"] > _SCRIBBLED:
+        stroke = min(thicknesses.values(), default=math.inf)
+        thicknesses = {}
     return Fingerprint(
         images=len(data.train),
         dev_images=len(data.dev),
@@ -75,6 +90,8 @@ def take_fingerprint(data: SceneData, has_pseudo_labels: bool = False) -> Finger
         width=median.width,
         shares={name: share for name, share in facts["class_shares"].items() if share},
         thicknesses=thicknesses,
+        stroke=stroke,
+        largest=(by_area[-1].height, by_area[-1].width),
         has_mixed_sizes=has_mixed_sizes,
         is_rgb=not data.bands.form,
         multi_label=data.labels.multi_label,

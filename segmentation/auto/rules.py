@@ -55,6 +55,7 @@ ACCELERATOR = Effort(768, 6, 24, 320, 512, 16, 16, passes=40, least_steps=2000, 
 _SCALES = 1, 3 / 4, 1 / 2, 1 / 3, 1 / 4, 1 / 6, 1 / 8, 1 / 12, 1 / 16
 _FINEST_STRIDE = 2  # Of any head's logits.
 _MOST_ENLARGED = 2**21  # Pixels. An image is enlarged whole for each crop.
+_LEAST_STROKE = 1  # A scribble that is shrunk any thinner may fall between the pixels' centres, and be lost.
 _THIN = 8  # Twice the stride of DeepLab's logits.
 _CROP_UNIT = 32
 _SMALLEST_CROP = 64
@@ -89,10 +90,12 @@ def resolution(data: Fingerprint, machine: Machine) -> Choice:
     usual = data.usual_thickness
     size = f"Images are {data.width:,} x {data.height:,}"
     wanted = next((scale for scale in _SCALES if scale**2 * data.pixels <= limits.image_side**2), _SCALES[-1])
-    least = min(max(limits.least_thickness / thinnest, limits.usual_thickness / usual), 1)
-    scale = max(wanted, min(scale for scale in _SCALES if scale >= least))
+    least = max(limits.least_thickness / thinnest, limits.usual_thickness / usual, _LEAST_STROKE / data.stroke)
+    scale = max(wanted, min((scale for scale in _SCALES if scale >= least), default=1))
     objects = f"the thinnest class, {name!r}, is {thinnest:.1f} pixels across and the median one {usual:.1f}"
-    if usual < _FINEST_STRIDE and data.pixels <= _MOST_ENLARGED:
+    if data.is_scribbled:
+        objects = f"the thinnest scribbles are {data.stroke:.1f} pixels across"
+    if usual < _FINEST_STRIDE and max(data.pixels, math.prod(data.largest)) <= _MOST_ENLARGED:
         scale = 2
         reason = f"{size}, and {objects}, which is finer than the logits."
     elif scale > wanted:
@@ -102,9 +105,13 @@ def resolution(data: Fingerprint, machine: Machine) -> Choice:
     else:
         reason = f"{size}, which is small enough."
     values = {"resolution.scale": float(scale), "resolution.max_side": 0}
-    if data.has_mixed_sizes and scale < 1:
-        values = {"resolution.scale": 1.0, "resolution.max_side": round(scale * max(data.height, data.width))}
-        reason += " Their sizes vary, so the largest are shrunk the most."
+    if data.has_mixed_sizes and scale <= 1:
+        # Where the median image keeps its size, others may be larger than it, as far as is useful.
+        limit = scale if scale < 1 else max(1, least, limits.image_side / math.sqrt(data.pixels))
+        max_side = round(limit * max(data.height, data.width))
+        if scale < 1 or max_side < max(data.largest):
+            values = {"resolution.scale": 1.0, "resolution.max_side": max_side}
+            reason += " Their sizes vary, so the largest are shrunk the most."
     return Choice(values, reason, is_indivisible=True)
 
 
@@ -191,11 +198,14 @@ def batch(data: Fingerprint, machine: Machine, network: Network, crop: tuple[int
         reason = f"More would not fit in {format_size(machine.memory)} a device."
     if data.images < size:
         size = data.images
-        reason = "There are no more images."
+        reason = "There are no more images. If they are large, cutting them into tiles allows more."
     return Choice({"batch_size": size}, reason)
 
 
 def sampling(data: Fingerprint) -> Choice:
+    if data.is_scribbled:
+        reason = "Few pixels are labelled, so every crop seeks out a class."
+        return Choice({"augment.rare": 1.0, "augment.dominant": 1.0}, reason)
     name, share = _rarest(data)
     if not _is_imbalanced(data):
         return Choice({"augment.rare": 0.0, "augment.dominant": 1.0}, f"No class is rare: {name!r} has {share:.1%}.")
@@ -203,6 +213,15 @@ def sampling(data: Fingerprint) -> Choice:
     # Where one class fills most images, drawing a crop again would seldom help.
     commonest = max(*data.shares.values(), 1 - sum(data.shares.values()))
     return Choice({"augment.rare": 0.5, "augment.dominant": _DOMINANT if commonest < _DOMINANT else 1.0}, reason)
+
+
+def mirroring(data: Fingerprint) -> Choice:
+    """A mirrored left lung looks like a right one, and would keep its label."""
+    lefts = [name for name in data.shares if "left" in name.lower()]
+    rights = [name for name in data.shares if "right" in name.lower()]
+    if lefts and rights:
+        return Choice({"augment.flip": False}, f"A mirror would confuse {lefts[0]!r} and {rights[0]!r}.")
+    return Choice({"augment.flip": True}, "Turn it off if a class depends on left and right.")
 
 
 def loss(data: Fingerprint, has_weights: bool = False) -> Choice:
@@ -231,7 +250,8 @@ def length(data: Fingerprint, machine: Machine, network: Network, step_pixels: i
         affordable = machine.cores * pixels_a_core / (step_pixels * _step_cost(data))
         if affordable < steps:
             steps = affordable
-            reason = f"That is about three quarters of an hour's work for {count(machine.cores, 'core')}."
+            smallest = "DINOv2-small" if network.is_transformer else "ResNet-18"
+            reason = f"With {smallest}, that is about 45 minutes' work for {count(machine.cores, 'core')}."
     values = {"total_step": max(int(round(steps, -2)), 100), "num_epoch": 0, "min_step": 0}
     return Choice(values, reason, is_indivisible=True)
 

@@ -21,6 +21,7 @@ from common.runs.origin import find_origin, follow
 from common.runs.stored import StoredModel
 from segmentation.images.bands import RGB, Bands
 from segmentation.images.labels import Labels
+from segmentation.images.resolution import Resolution
 from segmentation.pretrained import validation
 from segmentation.pretrained.timm import describe_backbone, read_arrays
 
@@ -49,6 +50,13 @@ def warm_start(config: ConfigDict, labels: Labels, weights: Weights, source: str
         return _from_backbone(config, weights, source, bands)
     trained = validation.open_model(source)
     trained.require_same(config, *_INHERITED, "model.backbone", "model.norm", "model.align_corners")
+    before = Resolution(**trained.config.resolution)
+    now = Resolution(**config.resolution)
+    if before != now:
+        log.warning(
+            f"{trained.name} saw images {before}, and this run sees them {now}. If the images are alike, add\n"
+            f"  --config.resolution.scale={before.scale} --config.resolution.max_side={before.max_side}"
+        )
     theirs = Bands.from_stored(trained.config.data, trained.assets)
     trained = trained._replace(arrays=_for_bands(config, trained.arrays, theirs.inputs, bands.inputs, weights))
     return _from_keel(config.model, labels, weights, trained, config.load_classifier)

@@ -12,6 +12,7 @@ from benchmarks import auto as benchmark
 from common.cli import command
 from common.config.editing import undecided
 from common.config.recipes import from_program
+from common.data.examples import ExampleIndex
 from common.io import hub
 from common.io.errors import Refusal
 from configs import auto, dinov2_camvid
@@ -87,12 +88,43 @@ def test_enlarged_images_are_shrunk_back_unless_their_objects_are_thin():
     assert scale(height=1600, width=2000, thicknesses=thick | {"pole": 4.0}) == 1 / 2
     assert scale(height=1600, width=2000, thicknesses=thick | {"pole": 2.0}) == 1
     assert scale(thicknesses={"road": 80.0, "car": 1.0, "pole": 1.0}) == 2
+    assert scale(thicknesses={"road": 80.0, "car": 1.0, "pole": 1.0}, largest=(9000, 9000)) == 1
     assert scale(height=4000, width=4000, thicknesses={"road": 80.0, "car": 1.0, "pole": 1.0}) == 1
 
 
 def test_photographs_of_mixed_sizes_get_a_longest_side():
     data = dataclasses.replace(STREETS, height=1600, width=2000, thicknesses={}, has_mixed_sizes=True)
     assert rules.resolution(data, TWO_CORES).values == {"resolution.scale": 1.0, "resolution.max_side": 500}
+
+
+def test_large_photographs_among_small_ones_are_shrunk_unless_their_objects_are_thin():
+    def max_side(**changes):
+        data = dataclasses.replace(STREETS, height=256, width=256, has_mixed_sizes=True, **changes)
+        return rules.resolution(data, TWO_CORES).values["resolution.max_side"]
+
+    assert max_side(largest=(3000, 4000)) == 512
+    assert max_side(largest=(300, 400)) == 0
+    assert max_side(largest=(3000, 4000), thicknesses=STREETS.thicknesses | {"pole": 0.25}) == 2048
+
+
+def test_scribbles_survive_shrinking_and_every_crop_has_some(chosen, tmp_path):
+    mask = np.full((1200, 1200), 255, np.uint8)
+    mask[101:103] = 0  # Shrunk by 3, as its size alone would have it, the pixels' centres are in rows 100 and 103.
+    mask[1001:1003] = 1
+    write(tmp_path / "data/images/0.png", np.zeros_like(mask))
+    write(tmp_path / "data/masks/0.png", mask)
+    config = chosen(tmp_path / "data")
+    assert config.resolution.scale == 1 / 2
+    batches = task.SegmentationTask(config, ExampleIndex()).batches
+    rng = np.random.default_rng(0)
+    crops = [batches.load(item, rng)["mask"] for step in range(8) for item in batches.plan(step).items]
+    assert {tuple(np.unique(crop)) for crop in crops} == {(0, 255), (1, 255)}
+
+
+def test_classes_of_the_left_and_the_right_are_not_mirrored():
+    lungs = dataclasses.replace(STREETS, shares={"background": 0.6, "LeftLung": 0.2, "lung_right": 0.2})
+    assert rules.mirroring(lungs).values == {"augment.flip": False}
+    assert rules.mirroring(STREETS).values == {"augment.flip": True}
 
 
 def test_on_camvid_it_arrives_at_the_hand_set_recipe(chosen, real_data):

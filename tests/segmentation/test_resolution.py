@@ -131,6 +131,23 @@ def test_training_and_evaluate_score_every_pixel_of_the_files(shrinking_model, b
     assert metrics["images"] == 4 and list(metrics["iou"].values()) == pytest.approx(expected, abs=1e-3)
 
 
+def test_fine_tuning_at_another_resolution_warns(shrinking_model, tmp_path, caplog):
+    config = deeplab.get_config()
+    config.update(model=segmentation.load(shrinking_model).config.model)
+    config.data.path = str(write_set(tmp_path))
+
+    def start():
+        caplog.clear()
+        task = SegmentationTask(config, ExampleIndex())
+        weights = open_model(str(shrinking_model), "segmentation").weights(Network(task.build_model))
+        task.warm_start(weights, str(shrinking_model))
+        return caplog.text
+
+    assert "--config.resolution.scale=0.7 --config.resolution.max_side=50" in start()
+    config.resolution.update(scale=0.7, max_side=50)
+    assert "saw images" not in start()
+
+
 def test_an_onnx_file_resizes_as_keel_does(keel, shrinking_model, tmp_path):
     keel(export, f"--model={shrinking_model}", f"--output_dir={tmp_path}", "--format=onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")

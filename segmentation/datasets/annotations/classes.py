@@ -46,7 +46,9 @@ def for_model(labels: Labels, label_map: str, folder: Path, listings: Sequence[L
         label_map = "binary"
     meanings, found, notes = _meanings(label_map, folder, listings)
     unknown = [name for name in meanings.values() if name not in ("", found[0], *labels.names)]
-    if labels.names[0] == "0" and len(found) == len(labels.names):
+    # Shapes called 1, 2 ... 10 are a numbered model's own classes, though they sort as 1, 10, 2.
+    has_own_numbers = set(found[1:]) == set(labels.names[1:])
+    if labels.names[0] == "0" and len(found) == len(labels.names) and not has_own_numbers:
         meanings = {label: labels.names[found.index(name)] if name else "" for label, name in meanings.items()}
     elif unknown and found[1] == "class 0" and len(found) <= len(labels.names):
         meanings = {label: labels.names[int(label) + 1] for label in meanings}

@@ -13,6 +13,7 @@ from PIL import Image
 
 from common.io.errors import Refusal
 from segmentation.data.splits import load_split
+from segmentation.images.labels import Labels
 from tests.segmentation.files import geotiff, load, masks_of, photo, settings, write
 
 rle = pytest.importorskip("pycocotools.mask")
@@ -186,6 +187,19 @@ def test_a_model_finds_its_classes_among_shapes_by_name(tmp_path, form):
     with pytest.raises(Refusal, match="and the model has only soil, a, b"):
         load_split(settings(tmp_path), "val", renamed.labels)
     np.testing.assert_array_equal(masks_of(load(tmp_path, label_map="binary"))[0], mask_of(boxes) > 0)
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["in order", "by name"])
+def test_numbered_shapes_go_to_a_numbered_models_classes(tmp_path, first):
+    """From 1 they are its own names, and 10 comes before 2 in the alphabet."""
+    classes = 11 if first else 3
+    shapes = [
+        {"label": str(first + n), "shape_type": "rectangle", "points": [[n + 1, 0], [n + 1, 5]]} for n in range(classes)
+    ]
+    write(tmp_path / "1.jpg", photo(0))
+    write(tmp_path / "1.json", {"shapes": shapes})
+    split = load_split(settings(tmp_path), "val", Labels(tuple(map(str, range(classes + 1)))))
+    assert split.read(split.samples[0])[1][0, : classes + 1].tolist() == list(range(classes + 1))
 
 
 def test_labelmes_other_shapes(tmp_path):
