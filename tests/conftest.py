@@ -47,6 +47,21 @@ def real_data():
     return folder
 
 
+@pytest.fixture(scope="session")
+def compiler_env():
+    """Gives the environment of a process that has the "cuda" or the "tpu" compiler. Without it, the test is skipped."""
+
+    def environment(kind):
+        compiler = ROOT / ".compilers" / kind
+        if not compiler.is_dir():
+            excused = kind == "tpu" and os.environ.get("KEEL_NO_LIBTPU")
+            (pytest.fail if os.environ.get("CI") and not excused else pytest.skip)(f"run make compiler-{kind}")
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+        return inherited | {"PYTHONPATH": f"{ROOT}:{compiler}"}
+
+    return environment
+
+
 class Ran(NamedTuple):
     status: int
     out: str

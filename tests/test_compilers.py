@@ -1,7 +1,6 @@
 """A small step of each family goes through the real CUDA and TPU compilers, which `make compilers` installs."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -32,35 +31,25 @@ SMALL = {
 }
 
 
-def with_compiler(kind, folder, *arguments):
+def run_module(env, folder, *arguments):
     """Runs a module, with `--json`."""
-    compiler = ROOT / ".compilers" / kind
-    if not compiler.is_dir():
-        excused = kind == "tpu" and os.environ.get("KEEL_NO_LIBTPU")
-        (pytest.fail if os.environ.get("CI") and not excused else pytest.skip)(f"run make compiler-{kind}")
-    env = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
-    ran = subprocess.run(
-        [sys.executable, "-m", *arguments, "--json"],
-        cwd=folder,
-        env=env | {"PYTHONPATH": f"{ROOT}:{compiler}"},
-        capture_output=True,
-        text=True,
-    )
+    command = [sys.executable, "-m", *arguments, "--json"]
+    ran = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
     return ran
 
 
-def compiled(row, kind, folder):
+def compiled(row, env, folder):
     """The JSON's `target`, the log, and the optimised module."""
-    ran = with_compiler(kind, folder, *matrix.command_of(row, folder), "--hlo_file=step.hlo")
+    ran = run_module(env, folder, *matrix.command_of(row, folder), "--hlo_file=step.hlo")
     assert not (folder / "runs").exists()
     return json.loads(ran.stdout)["target"], ran.stderr, (folder / "step.hlo").read_text()
 
 
 @pytest.mark.parametrize("family", matrix.FAMILIES)
-def test_each_family_compiles_for_a_gpu(family, tmp_path):
+def test_each_family_compiles_for_a_gpu(family, compiler_env, tmp_path):
     row = SMALL[family]
-    target, log, module = compiled(row, "cuda", tmp_path)
+    target, log, module = compiled(row, compiler_env("cuda"), tmp_path)
     assert target["name"] == row.target
     assert 0 < target["peak_bytes"] < target["memory_bytes"]
     assert target["launches"] > 100
@@ -74,17 +63,18 @@ def test_each_family_compiles_for_a_gpu(family, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["ds2", "conformer", "hybrid"])
-def test_a_step_compiles_for_a_tpu(family, tmp_path):
-    target, log, module = compiled(SMALL[family]._replace(target="v5ex4"), "tpu", tmp_path)
+def test_a_step_compiles_for_a_tpu(family, compiler_env, tmp_path):
+    target, log, module = compiled(SMALL[family]._replace(target="v5ex4"), compiler_env("tpu"), tmp_path)
     assert "4 TPU devices" in log
     assert "all-reduce" in module
     assert "launches" not in target
 
 
 @pytest.mark.parametrize(("kind", "target"), [("cuda", "h100"), ("tpu", "v5ex4")])
-def test_the_streaming_steps_compile(kind, target, tmp_path):
+def test_the_streaming_steps_compile(kind, target, compiler_env, tmp_path):
     recipes = "--recipe=configs/conformer.py:streaming", "--recipe=configs/ds2.py:streaming"
-    steps = json.loads(with_compiler(kind, tmp_path, "benchmarks.streaming", f"--target={target}", *recipes).stdout)
+    ran = run_module(compiler_env(kind), tmp_path, "benchmarks.streaming", f"--target={target}", *recipes)
+    steps = json.loads(ran.stdout)
     assert len(steps["steps"]) == 2
     for step in steps["steps"]:
         assert step["peak_bytes"] > step["rows"] * step["cache_bytes"] > 0

@@ -14,7 +14,8 @@ import pytest
 
 from asr import serve
 from tests.asr.serving.running import encoded, form, read_all, speech, until
-from tests.test_compilers import ROOT
+
+ROOT = Path(__file__).parents[3]
 
 COMPILE = """
 import sys
@@ -96,15 +97,8 @@ def test_what_cannot_work_is_refused_before_the_model_is_read(keel, served, monk
 
 
 @pytest.mark.parametrize(("kind", "target"), [("cuda", "h100"), ("tpu", "v5e")])
-def test_a_batch_of_uploads_compiles_for_an_accelerator(folder, kind, target):
-    compiler = ROOT / ".compilers" / kind
-    if not compiler.is_dir():
-        excused = kind == "tpu" and os.environ.get("KEEL_NO_LIBTPU")
-        (pytest.fail if os.environ.get("CI") and not excused else pytest.skip)(f"run make compiler-{kind}")
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
-    environment["PYTHONPATH"] = f"{ROOT}:{compiler}"
-    ran = subprocess.run(
-        [sys.executable, "-c", COMPILE, folder, target], env=environment, capture_output=True, text=True
-    )
+def test_a_batch_of_uploads_compiles_for_an_accelerator(folder, kind, target, compiler_env):
+    command = [sys.executable, "-c", COMPILE, folder, target]
+    ran = subprocess.run(command, env=compiler_env(kind), capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
     assert "vmap(" in ran.stdout
