@@ -1,6 +1,6 @@
 """Loads a real `asr.serve` on loopback: mixed uploads, of which a tenth are bad or cut off, then real-time streams.
 
-    python -m benchmarks.serving --model=runs/conformer_an4_streaming --manifest=an4/etc/an4_test.fileids
+    python -m benchmarks.serving --model=runs/conformer_an4-streaming --manifest=an4/etc/an4_test.fileids
 
 Every good upload must get `asr.transcribe`'s text, every bad one its status, and every stream `model.stream()`'s text.
 The server's memory, descriptors, threads and temporary files are read after each fifth of the uploads.

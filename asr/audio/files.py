@@ -21,6 +21,7 @@ CANCELLING = "its channels are in opposite phase, so they cancel in their mean. 
 
 _BLOCK_SAMPLES = 1 << 20
 _MP3_RUN_UP_SECONDS = 2
+_LOUDEST = 1e15  # Far over any PCM's full scale. The power of larger samples might overflow, and the text be noise.
 _CANCELLED = 0.25  # The energy of the channels' sum, over the sum of their energies. For unrelated channels it is 1.
 
 
@@ -59,9 +60,10 @@ def read_clip(clip: Clip, sample_rate: int) -> np.ndarray:
 
 def stream_clip(clip: Clip, sample_rate: int) -> Iterator[np.ndarray]:
     """`read_clip` a block at a time, and so with no limit on the length."""
-    mix = _Mix()
+    mix = Mix()
     with open_clip(clip) as sound:
-        blocks = _with_progress(map(mix, _blocks(sound, clip, limited=False)), sound, clip)
+        blocks = _not_too_loud(_blocks(sound, clip, limited=False), clip)
+        blocks = _with_progress(map(mix, blocks), sound, clip)
         if sound.samplerate == sample_rate:
             yield from blocks
         else:
@@ -81,10 +83,12 @@ def from_array(samples: np.ndarray, their_rate: int, sample_rate: int) -> np.nda
         raise Refusal("the audio is int64, whose full scale can't be told. Give int16, int32, or floats in -1..1.")
     if not np.isfinite(array).all() or their_rate <= 0:
         raise Refusal("the audio must be finite, and its sample rate above 0.")
+    if float(np.abs(array).max()) > _LOUDEST:
+        raise Refusal("the audio's samples are far too large. Give floats in -1..1.")
     if not MIN_RATE <= their_rate <= MAX_RATE:
         raise Refusal(f"the audio is given {outside_rates(their_rate)}. Give sample_rate in Hz, as 16000.")
     scale = np.float32(1 if array.dtype.kind == "f" else -1 / np.iinfo(array.dtype).min)
-    mix = _Mix()
+    mix = Mix()
     mono = mix(array.reshape(len(array), -1).astype(np.float32)) * scale
     if mix.cancels:
         log.warning("the audio's channels are in opposite phase, so they cancel in their mean. Give only one.")
@@ -107,7 +111,7 @@ def survey(clip: Clip) -> Survey:
     frames = 0
     peak = 0.0
     digest = hashlib.sha256()
-    mix = _Mix()
+    mix = Mix()
     with open_clip(clip) as sound:
         for block in map(mix, _blocks(sound, clip)):
             frames += len(block)
@@ -117,7 +121,7 @@ def survey(clip: Clip) -> Survey:
         return Survey(measurement, mix.cancels, sound.format == "FFmpeg")
 
 
-class _Mix:
+class Mix:
     """Takes (time, channels) blocks to mono, and notices if the channels cancel."""
 
     def __init__(self) -> None:
@@ -186,6 +190,13 @@ def _blocks(sound: Sound, clip: Clip, *, limited: bool = True) -> Iterator[np.nd
         raise BadFile(clip.path, "segment past the end", reason)
     if not done:
         raise BadFile(clip.path, "empty audio", EMPTY)
+
+
+def _not_too_loud(blocks: Iterator[np.ndarray], clip: Clip) -> Iterator[np.ndarray]:
+    for block in blocks:
+        if np.abs(block).max() > _LOUDEST:
+            raise BadFile(clip.path, "unreadable file", "its samples are far too large to be sound. Make it again.")
+        yield block
 
 
 def _with_progress(blocks: Iterator[np.ndarray], sound: Sound, clip: Clip) -> Iterator[np.ndarray]:

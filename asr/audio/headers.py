@@ -7,8 +7,14 @@ from typing import BinaryIO
 import soundfile
 
 EMPTY = "it is empty: it holds no samples."
+STREAMED_SIZE = range(0x7F000000, 2**32)  # What programs that write to a pipe put in a header.
+SIGNATURE_BYTES = 8
 
-_STREAMED_SIZE = range(0x7F000000, 2**32)  # What programs that write to a pipe put in a header.
+_SIGNATURE = re.compile(
+    rb"RIFF|RIFX|RF64|riff|fLaC|OggS|FORM|NIST|\.snd|caff|wvpk|ID3|#!AMR|FLV\x01|....ftyp"
+    rb"|\x1a\x45\xdf\xa3|\x30\x26\xb2\x75",  # WebM and WMA.
+    re.DOTALL,
+)
 # Lines of libsndfile's log, with the size that a header states and the size that the file has room for.
 _SHORT_SAMPLES = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
 _SHORT_FILE = re.compile(r"^\s*(?:RIFF|riff|Riff size|FORM)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
@@ -37,6 +43,11 @@ def read_ends(file: BinaryIO) -> tuple[bytes, bytes]:
         last_page = marker + rest
     file.seek(0)
     return head, last_page
+
+
+def has_header(head: bytes) -> bool:
+    """Whether bytes that should be raw samples start as a file does. An MP3 with no tag can't be told."""
+    return bool(_SIGNATURE.match(head))
 
 
 def states_length(sound: soundfile.SoundFile, head: bytes) -> bool:
@@ -73,7 +84,7 @@ def why_container_is_truncated(file: BinaryIO) -> str:
     if last_page and not _ends_ogg_stream(last_page):
         return "the Ogg stream has no last page"
     promised = int.from_bytes(head[4:8], "little")
-    if head.startswith(b"RIFF") and promised > size and promised not in _STREAMED_SIZE:
+    if head.startswith(b"RIFF") and promised > size and promised not in STREAMED_SIZE:
         return f"the header promises {promised:,} bytes and the file holds {size:,}"
     return ""
 
@@ -111,6 +122,6 @@ def _why_chunks_are_truncated(sound: soundfile.SoundFile) -> str:
         return ""
     promised = int(sizes[1])
     held = int(sizes[2])
-    if held + 1 < promised and promised not in _STREAMED_SIZE:  # Some omit a final padding byte.
+    if held + 1 < promised and promised not in STREAMED_SIZE:  # Some omit a final padding byte.
         return f"the header promises {promised:,} bytes and the file holds {held:,}"
     return ""

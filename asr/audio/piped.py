@@ -11,17 +11,15 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from asr.audio.files import Clip, from_array
-from asr.audio.headers import EMPTY
+from asr.audio.files import CANCELLING, Clip, Mix, from_array
+from asr.audio.headers import EMPTY, SIGNATURE_BYTES, STREAMED_SIZE, has_header
 from asr.audio.opening import MAX_RATE, MIN_RATE, outside_rates
-from common.io.console import count
+from common.io.console import count, log
 from common.io.errors import BadFile
 
 NAME = "-"  # Of standard input, among a command's files.
 
 _BLOCK_BYTES = 1 << 16
-_SIGNATURES = b"RIFF", b"RF64", b"fLaC", b"OggS", b"FORM", b"NIST", b".snd", b"ID3", b"\x1a\x45\xdf\xa3"
-_UNKNOWN_SIZE = 0x7FFF0000  # A recorder can't know its length, and states at least so many bytes.
 
 
 class Pcm(NamedTuple):
@@ -36,8 +34,8 @@ class Pcm(NamedTuple):
 def open_pipe(pipe: io.BufferedIOBase, raw_rate: int | None = None, channel: int | None = None) -> Iterator[Pcm | Clip]:
     """With a `raw_rate`, the pipe has mono 16-bit little-endian samples, and no header."""
     if raw_rate:
-        head = pipe.read(4)
-        if head.startswith(_SIGNATURES):
+        head = pipe.read(SIGNATURE_BYTES)
+        if has_header(head):
             raise BadFile(NAME, "not audio", "it has a header, so it is not raw samples. Leave out --sample_rate.")
         yield Pcm(raw_rate, _blocks(pipe, head, 1, channel, math.inf))
         return
@@ -47,7 +45,7 @@ def open_pipe(pipe: io.BufferedIOBase, raw_rate: int | None = None, channel: int
         if not MIN_RATE <= header.framerate <= MAX_RATE:
             raise BadFile(NAME, "impossible sample rate", f"its header states {outside_rates(header.framerate)}.")
         size = 2 * header.nchannels * header.nframes
-        blocks = _blocks(pipe, b"", header.nchannels, channel, size if size < _UNKNOWN_SIZE else math.inf)
+        blocks = _blocks(pipe, b"", header.nchannels, channel, math.inf if size in STREAMED_SIZE else size)
         yield Pcm(header.framerate, blocks)
         return
     with tempfile.NamedTemporaryFile() as file:
@@ -90,6 +88,7 @@ def _blocks(
     if channel is not None and channel >= channels:
         reason = f"it has {count(channels, 'channel')}, so no channel {channel}, counting from 0."
         raise BadFile(NAME, "missing channel", reason)
+    mix = Mix()
     done = 0
     while True:
         more = pipe.read1(int(min(_BLOCK_BYTES, promised - done - len(held))))
@@ -98,7 +97,7 @@ def _blocks(
         samples = np.frombuffer(held[:whole], "<i2").reshape(-1, channels) / np.float32(2**15)
         held = held[whole:]
         done += whole
-        yield samples.mean(1) if channel is None else samples[:, channel]
+        yield mix(samples) if channel is None else samples[:, channel]
         if not more:
             break
     if done < promised < math.inf:
@@ -106,3 +105,5 @@ def _blocks(
         raise BadFile(NAME, "truncated audio", reason)
     if not done:
         raise BadFile(NAME, "empty audio", EMPTY)
+    if mix.cancels:
+        log.warning(f"{NAME}: {CANCELLING}")

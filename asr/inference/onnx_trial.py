@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from asr.corpus import Utterance
-from asr.inference.recognizer import Recognizer
+from asr.inference.recognizer import Recognizer, RunWindow
 from asr.metrics import comparison
 from common.exporting.quantizing import Run
 from common.hardware import devices
@@ -53,7 +53,8 @@ class OnnxTrial(Recognizer):
             log.warning(f"{fault} Its words count as errors.")
             return ""
 
-    def _emit_whole(self, samples: np.ndarray, encoded: bool = False) -> np.ndarray:
+    def _emit_whole(self, samples: np.ndarray, run: RunWindow) -> np.ndarray:
+        """The ONNX model takes the place of `run`, and needs no padding."""
         name = "audio" if self._audio_input else "features"
         inputs = samples if self._audio_input else self.frontend(samples)
         log_probs, frames = self._run({name: inputs[None], "lengths": np.array([len(inputs)], np.int32)})

@@ -7,7 +7,7 @@ import functools
 import heapq
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, overload
 
@@ -54,6 +54,8 @@ from common.runs.stored import StoredModel
 from common.training.evaluation import Evaluation, Evaluator
 
 Audio = str | os.PathLike[str] | np.ndarray
+# From a window's padded features and their true length, to its padded emissions and theirs.
+RunWindow = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]
 
 _SEARCH_SECONDS = 90  # The most that one search goes through.
 # On a CPU, a model of this many weights spends more time on padding than on compiling, until it has this many shapes.
@@ -114,7 +116,7 @@ class Recognizer:
         self.decoder: Decoder = Greedy(self.vocabulary, self.normalize)  # It decodes emissions alone.
         if beam_search:
             self.decoder = BeamDecoder(self.vocabulary, self.normalize, beam_search)
-        self.weights = sharding.replicate(stored.weights(self.network), sharding.local(hardware.devices)[:1])
+        self.weights = sharding.share(stored.weights(self.network), sharding.local(hardware.devices)[:1])
 
         outline = self.network.bind(self.network.shapes)
         self.streams = isinstance(outline, StreamingEncoder) and isinstance(self.frontend, CausalFrontend)
@@ -122,7 +124,7 @@ class Recognizer:
         self.frame_seconds = self._frame_samples / self.frontend.sample_rate
         self.tail_seconds = self.frontend.tail * self.frontend.hop / self.frontend.sample_rate  # Emitted after a clip.
         forward = functools.partial(_forward, self.network, self._hardware.dtype)
-        self._forward = jax.jit(forward, static_argnums=3)
+        self.forward = jax.jit(forward, static_argnums=3)  # (weights, features, frames, encoded), for one window.
         search_jointly = functools.partial(_search_jointly, self.network, len(self.vocabulary), self.vocabulary.blank)
         self._search_jointly = jax.jit(search_jointly, static_argnums=(3, 4))
 
@@ -172,11 +174,17 @@ class Recognizer:
     def decode(self, emissions: np.ndarray) -> str:
         return self.decoder(emissions)[0].text
 
-    def listen(self, audio: Clip | np.ndarray, *, encoded: bool = False) -> Iterable[np.ndarray]:
-        """The emissions, a chunk at a time. With `encoded`, the hidden frames for a joint search are more columns."""
+    def listen(
+        self, audio: Clip | np.ndarray, *, encoded: bool = False, run: RunWindow | None = None
+    ) -> Iterable[np.ndarray]:
+        """The emissions, a chunk at a time. With `encoded`, the hidden frames for a joint search are more columns.
+
+        `run` takes each window in place of the device, as a server that batches them does.
+        """
         blocks = stream_clip(audio, self.frontend.sample_rate) if isinstance(audio, Clip) else [audio]
         window = max(round(self.config.decoder.window_seconds / self.frame_seconds), 12)
-        emit = functools.partial(self._emit_whole, encoded=encoded and bool(self.joint))
+        run = run or functools.partial(self._run_window, encoded=encoded and bool(self.joint))
+        emit = functools.partial(self._emit_whole, run=run)
         vocabulary = self.vocabulary
         return chunking.stitched(blocks, emit, window, self._frame_samples, vocabulary.blank, len(vocabulary))
 
@@ -334,16 +342,19 @@ class Recognizer:
                 found.setdefault(text, Hypothesis(text, tokens[:length].tolist(), float(score)))
         return list(found.values())
 
-    def _emit_whole(self, samples: np.ndarray, encoded: bool = False) -> np.ndarray:
+    def _emit_whole(self, samples: np.ndarray, run: RunWindow) -> np.ndarray:
         features = self.frontend(samples)
         if self.frontend.hop == 1:  # A model of the waveform takes longer to run than to compile.
             size = padded_size(max(len(features), self.frontend.sample_rate))
         else:
             size = padded_size(max(len(features), 512), steps_per_doubling=2)
         padded = np.pad(features, [(0, size - len(features)), (0, 0)])
-        with self._precision():
-            columns, frames = jax.device_get(self._forward(self.weights, padded, np.int32(len(features)), encoded))
+        columns, frames = run(padded, len(features))
         return columns[:frames]
+
+    def _run_window(self, features: np.ndarray, frames: int, encoded: bool) -> tuple[np.ndarray, np.ndarray]:
+        with self._precision():
+            return jax.device_get(self.forward(self.weights, features, np.int32(frames), encoded))
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
         return products_as_trained(self.config.precision)

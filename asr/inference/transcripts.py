@@ -34,11 +34,11 @@ def joined(transcripts: Sequence[Transcript]) -> Transcript:
 
 
 def as_srt(transcript: Transcript) -> str:
-    return "\n".join(f"{n}\n{_span(cue, ',')}\n{_text(cue)}\n" for n, cue in enumerate(_cues(transcript.words), 1))
+    return "\n".join(f"{n}\n{_span(cue, ',')}\n{_text(cue)}\n" for n, cue in enumerate(cues_of(transcript.words), 1))
 
 
 def as_vtt(transcript: Transcript) -> str:
-    cues = (f"{_span(cue, '.')}\n{html.escape(_text(cue), quote=False)}\n" for cue in _cues(transcript.words))
+    cues = (f"{_span(cue, '.')}\n{html.escape(_text(cue), quote=False)}\n" for cue in cues_of(transcript.words))
     return "\n".join(["WEBVTT\n", *cues])
 
 
@@ -51,7 +51,8 @@ FORMATS: dict[str, tuple[str, Callable[[Transcript], str]]] = {
 }
 
 
-def _cues(words: Sequence["Word"]) -> Iterator[list["Word"]]:
+def cues_of(words: Sequence["Word"]) -> Iterator[list["Word"]]:
+    """The words of each subtitle."""
     cue: list[Word] = []
     for word in words:
         full = cue and (len(_text([*cue, word])) > _CUE_CHARACTERS or word.end - cue[0].start > _CUE_SECONDS)

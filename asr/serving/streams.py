@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from fastapi import WebSocket, WebSocketDisconnect
 
+from asr.audio.headers import has_header
 from asr.serving.limits import Patience, Rejected, server_fault, unless
 from asr.serving.service import Service
 from asr.serving.uploads import MAX_RATE, MIN_RATE
@@ -96,15 +97,19 @@ class _Session:
         self._patience.received(len(message["bytes"]))
         samples = self._decode(message["bytes"])
         most = self._service.limits.max_stream_seconds
-        if self._samples + len(samples) > most * self._rate:
+        within = samples[: round(most * self._rate) - self._samples]
+        self._samples += len(within)
+        self._stream.push(within)
+        if len(within) < len(samples):
             raise Rejected(413, "audio_too_long", f"The stream has reached the limit of {most:,g} s. Start another.")
-        self._samples += len(samples)
-        self._stream.push(samples)
         return True
 
     def _decode(self, data: bytes) -> np.ndarray:
         dtype = ENCODINGS[self._encoding]
         data = self._odd_bytes + data
+        if not self._samples and has_header(data):
+            message = "This is a file, with a header. Send raw PCM here, or the file to /v1/audio/transcriptions."
+            raise Rejected(400, "invalid_audio", message)
         samples = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
         self._odd_bytes = data[samples.nbytes :]
         if dtype.kind == "f" and not (np.abs(samples) <= _LOUDEST).all():

@@ -106,7 +106,7 @@ def _response(heard: Heard, options: Options, vocabulary: Vocabulary) -> Respons
         if "word" in options.granularities:
             body["words"] = [{"word": word.word, "start": word.start, "end": word.end} for word in transcript.words]
         if "segment" in options.granularities:
-            cues = transcripts._cues(transcript.words)
+            cues = transcripts.cues_of(transcript.words)
             body["segments"] = [_segment(number, cue, vocabulary) for number, cue in enumerate(cues)]
     return JSONResponse(body)
 

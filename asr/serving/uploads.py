@@ -1,9 +1,8 @@
 """Transcribes whole recordings. Each goes through `asr.transcribe`'s own code on a thread, and shares the device."""
 
-import copy
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import IO, Any, NamedTuple
 
@@ -75,15 +74,14 @@ class Uploads:
         rate = recognizer.frontend.sample_rate
         window = round(recognizer.config.decoder.window_seconds / recognizer.frame_seconds)
         seconds = min(2 * window * recognizer.frame_seconds, self._limits.max_seconds)
-        compiling = self._running_by(self.windows.compile, seconds)
         while seconds > 0.2:
-            list(compiling.listen(np.zeros(round(seconds * rate), np.float32), encoded=True))
+            list(self._listen(np.zeros(round(seconds * rate), np.float32), seconds, self.windows.compile))
             seconds /= _LENGTH_RATIO
             yield
 
         # The searches are compiled too, and the joint one for each length. Silence ends them at once.
-        running = self._running_by(lambda window: self.windows.run([window])[0], 1)
-        frame = next(iter(running.listen(np.zeros(rate, np.float32), encoded=True)))[:1]
+        parts = self._listen(np.zeros(rate, np.float32), 1, lambda window: self.windows.run([window])[0])
+        frame = next(iter(parts))[:1]
         frame[:, : len(recognizer.vocabulary)] = -1e3
         frame[:, recognizer.vocabulary.blank] = 0
         seconds = min(2 * recognizer.config.decoder.window_seconds, self._limits.max_seconds) + 1
@@ -101,8 +99,8 @@ class Uploads:
             clip = Clip(named.name)
             try:
                 seconds = self._duration(clip, job)
-                recognizer = self._running_by(lambda window: job.wait_for(self.batcher.submit(window)), seconds)
-                return Heard(recognizer.read(recognizer.listen(clip, encoded=True)), seconds)
+                parts = self._listen(clip, seconds, lambda window: job.wait_for(self.batcher.submit(window)))
+                return Heard(self._recognizer.read(parts), seconds)
             except BadFile as fault:
                 raise Rejected(400, "invalid_audio", f"The audio can't be used: {fault.reason}", "file") from None
             except CancelledError:
@@ -128,12 +126,6 @@ class Uploads:
             raise Rejected(413, "audio_too_long", message, "file")
         return seconds
 
-    def _running_by(self, run: Callable[[Window], Any], recording_seconds: float) -> Recognizer:
-        """A copy of the recogniser that gives each padded window to `run`, and not straight to the device."""
-
-        def forward(_weights: Any, features: np.ndarray, frames: int, _encoded: bool) -> Any:
-            return run(Window(features, frames, recording_seconds))
-
-        recognizer = copy.copy(self._recognizer)
-        recognizer._forward = forward  # type: ignore[assignment]
-        return recognizer
+    def _listen(self, audio: Clip | np.ndarray, seconds: float, run: Callable[[Window], Any]) -> Iterable[np.ndarray]:
+        """The emissions of a recording of so many `seconds`. Its windows go to `run`, not straight to the device."""
+        return self._recognizer.listen(audio, run=lambda features, frames: run(Window(features, frames, seconds)))

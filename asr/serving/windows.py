@@ -72,7 +72,7 @@ def _forward_batch(
     recognizer: Recognizer, weights: Weights, features: jax.Array, frames: jax.Array, real_rows: jax.Array
 ) -> Emitted:
     def forward(features: jax.Array, frames: jax.Array) -> Emitted:
-        return recognizer._forward(weights, features, frames, bool(recognizer.joint))
+        return recognizer.forward(weights, features, frames, bool(recognizer.joint))
 
     return by_platform(
         features,

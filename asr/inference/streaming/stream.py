@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from asr.inference.recognizer import Recognizer
 
 _LONGEST_CHUNK_MS = 10_000
-_LOUDEST = 1e9  # Far over full scale. The power of larger samples might not be finite.
 _FEWEST_FRAMES = 8  # Of the longest utterance, so that a cut inside it leaves less than there was.
 
 
@@ -48,7 +47,7 @@ class Stream:
         pause_seconds = settings.pause_seconds if pause_seconds is None else pause_seconds
         if not (isinstance(pause_seconds, numbers.Real) and 0 < float(pause_seconds) < math.inf):
             raise Refusal(f"pause_seconds can't be {pause_seconds!r}. Give a number of seconds above 0, as 1.2.")
-        pause = max(round(pause_seconds / model.frame_seconds), 1)
+        pause = max(round(float(pause_seconds) / model.frame_seconds), 1)
         longest = max(round(settings.longest_seconds / model.frame_seconds), _FEWEST_FRAMES)
 
         self._chunker = Chunker(frontend, self.sample_rate, self._frames * self._steps.subsampling, self._steps.context)
@@ -93,11 +92,8 @@ class Stream:
                 f"a stream takes a mono array of shape (time,), not {type(samples).__name__} of shape {array.shape}. "
                 "Take the mean of any channels, and read bytes with np.frombuffer(data, np.int16)."
             )
-        if not len(array):
-            return
-        if array.dtype.kind == "f" and float(np.abs(array).max()) > _LOUDEST:
-            raise Refusal("the audio has samples that are infinite, or far too large. Give floats in -1..1.")
-        self._chunker.push(from_array(array, self.sample_rate, self.sample_rate))
+        if len(array):
+            self._chunker.push(from_array(array, self.sample_rate, self.sample_rate))
 
     def close(self) -> None:
         """Marks the end of the audio. The stream is then `ready` until all of it has been run."""

@@ -34,9 +34,13 @@ def read(data, raw_rate=None, channel=None):
 FORMS = {
     "wav": encoded(),
     "a tag after the samples": encoded() + b"LIST\x04\0\0\0INFO",
+    "a tag before the samples": with_sizes(encoded(), 0xFFFFFFFF).replace(b"data", b"LIST\x04\0\0\0INFOdata", 1),
     "24 bits": encoded(subtype="PCM_24"),
     "flac": encoded(kind="FLAC"),
-    **{f"a size of {size:x}": with_sizes(encoded(), size) for size in (0, 0x7FFFF000, 0x80000000, 0xFFFFFFFF)},
+    **{
+        f"a size of {size:x}": with_sizes(encoded(), size)
+        for size in (0, 0x7F000000, 0x7FFFF000, 0x80000000, 0xFFFFFFFF)
+    },
 }
 
 
@@ -44,6 +48,13 @@ FORMS = {
 def test_each_form_gives_its_samples(form):
     np.testing.assert_array_equal(read(FORMS[form]), (STEREO / 32768).mean(1))
     np.testing.assert_array_equal(read(FORMS[form], channel=1), STEREO[:, 1] / 32768)
+
+
+def test_channels_that_cancel_are_warned_of(caplog):
+    read(encoded())
+    assert not caplog.text
+    read(encoded(STEREO[:, :1] * np.int16([1, -1])))
+    assert "opposite phase" in caplog.text
 
 
 @pytest.mark.parametrize("raw", [False, True])
@@ -70,9 +81,10 @@ def test_samples_are_given_before_the_pipe_closes_though_one_is_split(raw):
         (encoded()[:-100], {}, "truncated"),
         (encoded(), {"channel": 2}, "no channel 2"),
         (encoded(kind="FLAC"), {"raw_rate": 8000}, "Leave out --sample_rate"),
+        (b"\0\0\0\x20ftypM4A " + bytes(99), {"raw_rate": 8000}, "Leave out --sample_rate"),
         (bytes(4000), {}, "add --sample_rate"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_faults_name_standard_input(data, options, message):
     with pytest.raises(BadFile, match=message) as caught:

@@ -50,9 +50,9 @@ def speech(seconds, first=0):
     return np.resize(np.concatenate(clips), round(seconds * RATE))
 
 
-def encoded(samples, rate=RATE, kind="WAV"):
+def encoded(samples, rate=RATE, kind="WAV", subtype=None):
     file = io.BytesIO()
-    soundfile.write(file, samples, rate, format=kind)
+    soundfile.write(file, samples, rate, subtype, format=kind)
     return file.getvalue()
 
 

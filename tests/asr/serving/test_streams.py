@@ -92,6 +92,8 @@ def test_a_stream_goes_on_while_uploads_wait_for_the_device(served):
         ("?encoding=f32le", np.array([0, np.nan], "<f4").tobytes(), "invalid_audio"),
         ("?encoding=f32le", np.array([9000], "<f4").tobytes(), "invalid_audio"),
         ("", "hello", "invalid_value"),
+        pytest.param("", encoded(np.zeros(99), 8000), "invalid_audio", id="a WAV file"),
+        pytest.param("", b"\x1a\x45\xdf\xa3" + bytes(96), "invalid_audio", id="a browser's WebM"),
     ],
 )
 def test_bad_input_is_told_why(served, query, message, code):
@@ -129,7 +131,9 @@ def test_a_stream_that_idles_or_runs_too_long_keeps_its_text(start):
             for _ in range(repeats):
                 stream.send(samples.tobytes())
             messages = rest(stream)
-        assert messages[-1]["status"] == status and finals(messages) == alone(running.model, samples)
+        within = np.tile(samples, repeats)[: round(1.5 * RATE)]
+        assert messages[-1]["status"] == status and messages[-2]["seconds"] == len(within) / RATE
+        assert finals(messages) == alone(running.model, within)
 
 
 def test_stopping_finishes_an_open_streams_text(start, monkeypatch):

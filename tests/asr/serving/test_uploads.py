@@ -90,6 +90,7 @@ def test_the_model_is_listed_without_its_path(client):
         ({"file": ("a.wav", b"words, not audio")}, "file", "not audio"),
         ({"file": ("a.wav", encoded(np.zeros(RATE))[:9000])}, "file", "truncated"),
         ({"file": ("a.wav", encoded(np.zeros(RATE), 1000))}, "file", "4,000 to 384,000 Hz"),
+        ({"file": ("a.wav", encoded(np.full(RATE, 1e30), subtype="FLOAT"))}, "file", "far too large"),
         ({"response_format": "diarized_json"}, "response_format", "Choose from: json, text"),
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities", "verbose_json"),
         ({"timestamp_granularities": ["letter"]}, "timestamp_granularities", "'letter'"),
@@ -182,7 +183,7 @@ def test_no_bit_of_a_windows_emissions_depends_on_its_neighbours(served, monkeyp
 
 
 def test_a_short_file_passes_long_ones_that_came_first(served):
-    long = encoded(speech(30))
+    long = encoded(speech(12))
     with served.device_held() as batches:
         connections = [served.start_upload(long) for _ in range(13)]
         until(lambda: batches and len(batches[0]) + served.waiting == 13)
@@ -196,7 +197,7 @@ def test_a_short_file_passes_long_ones_that_came_first(served):
             texts.add(text_in(read_all(connection)))
     assert len(texts) == 1
     turn = next(turn for turn, batch in enumerate(batches) if any(window.recording_seconds == 1 for window in batch))
-    assert turn <= 2 and len(batches) > 30
+    assert turn <= 2 and len(batches) > 12
 
 
 def test_short_files_that_keep_coming_leave_turns_for_a_long_one(served):

@@ -1,6 +1,7 @@
 """Streams against the whole clip's pass, and through the commands. The weights are random."""
 
 import functools
+import gc
 import io
 import json
 import sys
@@ -16,13 +17,15 @@ import soxr
 import asr
 from asr import demo, evaluate, export, train, transcribe
 from asr.audio.files import Clip, read_audio
+from asr.audio.piped import Pcm
 from asr.inference import recognizer
 from asr.inference.segmenting.recordings import hear
 from asr.inference.streaming import advance, warm_up
+from asr.inference.streaming.recordings import utterances_of
 from asr.inference.transcripts import joined
 from asr.models.streaming import chunk_mask
 from asr.text.vocabulary import Vocabulary
-from common.io.errors import Refusal
+from common.io.errors import BadFile, Refusal
 from common.layers.mode import Mode
 from common.layers.network import Network
 from tests.models import speech_export
@@ -182,6 +185,7 @@ def test_an_old_stream_hears_as_a_young_one_does_and_holds_no_more(model):
         for _ in range(times):
             stream.feed(period)
             stream.take_utterances()
+        gc.collect()  # It empties Python's free lists, which would look like growth.
         return latest["emissions"], tracemalloc.get_traced_memory()[0]
 
     young, _ = play(4)
@@ -200,6 +204,25 @@ def test_whole_clips_end_before_the_silence_that_is_added(model, tmp_path):
     clip = Clip(str(tmp_path / "a.wav"))
     assert 1.875 - 0.08 <= hear(model, model.listen(clip)).seconds <= 1.875
     assert model.align(clip, "ab " * 17).words[-1].end == 1.88  # The text needs all but three of the frames.
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt(), BadFile("-", "truncated audio", "it is truncated.")])
+def test_live_audio_that_breaks_off_keeps_its_open_utterance(model, fault):
+    def blocks():
+        yield SPEECH
+        raise fault
+
+    texts = []
+    with pytest.raises(type(fault)):
+        texts.extend(one.text for one in utterances_of(model, Pcm(16000, blocks()), 160))
+    assert " ".join(texts) == model.stream(160).feed(SPEECH) != ""
+
+
+def test_the_loudest_samples_that_are_taken_give_finite_emissions(model):
+    loudest = np.sign(SPEECH) * 0.99e15
+    assert np.isfinite(streamed(model, [loudest])[0]).all()
+    with pytest.raises(Refusal, match="far too large"):
+        model.transcribe(2 * loudest)
 
 
 def test_no_audio_gives_no_text(model):
@@ -292,6 +315,6 @@ def test_a_run_resumes_exports_and_streams_as_the_manual_says(keel, tmp_path, mo
     soundfile.write("talk.wav", soxr.resample(SPEECH, 16000, 8000), 8000)
     exec(manual_code("docs/streaming.md", "stream.feed"), names := {})
     model = names["model"]
-    assert names["text"] == model.transcribe(*soundfile.read("talk.wav", dtype="int16"))
+    assert names["text"] == model.transcribe(*soundfile.read("talk.wav", dtype="int16")) != ""
     levels = [model.frontend.levels(read_audio(json.loads(line)["audio_filepath"], 16000)) for line in lines]
     np.testing.assert_allclose(model.frontend.statistics["mean"], np.concatenate(levels).mean(0), atol=0.01)
