@@ -168,7 +168,7 @@ class SegmentationTask(Task):
         strong = StrongAugment(fields.colour, fields.hue, fields.grey, fields.blur, fields.transforms, data.bands.std)
         read = ResizedScenes(data.read.image, self._resolution)
         views = Views(read, self._padding, config.augment.scales, config.augment.flip, strong, fields.cutmix)
-        return StreamBatches(labelled, data.unlabelled, views, config.seed)
+        return StreamBatches(labelled, data.unlabelled, views, config.seed, fields.burn_in)
 
 
 def _resumed_run(config: ConfigDict) -> StoredModel | None:

@@ -173,6 +173,9 @@ FIELDS: Declarations = {
     "unlabelled.weight": Field(
         1.0, "The weight of the loss on the EMA teacher's labels. At 0 the run is supervised.", NOT_NEGATIVE, before=1.0
     ),
+    "unlabelled.burn_in": Field(
+        50, "The first steps, which get no pseudo-labels: a new teacher is overconfident.", NOT_NEGATIVE, before=0
+    ),
     "unlabelled.confidence": Field(0.95, "The least probability of a pixel's pseudo-label.", SHARE, before=0.95),
     "unlabelled.colour": Field(0.5, "As augment.colour, for the student's strong views.", BELOW_ONE, before=0.5),
     "unlabelled.hue": Field(0.25, "Their hue changes by up to this share of a turn.", zero_to(0.5), before=0.25),

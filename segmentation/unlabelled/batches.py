@@ -4,7 +4,7 @@ CutMix pastes between those two and never between rows, so nothing depends on wh
 Each of these arrays starts with the axes (2, height, width):
 
     weak_images    the crops, only scaled and flipped, for the teacher
-    weak_has_data  False for padding, and for pixels with no data
+    weak_has_data  False for padding, for pixels with no data, and everywhere during the burn-in
     strong_images  the same crops for the student: strongly augmented, and each perhaps with a box of the other
     strong_pasted  True inside that box
 """
@@ -32,6 +32,7 @@ class Bundle(NamedTuple):
 
     labelled: Any  # An item of `TrainingBatches`.
     unlabelled: Sequence[Sample]
+    is_burn_in: bool = False  # Its views are still made, so that a faulty transform shows at step 1.
 
     @property
     def file(self) -> str:
@@ -87,24 +88,35 @@ class _BundleReader:
 
     def __call__(self, bundle: Bundle, rng: np.random.Generator) -> Row:
         """The labelled crop draws first, so it is the one that a supervised run of the same seed has."""
-        return self.load_labelled(bundle.labelled, rng) | self.views(bundle.unlabelled, self.crop, rng)
+        row = self.load_labelled(bundle.labelled, rng) | self.views(bundle.unlabelled, self.crop, rng)
+        if bundle.is_burn_in:
+            row["weak_has_data"][:] = False
+        return row
 
 
 class StreamBatches:
     """An epoch is one of the labelled images. The unlabelled ones are drawn afresh at each step, from (seed, step).
 
+    They count for nothing in the first `burn_in` steps. BatchNorm's running variances then lag far behind a new
+    head's growing weights, which makes the teacher confident long before it is right.
+
     It is also the `Sizing` that the memory plan asks.
     """
 
-    def __init__(self, labelled: TrainingBatches, unlabelled: Sequence[Sample], views: Views, seed: int) -> None:
+    def __init__(
+        self, labelled: TrainingBatches, unlabelled: Sequence[Sample], views: Views, seed: int, burn_in: int = 0
+    ) -> None:
         self._labelled = labelled
         self._unlabelled = unlabelled
         self._views = views
         self._seed = seed
+        self._burn_in = burn_in
         self.load = _BundleReader(labelled.load, views, labelled.crop)
         self.largest = labelled.largest | views.blank(labelled.crop)
         self.shapes = [labelled.shapes[0]._replace(blank=self.largest)]
         self.global_batch = f"{labelled.global_batch}, and twice as many unlabelled crops"
+        if burn_in:
+            self.global_batch += f", which count from step {burn_in + 1:,}"
         self.most_micro_batches = labelled.most_micro_batches
 
     def __len__(self) -> int:
@@ -115,8 +127,11 @@ class StreamBatches:
         rng = np.random.default_rng([self._seed, _DRAWS, index])
         too_few = len(self._unlabelled) < VIEWS * len(labelled)
         drawn = rng.choice(len(self._unlabelled), (len(labelled), VIEWS), replace=too_few)
-        unlabelled = [[self._unlabelled[number] for number in numbers] for numbers in drawn]
-        return self.shapes[0]._replace(items=list(map(Bundle, labelled, unlabelled)))
+        bundles = [
+            Bundle(item, [self._unlabelled[number] for number in numbers], is_burn_in=index < self._burn_in)
+            for item, numbers in zip(labelled, drawn, strict=True)
+        ]
+        return self.shapes[0]._replace(items=bundles)
 
     def shrink(self, row: Row, scale: float) -> Row:
         smaller = self._labelled.shrink(row, scale)

@@ -152,6 +152,13 @@ def test_masks_of_class_numbers_are_refused(tmp_path):
         load(tmp_path, multi_label=True)
 
 
+def test_damaged_shapes_are_refused_for_their_cause(tmp_path):
+    write(tmp_path / "1.png", photo(0))
+    write(tmp_path / "1.json", {"shapes": [{"label": "cat", "shape_type": "blob", "points": [[1, 1]]}]})
+    with pytest.raises(Refusal, match=r"1\.json: .*blob"):
+        load(tmp_path, multi_label=True)
+
+
 def test_the_loss_and_its_gradient_are_pytorchs():
     torch = pytest.importorskip("torch")
     rng = np.random.default_rng(0)

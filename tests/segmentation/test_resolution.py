@@ -69,6 +69,7 @@ def test_enlarged_images_give_the_batches_of_the_originals(fields, tmp_path):
         config.data.update(path=str(folder), unlabelled=str(folder / "more"), dev_fraction=0.0)
         config.average.ema = 0.9
         config.augment.rare = 0.5
+        config.unlabelled.burn_in = 0
         config.resolution.update(fields)
         return assemble(SegmentationTask(config, ExampleIndex()).batches, 0, jax.devices()[:1]).batch.rows
 

@@ -88,11 +88,12 @@ def _label_map_of(pairs: Sequence[Pair], ignore_index: int, trained_with: Mappin
 def _require_layers(listings: Sequence[Listing]) -> None:
     for listing in listings:
         if not listing.labels and not listing.is_drawn:
-            found = (
-                f"has one mask for an image, such as {listing.samples[0].mask}" if listing.samples else "has neither"
-            )
+            if listing.samples:
+                found = f"has one mask for an image, such as {listing.samples[0].mask}."
+            else:
+                found = f"has none that can be used. First: {listing.problems[0]}"
             raise Refusal(
-                f"overlapping classes need shapes, or a folder of masks for each class, and {listing.path} {found}.\n"
+                f"overlapping classes need shapes, or a folder of masks for each class, and {listing.path} {found}\n"
                 "  Lay them out as images/1.jpg with masks/CLASS/1.png, or give --masks one more star than --images, "
                 "for the class."
             )

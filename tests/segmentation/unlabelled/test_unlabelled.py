@@ -87,7 +87,7 @@ def recipe(folder, head=Linear, **unlabelled):
     config.model.update(name=use(head), backbone=use(HalfSize), dropout=0.2)
     config.augment.crop_size = SIDE
     config.average.ema = 0.9
-    config.unlabelled.update({"confidence": 0.6} | unlabelled)
+    config.unlabelled.update({"confidence": 0.6, "burn_in": 0} | unlabelled)
     return config
 
 
@@ -182,6 +182,12 @@ def test_the_labelled_crops_are_those_of_a_supervised_run(scenes):
     semi = rows_of(recipe(scenes), 3)
     assert supervised.keys() == {"image", "mask"}
     assert all(np.array_equal(semi[name], supervised[name]) for name in supervised)
+
+
+def test_the_burn_in_only_withholds_the_pseudo_labels(scenes):
+    config = recipe(scenes, burn_in=3)
+    assert not rows_of(config, 2)["weak_has_data"].any()
+    np.testing.assert_equal(rows_of(config, 3), rows_of(recipe(scenes), 3))
 
 
 def test_a_third_of_a_turn_of_hue_swaps_the_primaries():
@@ -289,7 +295,7 @@ def test_a_collapse_is_told_from_a_rare_class_and_from_a_slow_start(confident, l
 
 def test_a_run_learns_from_scribbles_and_resumes_exactly(scenes, tmp_path):
     def train(name, steps):
-        config = recipe(scenes)
+        config = recipe(scenes, burn_in=4)
         config.update(workdir=str(tmp_path / name), total_step=steps, learning_rate=0.1, log_every=4, devices=(0,))
         config.update(checkpoint_every=5, keep_checkpoints=9)
         config.average.ema = deeplab.get_config().average.ema  # The run must turn it on.
@@ -300,7 +306,8 @@ def test_a_run_learns_from_scribbles_and_resumes_exactly(scenes, tmp_path):
 
     run, lines = train("whole", 24)
     assert run.metrics["miou"] > 0.7
-    assert lines[0][2] < lines[-1][2] <= 1
+    assert lines[0] == [4, 0, 0, 0]
+    assert 0 < lines[1][2] < lines[-1][2] <= 1
 
     shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
     for step in 15, 20, 24:  # Step 10 is halfway between two lines of the log.
