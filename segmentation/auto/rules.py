@@ -104,15 +104,11 @@ def resolution(data: Fingerprint, machine: Machine) -> Choice:
         reason = f"{size}, which is more than is needed: {objects}." if data.thicknesses else f"{size}, which is large."
     else:
         reason = f"{size}, which is small enough."
-    values = {"resolution.scale": float(scale), "resolution.max_side": 0}
-    if data.has_mixed_sizes and scale <= 1:
-        # Where the median image keeps its size, others may be larger than it, as far as is useful.
-        limit = scale if scale < 1 else max(1, least, limits.image_side / math.sqrt(data.pixels))
-        max_side = round(limit * max(data.height, data.width))
-        if scale < 1 or max_side < max(data.largest):
-            values = {"resolution.scale": 1.0, "resolution.max_side": max_side}
-            reason += " Their sizes vary, so the largest are shrunk the most."
-    return Choice(values, reason, is_indivisible=True)
+    max_side = _max_side(data, scale, useful=max(least, limits.image_side / math.sqrt(data.pixels)))
+    if max_side:
+        scale = 1
+        reason += " Their sizes vary, so the largest are shrunk the most."
+    return Choice({"resolution.scale": float(scale), "resolution.max_side": max_side}, reason, is_indivisible=True)
 
 
 def backbone(machine: Machine) -> Choice:
@@ -274,6 +270,20 @@ def inference(data: Fingerprint, network: Network, crop: tuple[int, int]) -> Cho
         return Choice({"inference.window": ()}, "Images are small enough beside a crop to be run whole.")
     sides = tuple(window) if window[0] != window[1] else (window[0],)
     return Choice({"inference.window": sides}, "A whole image is much larger than the crops that it learns from.")
+
+
+def _max_side(data: Fingerprint, scale: float, useful: float) -> int:
+    """For pictures of mixed sizes, in place of `scale`, or else 0.
+
+    Where the median image keeps its size, the others may have up to `useful` times that.
+    """
+    if not data.has_mixed_sizes or scale > 1:
+        return 0
+    median_side = max(data.height, data.width)
+    if scale < 1:
+        return round(scale * median_side)
+    max_side = round(max(useful, 1) * median_side)
+    return max_side if max_side < max(data.largest) else 0
 
 
 def _start(name: str, weights: str, reason: str) -> Choice:
