@@ -1,11 +1,9 @@
 """A trained segmentation model, ready to predict or to be scored."""
 
-import collections
 import copy
 import functools
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, overload
 
@@ -14,19 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from common.data.batches import one_ahead
-from common.data.findings import Finding
 from common.data.plans import Row
 from common.hardware import sharding
 from common.hardware.devices import Hardware, as_trained, products_as_trained
 from common.io import os_errors
-from common.io.console import Progress, count, log
-from common.io.errors import BadFile, Refusal
+from common.io.console import Progress, log
+from common.io.errors import Refusal
 from common.layers.mode import Mode
 from common.layers.network import Network, Weights
 from common.runs import validation
 from common.runs.stored import StoredModel
-from common.task import Scorer, Sums
 from common.training.evaluation import Evaluation, Evaluator
 from segmentation.data.batches import EvaluationBatches, Padding, padded_shape
 from segmentation.data.blocks import Block, Blocks
@@ -36,13 +31,11 @@ from segmentation.images.bands import Bands, Scene
 from segmentation.images.files import DIM, is_dim
 from segmentation.images.labels import Labels
 from segmentation.images.resolution import Resolution, Shape
-from segmentation.inference.devices import Replicas, in_order
+from segmentation.inference.devices import Replicas
 from segmentation.inference.predictor import Inference
-from segmentation.inference.scores import EACH_IMAGE, Scores, image_scores, layer_scores
+from segmentation.inference.scores import Scores, Scoring
 from segmentation.inference.submission import Submission
-from segmentation.metrics.cityscapes import scorer_for
-from segmentation.metrics.iou import SceneScorer, best_class, breakdown, class_probabilities, dice_scores
-from segmentation.metrics.multi_label import DecisionScorer
+from segmentation.metrics.iou import SceneScorer, best_class, class_probabilities
 from segmentation.models import SegmentationModel
 from segmentation.pretrained.validation import open_model
 
@@ -74,7 +67,7 @@ class Segmenter:
         hardware = as_trained(hardware, self.config.precision)
         self._hardware = hardware
         self._replicas = Replicas(sharding.local(hardware.devices))
-        self.weights = sharding.replicate(stored.weights(network), self._replicas.devices[:1])
+        self.weights = sharding.share(stored.weights(network), self._replicas.devices[:1])
 
         @functools.partial(jax.jit, static_argnums=3)
         def forward(weights: Weights, image: jax.Array, inside: jax.Array, decide: bool) -> Any:
@@ -229,90 +222,11 @@ class Segmenter:
         return settings
 
     def _score(self, data: Split, submission: Submission | None = None) -> Scores:
-        data.findings.raise_refusal()
-        inference = self.inference
-        in_blocks = self._count_in_blocks(data)
-        how = f"Inference: {inference}"
-        if in_blocks:
-            how += f". For its size, {count(in_blocks, 'image')} will go in blocks."
-        log.info("\n".join([f"Model: {self.name}", how, *data.notes]))
-
-        examples: dict[Sample, dict[str, Any]] = {}
-        if self.labels.multi_label:
-            evaluation = self._score_layers(data, examples)
-        else:
-            evaluation = self._score_classes(data, examples, submission)
-        evaluation.metrics[EACH_IMAGE] = [examples[sample] for sample in data.samples if sample in examples]
-        evaluation.metrics["images_in_blocks"] = in_blocks
-        data.findings.problems += [Finding(fault.file, fault.kind, fault.reason) for fault in evaluation.broken]
-        return Scores(evaluation, data.findings)
-
-    def _count_in_blocks(self, data: Split) -> int:
-        inference = self.inference
-        return sum(inference.needs_blocks(sample.height, sample.width) for sample in data.samples)
-
-    def _score_classes(self, data: Split, examples: dict[Sample, Any], submission: Submission | None) -> Evaluation:
-        """For one class a pixel. It adds each image's scores to `examples`."""
-        names = self.labels.names
-        confusion = np.zeros((len(names), len(names)), np.int64)
-
-        def observe(sample: Sample, own_confusion: np.ndarray) -> None:
-            confusion[:] += own_confusion
-            examples[sample] = image_scores(sample, own_confusion, names)
-
-        def keep(sample: Sample, output: Row) -> None:
-            if submission:
-                submission.write(sample.image, output["classes"][: sample.height, : sample.width])
-
-        scorer = scorer_for(self.labels, data.samples)
-        scorer.observe = observe
-        scorer.scores_boundaries = True
-        if self.inference.is_plain and not self._count_in_blocks(data):
-            evaluation = self._score_in_batches(data, scorer, keep)
-        else:
-            evaluation = self._score_in_turn(data, scorer, keep)
-        evaluation.metrics.update(breakdown(confusion, names) | dice_scores(confusion, names))
-        return evaluation
-
-    def _score_layers(self, data: Split, examples: dict[Sample, Any]) -> Evaluation:
-        """The same for classes that overlap."""
-
-        def observe(sample: Sample, tables: np.ndarray) -> None:
-            examples[sample] = layer_scores(sample, tables, self.labels.names)
-
-        return self._score_in_turn(data, DecisionScorer(self.labels, self.thresholds, observe), lambda *_: None)
+        scoring = Scoring(self.name, self.labels, self.inference, self._classify, self._score_in_batches)
+        return scoring.score(data, submission)
 
     def _score_in_batches(self, data: Split, scorer: SceneScorer, keep: Callable[[Sample, Row], None]) -> Evaluation:
         batches = EvaluationBatches(data.samples, data.read, self._padding, len(self._hardware.devices))
         evaluator = Evaluator(self.network, scorer, self._hardware, keep)
         with Progress("batch", len(batches)) as progress, products_as_trained(self.config.precision):
             return evaluator(self.weights, batches, progress.advance, use_workers=self.config.loader.workers != 0)
-
-    def _score_in_turn(self, data: Split, scorer: Scorer, keep: Callable[[Sample, Row], None]) -> Evaluation:
-        """Each image as `predict` goes, while the next is read. That gives no loss."""
-
-        def classify(read: Future[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray] | BadFile:
-            try:
-                image, mask = read.result()
-            except BadFile as fault:
-                return fault
-            return mask, self._classify(image)[0]
-
-        # An image for each device, unless some are so large that their own blocks keep the devices busy.
-        at_once = 1 if self._count_in_blocks(data) else self.inference.devices
-        results = in_order(classify, one_ahead(data.read, data.samples), at_once)
-        totals: Sums = collections.defaultdict(int)
-        broken = []
-        with Progress("image", len(data.samples)) as progress:
-            for sample, result in zip(data.samples, results, strict=True):
-                if isinstance(result, BadFile):
-                    broken.append(result)
-                    continue
-                mask, classes = result
-                output = {"classes": classes, "loss": np.array(np.nan)}
-                keep(sample, output)
-                sums, _ = scorer.score(sample, {"mask": mask}, output)
-                for name, value in sums.items():
-                    totals[name] += value
-                progress.advance()
-        return Evaluation(scorer.metrics(totals), [], broken)
