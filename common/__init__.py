@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from common.io.errors import BadFile, Refusal, Stopped, require_extra
     from common.layers.mode import Mode
     from common.reporting.comparison import compare
+    from common.reporting.markup import Html, picture, tag
     from common.task import Gallery, Losses, Rows, Scorer, Sums, Task, Term
     from common.training.evaluation.trained import Build, Trained
     from common.training.fit import MakeTask, Run
@@ -52,6 +53,9 @@ _HOMES = {
     "Run": "common.training.fit",
     "Trained": "common.training.evaluation.trained",
     "compare": "common.reporting.comparison",
+    "Html": "common.reporting.markup",
+    "picture": "common.reporting.markup",
+    "tag": "common.reporting.markup",
 }
 __all__ = [
     "ArrayBatches",
@@ -61,6 +65,7 @@ __all__ = [
     "Finding",
     "Findings",
     "Gallery",
+    "Html",
     "Losses",
     "Mode",
     "PaddedBatches",
@@ -78,8 +83,10 @@ __all__ = [
     "compare",
     "fit",
     "load",
+    "picture",
     "read_lines",
     "require_extra",
+    "tag",
     "use",
 ]
 

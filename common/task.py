@@ -73,7 +73,7 @@ class Scorer:
 
 
 class Gallery:
-    """How the report shows an evaluation. What it draws is `common.reporting.markup.Html`."""
+    """How the report shows an evaluation. It draws with `common.tag`, and a plain string is shown as text."""
 
     title: str  # Over the worst examples.
 

@@ -4,8 +4,22 @@ from collections.abc import Callable
 from typing import Any
 
 from common.cli import launch
+from common.reporting.markup import Html
 from common.task import Task
 from common.training import trainer
+
+
+class _TrustedGallery:
+    """An old task's gallery. Any string that it draws is markup, since joining the released `Html` gave a plain one."""
+
+    def __init__(self, old: Any) -> None:
+        self._old = old
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._old, name)
+
+    def draw(self, *example: Any) -> Html:
+        return Html(self._old.draw(*example))
 
 
 class _WithDefaults(Task):
@@ -16,6 +30,8 @@ class _WithDefaults(Task):
 
     def __getattribute__(self, name: str) -> Any:
         old = super().__getattribute__("_old")
+        if name == "gallery" and getattr(old, name, None):
+            return _TrustedGallery(old.gallery)
         if not name.startswith("__") and hasattr(old, name):
             return getattr(old, name)
         return super().__getattribute__(name)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from common import cluster
 from common.data.plans import Row
 from common.io.console import log
-from common.reporting.markup import Html, note, section
+from common.reporting.markup import Html, join, note, section
 from common.task import Gallery, Sums
 
 _SHOWN = 5
@@ -58,7 +58,8 @@ class Worst:
         drawn = []
         for example in self._heap:
             with drawing(example.item.file):
-                drawn.append((example.badness, self._gallery.draw(example.item, example.row, example.output)))
+                part = self._gallery.draw(example.item, example.row, example.output)
+                drawn.append((example.badness, join([part])))  # Escaped now, since gathering forgets what is Html.
         overview = []
         with drawing("the overview of an evaluation"):
             overview = self._gallery.overview(self.totals)

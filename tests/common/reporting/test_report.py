@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +16,8 @@ import soundfile
 from PIL import Image
 
 from asr import train
-from common import report
+from common import Gallery, Task, report, tag
+from common.compat.old_tasks import adapted
 from common.reporting.charts import chart
 from common.reporting.gallery import Worst
 from common.reporting.markup import document
@@ -119,6 +121,33 @@ def test_the_worst_scenes_their_errors_and_the_matrix(browse):
     )
     error = np.array(Image.open(io.BytesIO(base64.b64decode(re.findall(rb'png;base64,([^"]*)', page)[2]))))
     assert error[..., 0].astype(bool).sum(0).tolist() == [9, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("base", "drawn", "shown"),
+    [
+        (Task, "<b>x</b>", "&lt;b&gt;x&lt;/b&gt;"),
+        (Task, tag("b", "<i>"), "<b>&lt;i&gt;</b>"),
+        (object, "<b>x</b>", "<b>x</b>"),
+    ],
+    ids=["text", "markup", "a released task"],
+)
+def test_what_a_gallery_draws_is_text_unless_it_is_markup(base, drawn, shown):
+    class Examples(Gallery):
+        title = "Examples"
+
+        def badness(self, sums):
+            return 1
+
+        def draw(self, item, row, output):
+            return drawn
+
+    class Own(base):
+        gallery = Examples()
+
+    worst = Worst(adapted(Own()).gallery)
+    worst.see(SimpleNamespace(file="one"), {}, {}, {})
+    assert worst.sections("")[-1].endswith(f"</p>{shown}</section>")
 
 
 def test_each_evaluation_refreshes_it_and_a_failure_to_draw_stops_nothing(toy_train, tmp_path, monkeypatch):
