@@ -27,9 +27,9 @@ class Short(NamedTuple):
 
 
 class Old(NamedTuple):
-    """A flag of the PaddlePaddle trainers that Keel replaces, where it is more than an alias for one field."""
+    """A flag of a trainer that Keel replaces, where it is more than an alias for one field."""
 
-    kind: type  # Of its value: bool or int.
+    kind: type  # Of its value: bool, int or str.
     fields: Callable[[Any], dict[str, Any]]  # What a value sets. Where that is nothing, `help` is printed as a note.
     help: str
     define: Callable[..., Any] = flags.DEFINE_string  # Paddle's took `--use_gpu True` too.

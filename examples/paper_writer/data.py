@@ -26,7 +26,7 @@ class Paper:
         return [self.title, self.terms, self.abstract, self.words]
 
 
-def read_papers(folder: str, split: str) -> tuple[list[Paper], list[Finding]]:
+def read_papers(folder: str, split: str, lower: bool = False) -> tuple[list[Paper], list[Finding]]:
     """The papers in `folder`/`split`.txt, and what is wrong with each line that is none."""
     path = Path(folder, f"{split}.txt").expanduser()
     papers = []
@@ -34,7 +34,7 @@ def read_papers(folder: str, split: str) -> tuple[list[Paper], list[Finding]]:
     for number, line in read_lines(path):
         place = f"{path}:{number}"
         try:
-            papers.append(_parse(place, line))
+            papers.append(_parse(place, line, lower))
         except (ValueError, RecursionError) as error:
             problems.append(Finding(place, "bad line", f"{error}. Mend the line or remove it."))
     if not (papers or problems):
@@ -42,23 +42,23 @@ def read_papers(folder: str, split: str) -> tuple[list[Paper], list[Finding]]:
     return papers, problems
 
 
-def _parse(place: str, line: str) -> Paper:
+def _parse(place: str, line: str, lower: bool) -> Paper:
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
         raise ValueError(f"it is not JSON ({error.msg}, column {error.colno})") from error
     if not isinstance(record, dict):
         raise ValueError("it is not a JSON object")
-    title = _word_list(record, "title")
-    terms = _word_list(record, "terms")
-    abstract = _word_list(record, "abs")
+    title = _word_list(record, "title", lower)
+    terms = _word_list(record, "terms", lower)
+    abstract = _word_list(record, "abs", lower)
     if not (title and abstract):
         raise ValueError(f"its {'abs' if title else 'title'} is empty")
-    words = _word_list(record, "words") if "words" in record else title + terms + abstract
+    words = _word_list(record, "words", lower) if "words" in record else title + terms + abstract
     return Paper(place, title, terms, abstract, words)
 
 
-def _word_list(record: dict[str, Any], key: str) -> list[str]:
+def _word_list(record: dict[str, Any], key: str, lower: bool) -> list[str]:
     if key not in record:
         raise ValueError(f"it has no {key}")
     if not isinstance(record[key], list):
@@ -68,4 +68,5 @@ def _word_list(record: dict[str, Any], key: str) -> list[str]:
             raise ValueError(f"its {key} has {word!r:.40}, which is not a word in quotes")
         if _NOT_TEXT.search(word):
             raise ValueError(f"its {key} has {word!r:.40}, which holds a control character or half of a character")
-    return [unicodedata.normalize("NFC", word.strip()) for word in record[key]]
+    words = [unicodedata.normalize("NFC", word.strip()) for word in record[key]]
+    return [word.lower() for word in words] if lower else words

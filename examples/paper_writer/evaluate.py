@@ -47,13 +47,13 @@ def overlap(texts: list[list[str]], references: list[list[str]]) -> dict[str, fl
 def main(_: list[str]) -> cli.Outcome:
     for module in "sacrebleu", "rouge_score":
         common.require_extra(module, "writer", "scoring texts")
-    papers, problems = read_papers(FLAGS.data_path, FLAGS.split)
-    if problems:
-        raise Refusal(f"{problems[0]}\n  Only a whole file is scored. Its bad lines: {len(problems):,}.")
     from examples.paper_writer.search import write
     from examples.paper_writer.task import SCORED_AT_ONCE, Perplexity
 
     trained, search = open_writer(FLAGS)
+    papers, problems = read_papers(FLAGS.data_path, FLAGS.split, trained.config.data.get("lower", False))
+    if problems:
+        raise Refusal(f"{problems[0]}\n  Only a whole file is scored. Its bad lines: {len(problems):,}.")
     encode = Vocabulary(trained.assets["words"]).encode
     batches = common.PaddedBatches(papers, encode, SCORED_AT_ONCE * trained.devices)
     texts = write(trained, papers, search)

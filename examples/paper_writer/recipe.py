@@ -21,7 +21,7 @@ def get_config() -> ConfigDict:
     config.update(task=TASK, workdir="runs/paper_writer", batch_size=16, num_epoch=10, learning_rate=4e-3)
     config.update(eval_every=0, eval_epochs=1)
     config.optimizer.weight_decay = 0.0
-    config.data.update(min_count=5, max_words=150, buckets=3)
+    config.data.update(lower=False, min_count=5, max_words=150, buckets=3)
     config.model = dict(name=TASK, width=128, attention_width=64, hops=3, dropout=0.2, output_dropout=0.2, copy=True)
     config.loss = dict(coverage=0.5)
     return config.lock()

@@ -38,7 +38,7 @@ class _Beam(NamedTuple):
 def write(trained: Trained, papers: list[Paper], search: Search) -> list[list[str]]:
     """The text that the model writes from each paper's title and terms. Batches with no seed keep their order."""
     vocabulary = Vocabulary(trained.assets["words"])
-    stop_ids = vocabulary.ids(STOP_WORDS.split())
+    stop_ids = vocabulary.ids(STOP_WORDS.split() + STOP_WORDS.title().split())
 
     def infer(model: Writer, rows: Rows, mode: Mode) -> Rows:
         search_one = functools.partial(beam_search, model, stop_ids, search, mode)

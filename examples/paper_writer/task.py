@@ -15,6 +15,8 @@ from common import (
     ExampleIndex,
     Finding,
     Findings,
+    Gallery,
+    Html,
     Losses,
     Mode,
     PaddedBatches,
@@ -24,6 +26,7 @@ from common import (
     Sums,
     Task,
     Term,
+    tag,
 )
 from examples.paper_writer.data import Paper, read_papers
 from examples.paper_writer.model import Writer, build
@@ -46,6 +49,7 @@ class WriterTask(Task):
         counts = np.bincount(targets, minlength=len(self._vocabulary))
         self.assets = {"words": self._vocabulary.words, "counts": counts.tolist()}
         self.scorer = Perplexity(self.assets["counts"])
+        self.gallery = LeastLikely()
         self.summary = [
             f"Papers: {len(sets['train']):,} to train on, {len(self._valid):,} to validate on",
             f"Vocabulary: {len(self._vocabulary):,}, which lacks {np.mean(targets == UNKNOWN):.1%} of the target words",
@@ -66,7 +70,7 @@ class WriterTask(Task):
         return {"valid": PaddedBatches(self._valid, self._vocabulary.encode, batch_size)}
 
     def _read(self, split: str) -> list[Paper]:
-        papers, problems = read_papers(self._config.data.root, split)
+        papers, problems = read_papers(self._config.data.root, split, self._config.data.lower)
         self.findings.usable += len(papers)
         self.findings.problems += problems
         lines = len(papers) + len(problems)
@@ -109,6 +113,7 @@ class Perplexity(Scorer):
         self._unigram = (np.array(counts) + 1) / (sum(counts) + len(counts))
 
     def infer(self, model: Writer, rows: Rows, mode: Mode) -> Rows:
+        """Each row's negative log-likelihoods, under the names of the perplexities that they become."""
         prediction = model(rows["title"], rows["terms"], rows["target"], mode)
         prediction = prediction._replace(copy_ids=model.known(prediction.copy_ids))
         target = model.known(rows["target"])
@@ -125,6 +130,18 @@ class Perplexity(Scorer):
 
     def metrics(self, totals: Sums) -> dict[str, Any]:
         return {name: float(np.exp(total / totals["words"])) for name, total in totals.items() if name != "words"}
+
+
+class LeastLikely(Gallery):
+    title = "Least likely abstracts"
+
+    def badness(self, sums: Sums) -> float:
+        return sums["perplexity"] / sums["words"]
+
+    def draw(self, item: Paper, row: Row, output: Row) -> Html:
+        perplexity = np.exp(output["perplexity"] / row["is_target"].sum())
+        caption = tag("p", f"{item.file}, perplexity {perplexity:.1f}", class_="note")
+        return tag("article", tag("h3", " ".join(item.title)), tag("p", " ".join(item.abstract)), caption)
 
 
 def _surprise(probability: jax.Array) -> jax.Array:

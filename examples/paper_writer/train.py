@@ -17,6 +17,7 @@ ORIGINAL_FLAGS: dict[str, Short | Old] = {
     "data_path": Short("data.root", "The folder that has train.txt and valid.txt."),
     "model_dp": Short("workdir", "As --workdir."),
     "freq": Short("data.min_count", "The vocabulary has the words that train.txt has this often."),
+    "lower": Short("data.lower", "1 lower-cases every word of the data."),
     "max_len": Short("data.max_words", "The most words of an abstract to train on, and to write."),
     "word_dim": Short("model.width", "The width of the embedding and of the GRUs."),
     "hop": Short("model.hops", "The hops of each memory network."),
@@ -27,7 +28,10 @@ ORIGINAL_FLAGS: dict[str, Short | Old] = {
     "num_epochs": Short("num_epoch", "As --num_epoch."),
     "gpu": Old(bool, lambda use: {} if use else {"platform": "cpu"}, "Any accelerator is used unless this is 0."),
     "cont": Old(bool, lambda _: {}, "A run in --model_dp is always resumed.", flags.DEFINE_bool),
+    "model": Old(str, lambda _: {}, "A run resumes only from the last checkpoint in --model_dp."),
     "load": Old(bool, lambda _: {}, "The data is always read from its files.", flags.DEFINE_bool),
+    "h": Old(int, lambda _: {}, "Attention has one head, as in the original, which ignores this too."),
+    "pre_emb": Old(str, lambda _: {}, "The embedding starts at random, as in the original, which ignores this too."),
 }
 
 FLAGS = cli.new_flags()

@@ -1,13 +1,10 @@
 """The gradient of the writer's loss, and its beam search, go through the real CUDA and TPU compilers in bfloat16."""
 
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
 PROGRAM = """
 import sys
 import jax, jax.numpy as jnp, numpy as np
@@ -41,13 +38,8 @@ with deviceless.cpu_only(target):
 
 
 @pytest.mark.parametrize(("kind", "target", "platform"), [("cuda", "h100", "gpu"), ("tpu", "v5ex4", "tpu")])
-def test_the_loss_and_the_search_compile(kind, target, platform):
-    compiler = ROOT / ".compilers" / kind
-    if not compiler.is_dir():
-        excused = kind == "tpu" and os.environ.get("KEEL_NO_LIBTPU")
-        (pytest.fail if os.environ.get("CI") and not excused else pytest.skip)(f"run make compiler-{kind}")
-    env = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
-    env["PYTHONPATH"] = f"{ROOT}:{compiler}"
+def test_the_loss_and_the_search_compile(compiler_env, kind, target, platform):
+    env = compiler_env(kind)
     ran = subprocess.run([sys.executable, "-c", PROGRAM, target], env=env, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
     assert ran.stdout.startswith(platform) and "bf16[" in ran.stdout
