@@ -1,6 +1,5 @@
 """A trained speech model, ready to transcribe, to align or to be scored."""
 
-import collections
 import contextlib
 import copy
 import functools
@@ -9,7 +8,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,6 @@ from asr.audio.features import CausalFrontend, Frontend, build_frontend
 from asr.audio.files import Clip, from_array, stream_clip
 from asr.corpus import Utterance
 from asr.data import checks
-from asr.data.batches import EvaluationBatches
 from asr.data.datasets import read_references
 from asr.decoding import Decoder, Greedy, Hypothesis
 from asr.decoding.alignment import Word, align_words
@@ -28,12 +26,11 @@ from asr.decoding.beam import BeamDecoder
 from asr.decoding.joint import NEVER, Texts, joint_search
 from asr.decoding.options import Joint, checked, joint_options
 from asr.decoding.stored import choose_joint, choose_search
-from asr.inference import chunking
-from asr.inference.streaming import Stream, delays
+from asr.inference import chunking, scores
+from asr.inference.scores import Scores
+from asr.inference.streaming import Stream
 from asr.inference.streaming.steps import Steps
 from asr.inference.transcripts import Transcript
-from asr.metrics import comparison
-from asr.metrics.rates import error_rates
 from asr.metrics.scoring import SpeechScorer
 from asr.models.streaming import StreamingEncoder
 from asr.pretrained.recipes import RECIPES
@@ -45,45 +42,18 @@ from common.data.findings import Finding, Findings
 from common.hardware import sharding
 from common.hardware.devices import Hardware, as_trained, products_as_trained
 from common.io import os_errors
-from common.io.console import Progress
 from common.io.errors import BadFile, Refusal
 from common.layers.mode import Mode
 from common.layers.network import Network, Weights
 from common.runs import validation
 from common.runs.stored import StoredModel
-from common.training.evaluation import Evaluation, Evaluator
+from common.training.evaluation import Evaluation
 
 Audio = str | os.PathLike[str] | np.ndarray
 # From a window's padded features and their true length, to its padded emissions and theirs.
 RunWindow = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]
 
 _SEARCH_SECONDS = 90  # The most that one search goes through.
-# On a CPU, a model of this many weights spends more time on padding than on compiling, until it has this many shapes.
-_LARGE_MODEL = 50e6
-_MANY_BUCKETS = 20
-
-
-class Scores(NamedTuple):
-    """What `Recognizer.evaluate` gives."""
-
-    evaluation: Evaluation
-    findings: Findings  # Its `problems` are the references that can't be read, whose words count as errors.
-
-    @property
-    def metrics(self) -> dict[str, Any]:
-        """Of the whole set: `wer`, `cer`, their 95% intervals, and the totals of each kind of error."""
-        return {name: value for name, value in self.evaluation.metrics.items() if name != "hypotheses"}
-
-    @property
-    def examples(self) -> list[dict[str, Any]]:
-        """One for each utterance, in the manifest's order.
-
-        Each has `file`, `reference`, `hypothesis`, `wer`, `cer`, `words`, and `errors`, which is the sum of
-        `substitutions`, `insertions` and `deletions`. A segment of a recording also has its `offset`.
-        """
-        return [
-            row | {"errors": row["word_errors"]} | error_rates(row) for row in self.evaluation.metrics["hypotheses"]
-        ]
 
 
 def restore(stored: StoredModel) -> tuple[Frontend, Network[models.Encoder]]:
@@ -245,7 +215,10 @@ class Recognizer:
         utterances, findings = self.references(
             manifest, data_root=data_root, allow_commands=allow_commands, columns=columns, channel=channel
         )
-        evaluation = self._score_whole(utterances) if chunk_ms is None else self._score_streams(utterances, chunk_ms)
+        if chunk_ms is None:
+            evaluation = scores.score_whole(self, utterances)
+        else:
+            evaluation = scores.score_streams(self, utterances, chunk_ms)
         known = {problem.file for problem in findings.problems}
         for broken in evaluation.broken:
             if broken.file not in known:
@@ -275,18 +248,8 @@ class Recognizer:
 
     def score(self, utterances: list[Utterance], scorer: SpeechScorer) -> Evaluation:
         """Runs checked utterances whole, in batches, on every device."""
-        if not utterances:
-            return Evaluation(scorer.metrics(collections.defaultdict(int)), [], [])
-        devices = self._hardware.devices
-        on_cpu = devices[0].platform == "cpu"
-        # One clip is work enough for a CPU under a model of the waveform, and more would only spill its cache.
-        share = 0 if on_cpu and self.frontend.hop == 1 else 1
-        is_large = sum(array.size for array in self.network.shapes.named().values()) > _LARGE_MODEL
-        buckets = _MANY_BUCKETS if on_cpu and is_large else self.config.data.buckets
-        batches = EvaluationBatches(utterances, self.frontend, self.vocabulary, buckets, len(devices), share)
-        evaluator = Evaluator(self.network, scorer, self._hardware)
-        with Progress("batch", len(batches)) as progress, self._precision():
-            return evaluator(self.weights, batches, progress.advance, use_workers=self.config.loader.workers != 0)
+        with self._precision():
+            return scores.score_in_batches(self, self._hardware, utterances, scorer)
 
     def timed_words(self, words: list[Word], first_frame: int) -> Iterator[Word]:
         """Aligned words, normalised, and with seconds in place of their frames from `first_frame`."""
@@ -297,34 +260,6 @@ class Recognizer:
     def _before_tail(self, words: Iterable[Word], frames: int) -> list[Word]:
         """The front end's silence, at the end of so many frames, is no part of the recording."""
         return [word.until(frames * self.frame_seconds - self.tail_seconds) for word in words]
-
-    def _score_whole(self, utterances: list[Utterance]) -> Evaluation:
-        hypotheses: dict[int, str] = {}  # By `id`, since a manifest may list an utterance twice.
-
-        def keep(utterance: Utterance, text: str) -> None:
-            hypotheses[id(utterance)] = text
-
-        decode = None if isinstance(self.decoder, Greedy) else self.decode
-        scorer = SpeechScorer(self.vocabulary, self.normalize, decode, keep, self.joint)
-        longest = 2 * self.config.decoder.window_seconds
-        evaluation = self.score([one for one in utterances if one.duration <= longest], scorer)
-        for utterance in utterances:
-            if utterance.duration > longest:
-                try:
-                    keep(utterance, self._text_of(utterance.clip))
-                except BadFile as fault:
-                    evaluation.broken.append(fault)
-        texts = [hypotheses.get(id(utterance), "") for utterance in utterances]
-        evaluation.metrics.update(comparison.summarise(utterances, texts))
-        return evaluation
-
-    def _score_streams(self, utterances: list[Utterance], chunk_ms: float) -> Evaluation:
-        results = delays.stream_corpus(utterances, lambda: self.stream(chunk_ms), self.steps.rows)
-        metrics = comparison.summarise(utterances, [result.text for result in results])
-        for row, result in zip(metrics["hypotheses"], results, strict=True):
-            row["delays"] = list(result.words)
-        metrics |= {"chunk_ms": chunk_ms, **delays.summarise(results)}
-        return Evaluation(metrics, [], [result.fault for result in results if result.fault])
 
     def _text_of(self, audio: Clip | np.ndarray) -> str:
         return self.read(self.listen(audio, encoded=True)).text

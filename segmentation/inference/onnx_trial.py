@@ -10,11 +10,11 @@ import scipy.special
 from common.exporting.quantizing import Run
 from common.hardware import devices
 from common.io.console import log
-from common.training.evaluation import Evaluation
 from segmentation.data.blocks import Blocks
 from segmentation.data.splits import Split, load_split
 from segmentation.inference import predictor
 from segmentation.inference.predictor import Inference
+from segmentation.inference.scores import Scoring
 from segmentation.inference.segmenter import Segmenter
 
 _NOISE_SHAPE = 5, 512, 512  # Images, and the height and width of each.
@@ -45,7 +45,7 @@ class OnnxTrial(Segmenter):
     def __call__(self, run: Run) -> dict[str, float]:
         self._run_file = run
         if self._data:
-            scores = self._score(self._data)
+            scores = Scoring(self.name, self.labels, self.inference, self._classify).score(self._data)
             for fault in scores.evaluation.broken:
                 log.warning(f"{fault} It is left out of the score.")
             return {"mIoU": scores.metrics["miou"]}
@@ -55,9 +55,6 @@ class OnnxTrial(Segmenter):
         for seed in range(images):
             self._classify(np.random.default_rng(seed).integers(256, size=blank.shape).astype(blank.dtype))
         return {}
-
-    def _score_in_batches(self, *arguments: Any, **options: Any) -> Evaluation:
-        return self._score_in_turn(*arguments, **options)
 
     def _run(self, image: np.ndarray, shape: tuple[int, int], decide: bool = False) -> Any:
         """The file pads an image itself."""

@@ -45,13 +45,13 @@ class Scores(NamedTuple):
 
 @dataclasses.dataclass
 class Scoring:
-    """Scores a split: in batches if each image is run whole and once, and else image by image."""
+    """Scores a split: in batches if the model can and each image is run whole and once, and else image by image."""
 
     model_name: str
     labels: Labels
     inference: Inference
     classify: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # An image's classes and their confidence.
-    score_in_batches: Callable[[Split, SceneScorer, Callable[[Sample, Row], None]], Evaluation]
+    score_in_batches: Callable[[Split, SceneScorer, Callable[[Sample, Row], None]], Evaluation] | None = None
 
     def score(self, data: Split, submission: Submission | None = None) -> Scores:
         data.findings.raise_refusal()
@@ -90,7 +90,7 @@ class Scoring:
         scorer = scorer_for(self.labels, data.samples)
         scorer.observe = observe
         scorer.scores_boundaries = True
-        if self.inference.is_plain and not self._count_in_blocks(data):
+        if self.score_in_batches and self.inference.is_plain and not self._count_in_blocks(data):
             evaluation = self.score_in_batches(data, scorer, keep)
         else:
             evaluation = self._score_in_turn(data, scorer, keep)
