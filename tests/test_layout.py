@@ -16,7 +16,8 @@ ORDER = {
     "common": "cli training reporting exporting task runs data hardware cluster config layers ops io",
     "asr": "cli task config demo serving inference pretrained unpaired metrics data decoding loss models augment "
     "corpus audio text",
-    "segmentation": "cli task auto demo inference pretrained unlabelled metrics data loss models datasets augment images",
+    "segmentation": "cli task auto demo inference pretrained unlabelled metrics data loss models datasets "
+    "augment images",
 }
 
 

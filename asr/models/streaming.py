@@ -179,6 +179,7 @@ class StreamingDeepSpeech2(DeepSpeech2, StreamingEncoder):
     """Its recurrent layers run forwards only, so chunks of any size give what a whole clip does."""
 
     recurrent_class = Unidirectional
+    rnns: nnx.List[Unidirectional]  # type: ignore[assignment]
 
     @property
     def context(self) -> tuple[int, int]:

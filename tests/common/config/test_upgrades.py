@@ -12,7 +12,6 @@ from common.config.upgrades import upgraded
 from common.config.values import fields
 from tests.toy import last_weights
 
-
 # Today's recipes read the data otherwise. A resumed run takes these fields from its workdir, and so reads as it began.
 KEPT_ON_RESUMING = {
     "ds2": {"text.version", "text.markers", "data.ffmpeg"},
