@@ -174,7 +174,7 @@ FIELDS: Declarations = {
         1.0, "The weight of the loss on the EMA teacher's labels. At 0 the run is supervised.", NOT_NEGATIVE, before=1.0
     ),
     "unlabelled.burn_in": Field(
-        50, "The first steps, which get no pseudo-labels: a new teacher is overconfident.", NOT_NEGATIVE, before=0
+        50, "The first steps, which get no pseudo-labels: a new teacher is overconfident.", NOT_NEGATIVE, before=50
     ),
     "unlabelled.confidence": Field(0.95, "The least probability of a pixel's pseudo-label.", SHARE, before=0.95),
     "unlabelled.colour": Field(0.5, "As augment.colour, for the student's strong views.", BELOW_ONE, before=0.5),

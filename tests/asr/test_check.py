@@ -115,7 +115,7 @@ def test_channels_that_cancel_get_a_warning_and_a_flag(keel, folder):
 
 
 def test_the_other_commands_take_columns_and_a_channel(keel, folder):
-    flag = listing(folder, "inverted.flac|one <unk>|two <unk>")
+    flag = listing(folder, "inverted.flac|one three|two <unk>")
     model = f"--model={speech_export(folder / 'model')}"
     assert "--columns=" in keel(evaluate, model, flag, status=2).err
     assert "cancel" in keel(evaluate, model, flag, "--columns=audio,_,text").err

@@ -390,7 +390,8 @@ def test_a_scripts_own_pieces_run_in_workers_and_its_model_opens_elsewhere(keel,
     # Opening it needs neither the term nor the transform.
     (tmp_path / "mine.py").rename(tmp_path / "recipe.py")
     keel(export, f"--model={tmp_path / 'run'}", f"--output_dir={tmp_path / 'out'}")
-    assert "mark" not in (tmp_path / "out/config.json").read_text().replace(str(tmp_path), "")
+    assert ".py:mark" not in (tmp_path / "out/config.json").read_text()
+    assert ".py:mark" in (tmp_path / "run/config.json").read_text()
     model = asr.load(tmp_path / "out")
     assert repr(model.transcribe(tmp_path / "one.opus")) == ran.stdout.splitlines()[-1]
     assert "the" in model.vocabulary.symbols
