@@ -76,7 +76,9 @@ def exported(keel, command, folder):
 
 @pytest.mark.parametrize("family", SPEECH)
 def test_speech(keel, tmp_path, family):
-    assets = Vocabulary.from_texts(["ab c"]).assets() | STATISTICS
+    assets = Vocabulary.from_texts(["ab c"]).assets()
+    if family.startswith("streaming"):
+        assets |= STATISTICS
     folder = random_model(tmp_path / "model", *SPEECH[family], assets, recognizer.restore)
     session, model, rng = exported(keel, asr_export, folder), asr.load(folder), np.random.default_rng(0)
     assert json.loads(session.get_modelmeta().custom_metadata_map["symbols"]) == assets["symbols"]

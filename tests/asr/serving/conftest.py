@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 
 import asr
@@ -10,20 +12,44 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def served(folder):
-    """A model that streams, at the usual limits. Its windows have two padded lengths."""
-    running = Running(asr.load(folder)).ready()
-    yield running
-    running.stop()
+def serving():
+    """Runs a server, with what the last one of its model compiled.
+
+    No server outlives its module, since other tests replace the clock that its event loop goes by.
+    """
+    last = {}
+
+    @contextlib.contextmanager
+    def serve(model, **limits):
+        last[model] = Running(model, last.get(model), **limits)
+        yield last[model].ready()
+        last[model].stop()
+
+    return serve
 
 
 @pytest.fixture(scope="session")
-def hybrid(tmp_path_factory):
+def streaming_model(folder):
+    return asr.load(folder)
+
+
+@pytest.fixture(scope="session")
+def hybrid_model(tmp_path_factory):
+    return asr.load(export(tmp_path_factory.mktemp("served") / "hybrid", "semi_an4.py"), "joint", beam=2)
+
+
+@pytest.fixture(scope="module")
+def served(serving, streaming_model):
+    """A model that streams, at the usual limits. Its windows have two padded lengths."""
+    with serving(streaming_model) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def hybrid(serving, hybrid_model):
     """A model that doesn't stream, and has a joint search."""
-    model = asr.load(export(tmp_path_factory.mktemp("served") / "hybrid", "semi_an4.py"), "joint", beam=2)
-    running = Running(model, max_seconds=2.5).ready()
-    yield running
-    running.stop()
+    with serving(hybrid_model, max_seconds=2.5) as running:
+        yield running
 
 
 @pytest.fixture
