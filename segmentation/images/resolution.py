@@ -34,7 +34,7 @@ class Resolution:
         return scaled_shape((height, width), self.scale_of(height, width))
 
     def __str__(self) -> str:
-        limits = [f"{self.scale:.3g} of their size"] if self.scale != 1 else []
+        limits = [f"{self.scale:.3g} times their size"] if self.scale != 1 else []
         if self.max_side:
             limits.append(f"no more than {self.max_side:,} pixels a side")
         return f"at {' and '.join(limits) or 'their own size'}"
