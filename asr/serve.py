@@ -14,6 +14,7 @@ from asr.cli import search_flags
 from asr.serving.limits import ABOUT, Limits
 from common.cli import command
 from common.cli.config_flags import define_model_flags, start_hardware
+from common.hardware import allocator
 from common.io.console import count
 from common.io.errors import Refusal, require_extra
 
@@ -53,7 +54,7 @@ def main(_: list[str]) -> command.Outcome:
         if FLAGS.paddle_port is not None:
             paddle = stack.enter_context(process.listen(FLAGS.host, FLAGS.paddle_port, "--paddle_port"))
         access.warn_if_open(http)
-        process.share_one_heap()
+        allocator.share_one_heap()
 
         from asr.inference.recognizer import Recognizer
         from asr.serving.server import Server

@@ -48,7 +48,7 @@ class OnnxTrial(Recognizer):
 
     def _heard(self, utterance: Utterance) -> str:
         try:
-            return self._text_of(utterance.clip)
+            return self.text_of(utterance.clip)
         except BadFile as fault:
             log.warning(f"{fault} Its words count as errors.")
             return ""

@@ -117,9 +117,9 @@ class Recognizer:
         if isinstance(samples, list | tuple):
             return [self.transcribe(one, sample_rate) for one in samples]
         if isinstance(samples, str | os.PathLike):
-            return self._text_of(Clip(str(Path(samples).expanduser())))
+            return self.text_of(Clip(str(Path(samples).expanduser())))
         rate = self.frontend.sample_rate
-        return self._text_of(from_array(samples, sample_rate or rate, rate))
+        return self.text_of(from_array(samples, sample_rate or rate, rate))
 
     def stream(
         self, chunk_ms: float | None = None, *, sample_rate: int | None = None, pause_seconds: float | None = None
@@ -261,7 +261,7 @@ class Recognizer:
         """The front end's silence, at the end of so many frames, is no part of the recording."""
         return [word.until(frames * self.frame_seconds - self.tail_seconds) for word in words]
 
-    def _text_of(self, audio: Clip | np.ndarray) -> str:
+    def text_of(self, audio: Clip | np.ndarray) -> str:
         return self.read(self.listen(audio, encoded=True)).text
 
     def _decode_jointly(self, columns: np.ndarray, nbest: int) -> list[Hypothesis]:

@@ -61,7 +61,7 @@ def score_whole(model: "Recognizer", utterances: list[Utterance]) -> Evaluation:
     for utterance in utterances:
         if utterance.duration > longest:
             try:
-                keep(utterance, model.read(model.listen(utterance.clip, encoded=True)).text)
+                keep(utterance, model.text_of(utterance.clip))
             except BadFile as fault:
                 evaluation.broken.append(fault)
     texts = [hypotheses.get(id(utterance), "") for utterance in utterances]

@@ -1,7 +1,6 @@
-"""The server's process: its ports, its heap, and the signal that stops it."""
+"""The server's process: its ports, and the signal that stops it."""
 
 import contextlib
-import ctypes
 import errno
 import os
 import signal
@@ -11,7 +10,6 @@ from collections.abc import Iterator
 from common.io.errors import DONE, Refusal
 
 _BACKLOG = 1024
-_ARENA_MAX = -8  # An option of mallopt, from malloc.h.
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
@@ -33,12 +31,6 @@ def address_of(listener: socket.socket) -> str:
     """As HOST:PORT."""
     host, port, *_ = listener.getsockname()
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def share_one_heap() -> None:
-    """Call it before threads start. glibc would give each a heap, and each heap grows to the largest upload's needs."""
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL("libc.so.6").mallopt(_ARENA_MAX, 1)
 
 
 @contextlib.contextmanager

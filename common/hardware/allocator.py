@@ -1,4 +1,4 @@
-"""Lets steps on a CPU reuse their scratch space, under glibc. Elsewhere it does nothing.
+"""Tunes glibc's heap, mainly so that steps on a CPU reuse their scratch space. Elsewhere it does nothing.
 
 XLA allocates that space anew for each step. glibc hands so large a block back to the kernel, which then
 has to zero every page again: a quarter of a step's time.
@@ -14,6 +14,7 @@ from typing import Any
 _TRIM_THRESHOLD = -1
 _MMAP_THRESHOLD = -3
 _MMAP_MAX = -4
+_ARENA_MAX = -8
 
 _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
 # glibc stops adjusting its thresholds once one is set. These are where it takes them in a program with large arrays.
@@ -44,6 +45,11 @@ def stop_reusing() -> None:
     """Undoes `reusing_scratch`."""
     _set_malloc_options(_USUAL)
     release_freed_memory()
+
+
+def share_one_heap() -> None:
+    """Call it before threads start. glibc would give each a heap, and each heap grows to its thread's largest need."""
+    _set_malloc_options({_ARENA_MAX: 1})
 
 
 def _set_malloc_options(settings: dict[int, int]) -> None:
