@@ -12,6 +12,7 @@ from common.io.errors import Refusal
 from common.layers import Dense, LayerNorm, dropout, gelu
 from common.layers.mode import Mode
 from common.ops.recompute import recomputed_on_gpu
+from common.ops.shapes import by_platform
 
 Scores = TypeVar("Scores", bound=Callable[..., jax.Array])
 
@@ -19,6 +20,16 @@ Scores = TypeVar("Scores", bound=Callable[..., jax.Array])
 def similarities(query: jax.Array, key: jax.Array) -> jax.Array:
     """`query @ key.mT` in float32. Rounded to bfloat16, a score of 100 could be off by a quarter."""
     return jnp.matmul(query, key.mT, preferred_element_type=jnp.float32)
+
+
+def weighted_mean(scores: jax.Array, value: jax.Array) -> jax.Array:
+    """`softmax(scores) @ value`. A CPU divides after the product, which spares its gradient passes over the scores."""
+
+    def on_cpu() -> jax.Array:
+        weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+        return (weights.astype(value.dtype) @ value / weights.sum(-1, keepdims=True)).astype(value.dtype)
+
+    return by_platform(scores, cpu=on_cpu, default=lambda: jax.nn.softmax(scores).astype(value.dtype) @ value)
 
 
 def recomputable(scores: Scores) -> Scores:
@@ -97,8 +108,7 @@ class SelfAttention(nnx.Module):
         if mask is not None:
             visible = mask[:, None, None] if mask.ndim == 2 else mask[:, None]
             scores = jnp.where(visible, scores, -1e30)  # Finite, for a row that is all padding.
-        mixed = jax.nn.softmax(scores).astype(value.dtype) @ value
-        return mixed.swapaxes(1, 2).reshape(shape)
+        return weighted_mean(scores, value).swapaxes(1, 2).reshape(shape)
 
 
 def keep_scores(model: nnx.Module) -> None:
