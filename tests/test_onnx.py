@@ -51,6 +51,7 @@ SCENES = {
     "resnet unet": dict(name="unet", backbone="resnet50", norm="gn", detail=4, output_stride=8),
     "xception": dict(backbone="xception65", align_corners=True),
     "dinov2": dict(name="mlp", backbone="dinov2", vit=VIT, zoom=1.3, output_stride=8),
+    "subpixel": dict(name="subpixel", backbone="dinov2", vit=VIT, zoom=1.75, width=8),
 }
 LABELS = Labels(("sky", "road", "car"))
 STATISTICS = {"statistics": {"mean": [-40.0] * 40, "std": [10.0] * 40}}  # For causal features.

@@ -174,7 +174,7 @@ FIELDS: Declarations = {
         1.0, "The weight of the loss on the EMA teacher's labels. At 0 the run is supervised.", NOT_NEGATIVE, before=1.0
     ),
     "unlabelled.burn_in": Field(
-        50, "The first steps, which get no pseudo-labels: a new teacher is overconfident.", NOT_NEGATIVE, before=50
+        50, "The first steps, which are supervised: a new teacher is often wrong.", NOT_NEGATIVE, before=50
     ),
     "unlabelled.confidence": Field(0.95, "The least probability of a pixel's pseudo-label.", SHARE, before=0.95),
     "unlabelled.colour": Field(0.5, "As augment.colour, for the student's strong views.", BELOW_ONE, before=0.5),
@@ -206,7 +206,9 @@ FIELDS: Declarations = {
     ),
     "inference.flip": Field(False, "Average with the mirrored image too.", before=False),
     "model": Section("The network."),
-    "model.name": Field("deeplabv3plus", "The head: deeplabv3plus, unet, mlp, or `use(Class)`.", code=Code.INFERENCE),
+    "model.name": Field(
+        "deeplabv3plus", "The head: deeplabv3plus, unet, mlp, subpixel, or `use(Class)`.", code=Code.INFERENCE
+    ),
     "model.backbone": Field(
         "resnet18",
         "resnet18, resnet34, resnet50, resnet101, xception65, dinov2, or `use(Class)`.",

@@ -27,17 +27,20 @@ from common.io.errors import Refusal
 from common.layers import use_group_norm
 from common.layers.mode import Mode
 from common.ops import upsample
+from common.ops.resize import resize
 from segmentation.images.bands import RGB, Bands
 from segmentation.models import checks
 from segmentation.models.backbones import BACKBONES, TRANSFORMERS
 from segmentation.models.blocks import ConvUnit
 from segmentation.models.deeplab import DeepLabV3Plus
 from segmentation.models.heads import MLP, Auxiliary, UNet
+from segmentation.models.subpixel import Subpixel
 
-HEADS: dict[str, Any] = {"deeplabv3plus": DeepLabV3Plus, "unet": UNet, "mlp": MLP}
+HEADS: dict[str, Any] = {"deeplabv3plus": DeepLabV3Plus, "unet": UNet, "mlp": MLP, "subpixel": Subpixel}
 
 _DETAIL_STRIDES = 2, 4
 _MOST_AUXILIARY_WIDTH = 256
+_SUBPIXEL_STRIDE = 2  # Its cells are resized to this, whatever the patches' size.
 _PROBE_SIDE = 64  # Of the image by which a backbone's strides are measured.
 
 
@@ -79,6 +82,11 @@ class SegmentationModel(nnx.Module):
         self.own_head = _own(name, "model.name")
 
         options = {**vit, "zoom": zoom} if backbone in TRANSFORMERS else {}
+        self.on_patches = name == "subpixel"
+        if self.on_patches:
+            _require_only_patches(backbone, detail)
+            options["keep_patches"] = True
+            output_stride = _SUBPIXEL_STRIDE
         if bands.inputs != 3:
             _require_bands(backbone, bands.inputs)
             options["bands"] = bands.inputs
@@ -141,7 +149,7 @@ class SegmentationModel(nnx.Module):
         features = self._features(images, mode, None)
         auxiliary_logits = None
         if self.auxiliary is not None:
-            auxiliary_logits = mode.run(self.auxiliary, features[self.tapped]).astype(jnp.float32)
+            auxiliary_logits = self._at_stride(mode.run(self.auxiliary, features[self.tapped]), images.shape)
         logits = self._run_head(features, None, mode, images.shape)
         return Forward(features[len(self.detail) :], logits, auxiliary_logits)
 
@@ -164,7 +172,14 @@ class SegmentationModel(nnx.Module):
         logits = self.head(*inputs)
         if self.own_head:
             checks.require_map(self.own_head, "logits", logits, image_shape, self.classes)
-        return logits.astype(jnp.float32)
+        return self._at_stride(logits, image_shape)
+
+    def _at_stride(self, logits: jax.Array, image_shape: tuple[int, ...]) -> jax.Array:
+        """In float32, at a stride that is a power of two, as a grid of patches is not."""
+        logits = logits.astype(jnp.float32)
+        if not self.on_patches:
+            return logits
+        return resize(logits, tuple(-(-side // _SUBPIXEL_STRIDE) for side in image_shape[1:3]))
 
     def _strides(self) -> list[int]:
         """Of the features that the head gets."""
@@ -189,6 +204,16 @@ def _require_bands(backbone: str, bands: int) -> None:
             f"the images give {count(bands, 'band')}, and the backbone {shown(backbone)} takes three. "
             "Add a parameter `bands` to its __init__, or pick three with --bands."
         )
+
+
+def _require_only_patches(backbone: str, detail: int) -> None:
+    if backbone not in TRANSFORMERS:
+        raise Refusal(
+            f"the subpixel head reads a transformer's patches, and the backbone {shown(backbone)} has none. "
+            "Add --config.model.backbone=dinov2, or --config.model.name=unet."
+        )
+    if detail:
+        raise Refusal("the subpixel head takes no detail layers. Add --config.model.detail=0.")
 
 
 def _asks_for_strides(name: str) -> bool:

@@ -61,6 +61,7 @@ class Dinov2(nnx.Module):
         output_stride: int,
         *,
         zoom: float = 1.0,
+        keep_patches: bool = False,
         width: int = 384,
         layers: int = 12,
         heads: int = 6,
@@ -73,6 +74,7 @@ class Dinov2(nnx.Module):
     ) -> None:
         self.output_stride = output_stride
         self.zoom = zoom
+        self.keep_patches = keep_patches
         self.embedding = Embedding(width, patch, grid, bands, rngs=rngs)
         self.norm = LayerNorm(width, epsilon)
         self.layers = nnx.List([Layer(width, heads, hidden, epsilon, rngs=rngs) for _ in range(layers)])
@@ -80,7 +82,10 @@ class Dinov2(nnx.Module):
         self.channels = (width,) * len(self.taps)
 
     def __call__(self, x: jax.Array, mode: Mode, inside: jax.Array | None = None) -> list[jax.Array]:
-        """`features`, of the image resized to the nearest whole patches, and resized in turn to the output stride."""
+        """`features`, of the image padded to the output stride and resized to the nearest whole patches.
+
+        They are resized in turn to that stride, unless `keep_patches` is set.
+        """
         stride = self.output_stride
         patch = self.embedding.patch
         margins = [(0, 0), *((0, -side % stride) for side in x.shape[1:3])]
@@ -91,6 +96,8 @@ class Dinov2(nnx.Module):
             corners = [jnp.arange(n) * side // n for n, side in zip(grid, x.shape[1:3], strict=True)]
             mask = jnp.pad(inside, margins).take(corners[0], 1, mode="clip").take(corners[1], 2, mode="clip")
         features = self.features(resize(x, tuple(n * patch for n in grid)), mode, mask)
+        if self.keep_patches:
+            return features
         return [resize(one, tuple(side // stride for side in x.shape[1:3])) for one in features]
 
     def features(self, x: jax.Array, mode: Mode, mask: jax.Array | None = None) -> list[jax.Array]:

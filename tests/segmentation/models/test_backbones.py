@@ -120,7 +120,7 @@ def test_a_folder_sets_the_shapes_and_the_normalisation(transformers, tmp_path, 
     np.testing.assert_allclose(ours.reshape(1, -1, 8), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("head", [name for name in HEADS if name != "subpixel"])
 @pytest.mark.parametrize("backbone", ["resnet18", "xception65", "dinov2"])
 def test_each_head_fits_each_backbone_at_an_odd_size(backbone, head):
     config = deeplab.get_config()
