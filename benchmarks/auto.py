@@ -2,7 +2,7 @@
 
     python -m benchmarks.auto --camvid=camvid --folder=runs/auto-benchmark --run=auto [--split=test] [-- MORE FLAGS]
 
-    hand     configs/dinov2_camvid.py on CamVid
+    hand     configs/dinov2_camvid.py:subpixel on CamVid
     auto     configs/auto.py on CamVid: within 3 mIoU of `hand`, in about its time
     nearest  on CamVid enlarged four times, with the masks' pixels repeated: at most 3 mIoU below `auto`
     smooth   the same with the masks' outlines smoothed
@@ -140,7 +140,7 @@ def main(more_flags: list[str]) -> command.Outcome:
     folder = Path(FLAGS.folder).absolute()
     data = f"--dataset_path={data_for(FLAGS.run, FLAGS.camvid, folder)}"
     workdir = folder / FLAGS.run
-    recipe = "configs/dinov2_camvid.py" if FLAGS.run == "hand" else "configs/auto.py"
+    recipe = "configs/dinov2_camvid.py:subpixel" if FLAGS.run == "hand" else "configs/auto.py"
     clock = folder / f"{FLAGS.run}.seconds"  # A line for each time that it trained, since a run may resume.
     began = time.monotonic()
     try:

@@ -16,7 +16,7 @@ CHOSEN = [
     *("init_from_pretrained_model", "model.backbone", "freeze"),
     *("model.name", "model.width", "model.output_stride", "model.detail", "model.zoom"),
     *("augment.crop_size", "augment.crop_width", "batch_size", "augment.rare", "augment.dominant", "augment.flip"),
-    *("loss.balance", "loss.dice", "learning_rate", "slow.rate"),
+    *("loss.balance", "loss.dice", "learning_rate", "slow.rate", "layer_decay.rate"),
     *("total_step", "num_epoch", "min_step", "eval_every", "inference.window"),
 ]
 
@@ -25,7 +25,8 @@ def get_config() -> ConfigDict:
     config = deeplab.get_config()
     config.recipe = "configs/auto.py"
     config.checkpoint_every = 300
-    config.schedule.warmup = 0.04
+    config.schedule.update(name="polynomial", power=1.0, warmup=0.04)
+    config.optimizer.beta2 = 0.95
     config.average.ema = 0.99
     config.augment.scales = (0.85, 1.3)
     config.inference.overlap = 0.125

@@ -49,7 +49,7 @@ class Effort(NamedTuple):
     most_steps: int
 
 
-CPU = Effort(512, 2, 10, 160, 192, 4, 8, passes=3, least_steps=800, most_steps=20_000)
+CPU = Effort(512, 2, 10, 160, 192, 3, 8, passes=3, least_steps=800, most_steps=20_000)
 ACCELERATOR = Effort(768, 6, 24, 320, 512, 16, 16, passes=40, least_steps=2000, most_steps=40_000)
 
 _SCALES = 1, 3 / 4, 1 / 2, 1 / 3, 1 / 4, 1 / 6, 1 / 8, 1 / 12, 1 / 16
@@ -132,11 +132,16 @@ def backbone_from_scratch() -> Choice:
 
 
 def head(data: Fingerprint, network: Network) -> Choice:
-    if network.is_transformer:
-        reason = "Patches are coarse, so it sees the image enlarged, and the head also gets the pixels."
+    is_thin = data.usual_thickness < _THIN
+    thickness = f"The median class is {data.usual_thickness:.1f} pixels across"
+    if network.is_transformer and is_thin:
+        reason = f"{thickness}, which is finer than a patch, so the head also gets the pixels."
         return _head("unet", width=160, output_stride=8, detail=24, zoom=1.5, reason=reason)
-    if data.usual_thickness < _THIN:
-        reason = f"The median class is {data.usual_thickness:.1f} pixels across, which needs logits at stride 2."
+    if network.is_transformer:
+        reason = "Patches are coarse, so it sees the image enlarged, and labels the cells within each patch."
+        return _head("subpixel", width=256, output_stride=8, detail=0, zoom=1.75, reason=reason)
+    if is_thin:
+        reason = f"{thickness}, which needs logits at stride 2."
         return _head("unet", width=128, output_stride=16, detail=16, zoom=1.0, reason=reason)
     return _head("deeplabv3plus", 128, 16, detail=0, zoom=1.0, reason="Most objects are thick enough for stride 4.")
 
@@ -152,10 +157,10 @@ def frozen(data: Fingerprint, machine: Machine, network: Network) -> Choice:
 
 def rates(network: Network) -> Choice:
     if not network.is_pretrained:
-        return Choice({"learning_rate": 2e-3, "slow.rate": 1.0}, "Every layer starts afresh.")
+        return _rates(2e-3, slow=1.0, decay=1.0, reason="Every layer starts afresh.")
     if network.is_transformer and not network.has_adapters:
-        return Choice({"learning_rate": 5e-3, "slow.rate": 0.01}, "A transformer forgets at the rate of a new head.")
-    return Choice({"learning_rate": 1e-3, "slow.rate": 1.0}, "One rate suits the pretrained backbone and the head.")
+        return _rates(3e-3, slow=0.008, decay=0.9, reason="A transformer forgets at the rate of a new head.")
+    return _rates(1e-3, slow=1.0, decay=1.0, reason="One rate suits the pretrained backbone and the head.")
 
 
 def crop(data: Fingerprint, machine: Machine, network: Network) -> Choice:
@@ -293,6 +298,10 @@ def _start(name: str, weights: str, reason: str) -> Choice:
 def _head(name: str, width: int, output_stride: int, detail: int, zoom: float, reason: str) -> Choice:
     values = {"name": name, "width": width, "output_stride": output_stride, "detail": detail, "zoom": zoom}
     return Choice({f"model.{field}": value for field, value in values.items()}, reason)
+
+
+def _rates(rate: float, slow: float, decay: float, reason: str) -> Choice:
+    return Choice({"learning_rate": rate, "slow.rate": slow, "layer_decay.rate": decay}, reason)
 
 
 def _usual_crop(machine: Machine, network: Network) -> int:

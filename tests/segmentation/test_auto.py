@@ -128,8 +128,8 @@ def test_classes_of_the_left_and_the_right_are_not_mirrored():
 
 
 def test_on_camvid_it_arrives_at_the_hand_set_recipe(chosen, real_data):
-    ours, theirs = chosen(real_data / "camvid"), dinov2_camvid.get_config()
-    for name in set(auto.CHOSEN) - {"num_epoch", "min_step"}:
+    ours, theirs = chosen(real_data / "camvid"), dinov2_camvid.get_config("subpixel")
+    for name in {*auto.CHOSEN, "schedule", "optimizer", "augment", "average", "slow"} - {"num_epoch", "min_step"}:
         assert ours[name] == theirs[name], name
 
 
@@ -140,7 +140,7 @@ def test_thin_lines_are_not_shrunk_and_are_sought(chosen, tmp_path):
         write(tmp_path / f"data/images/{number}.png", image)
         write(tmp_path / f"data/masks/{number}.png", mask)
     config = chosen(tmp_path / "data")
-    assert config.resolution.scale >= 1 and config.augment.rare and config.loss.balance
+    assert config.resolution.scale >= 1 and config.augment.rare and config.loss.balance and config.model.detail
     assert config.data.dev_fraction == 1 / 3 and config.batch_size == 2
 
 
