@@ -12,8 +12,13 @@ from configs import base, dinov2_camvid
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = dinov2_camvid.get_config()
+    config = dinov2_camvid.get_config("subpixel")
     config.recipe = "configs/semi_camvid.py"
-    config.update(batch_size=3, total_step=500, checkpoint_every=100)
+    config.update(batch_size=2, total_step=800, checkpoint_every=200)
+    config.slow.rate = 0.005
+    config.model.zoom = 1.0
+    config.augment.crop_size = 168
+    config.inference.window = (196,)
+    config.unlabelled.burn_in = 400
     config.data.labelled_images = 24
     return base.with_variant(config, variant, supervised=lambda config: config.unlabelled.update(weight=0.0))

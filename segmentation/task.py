@@ -42,7 +42,7 @@ from segmentation.models import SegmentationModel
 from segmentation.pretrained import sources as pretrained
 from segmentation.pretrained import validation
 from segmentation.unlabelled import watch
-from segmentation.unlabelled.batches import StreamBatches, Views
+from segmentation.unlabelled.batches import StreamBatches, Views, has_views
 from segmentation.unlabelled.objective import pseudo_label_loss, pseudo_labels
 
 # A run that began with these on, as those older than the fields did, goes on reading its files that way.
@@ -119,11 +119,11 @@ class SegmentationTask(Task):
             classes=classes,
             resolution=self._resolution,
         )
-        self._has_pseudo_labels = bool(data.unlabelled and config.unlabelled.weight)
-        self.batches = self.sizing = self._with_unlabelled(batches) if self._has_pseudo_labels else batches
+        has_pseudo_labels = bool(data.unlabelled and config.unlabelled.weight)
+        self.batches = self.sizing = self._with_unlabelled(batches) if has_pseudo_labels else batches
         source = config.data.images or config.data.path
         self.summary = _summary(source, data, batches.crop, self._objective.class_weights, self._resolution)
-        if data.unlabelled and not self._has_pseudo_labels:
+        if data.unlabelled and not has_pseudo_labels:
             self.summary = [*self.summary, "The unlabelled images are not used, since config.unlabelled.weight is 0."]
         mask_values = 2 if multi_label else classes
         try_ignored_labels(self._own_terms, self.build_model, self.sizing.largest, mask_values, ignore_index)
@@ -136,17 +136,17 @@ class SegmentationTask(Task):
 
     def loss(self, model: Any, rows: Rows, mode: Mode) -> Losses:
         ignore_index = self.labels.ignore_index
-        if not self._has_pseudo_labels:
+        if not has_views(rows):
             return scene_loss(model, rows, mode, ignore_index, self._objective, self._own_terms)
         pseudo = {"pseudo": use(pseudo_label_loss, weight=self._config.unlabelled.weight)}
         losses = scene_loss(model, rows, mode, ignore_index, self._objective, self._own_terms, pseudo)
         return losses._replace(counts=watch.count_pixels(rows, len(self.labels.names), ignore_index))
 
     def teach(self, teacher: Any, rows: Rows, mode: Mode) -> Rows:
-        return pseudo_labels(teacher, rows, mode, self._config.unlabelled.confidence) if self._has_pseudo_labels else {}
+        return pseudo_labels(teacher, rows, mode, self._config.unlabelled.confidence) if has_views(rows) else {}
 
     def log_counts(self, counts: Sums) -> Logged:
-        return watch.log_pixels(counts, self.labels.names) if self._has_pseudo_labels else super().log_counts(counts)
+        return watch.log_pixels(counts, self.labels.names) if counts else Logged({})
 
     def dev_sets(self, devices: int, share: float = 1.0) -> Mapping[str, Batches]:
         if self._inference.window:

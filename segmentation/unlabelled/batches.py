@@ -1,16 +1,16 @@
 """Batches of two streams: beside its labelled crop, each row has crops of two unlabelled images.
 
 CutMix pastes between those two and never between rows, so nothing depends on which rows share a device.
-Each of these arrays starts with the axes (2, height, width):
+Each of these arrays starts with the axes (2, height, width), and batches of the burn-in have none of them:
 
     weak_images    the crops, only scaled and flipped, for the teacher
-    weak_has_data  False for padding, for pixels with no data, and everywhere during the burn-in
+    weak_has_data  False for padding, and for pixels with no data
     strong_images  the same crops for the student: strongly augmented, and each perhaps with a box of the other
     strong_pasted  True inside that box
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,10 @@ from segmentation.images.bands import Scene
 VIEWS = 2  # Unlabelled crops in a row.
 
 _DRAWS = 2**32 - 4  # Keeps these apart from the draws of the epochs and of rare-class sampling.
+
+
+def has_views(rows: Mapping[str, Any]) -> bool:
+    return "weak_images" in rows
 
 
 class Bundle(NamedTuple):
@@ -88,17 +92,15 @@ class _BundleReader:
 
     def __call__(self, bundle: Bundle, rng: np.random.Generator) -> Row:
         """The labelled crop draws first, so it is the one that a supervised run of the same seed has."""
-        row = self.load_labelled(bundle.labelled, rng) | self.views(bundle.unlabelled, self.crop, rng)
-        if bundle.is_burn_in:
-            row["weak_has_data"][:] = False
-        return row
+        row = self.load_labelled(bundle.labelled, rng)
+        views = self.views(bundle.unlabelled, self.crop, rng)
+        return row if bundle.is_burn_in else row | views
 
 
 class StreamBatches:
     """An epoch is one of the labelled images. The unlabelled ones are drawn afresh at each step, from (seed, step).
 
-    They count for nothing in the first `burn_in` steps. BatchNorm's running variances then lag far behind a new
-    head's growing weights, which makes the teacher confident long before it is right.
+    The first `burn_in` steps are supervised, and cost what they do in a supervised run.
 
     It is also the `Sizing` that the memory plan asks.
     """
@@ -116,7 +118,8 @@ class StreamBatches:
         self.shapes = [labelled.shapes[0]._replace(blank=self.largest)]
         self.global_batch = f"{labelled.global_batch}, and twice as many unlabelled crops"
         if burn_in:
-            self.global_batch += f", which count from step {burn_in + 1:,}"
+            self.shapes.insert(0, labelled.shapes[0])
+            self.global_batch += f" from step {burn_in + 1:,}"
         self.most_micro_batches = labelled.most_micro_batches
 
     def __len__(self) -> int:
@@ -127,16 +130,16 @@ class StreamBatches:
         rng = np.random.default_rng([self._seed, _DRAWS, index])
         too_few = len(self._unlabelled) < VIEWS * len(labelled)
         drawn = rng.choice(len(self._unlabelled), (len(labelled), VIEWS), replace=too_few)
+        is_burn_in = index < self._burn_in
         bundles = [
-            Bundle(item, [self._unlabelled[number] for number in numbers], is_burn_in=index < self._burn_in)
+            Bundle(item, [self._unlabelled[number] for number in numbers], is_burn_in)
             for item, numbers in zip(labelled, drawn, strict=True)
         ]
-        return self.shapes[0]._replace(items=bundles)
+        return self.shapes[0 if is_burn_in else -1]._replace(items=bundles)
 
     def shrink(self, row: Row, scale: float) -> Row:
         smaller = self._labelled.shrink(row, scale)
-        is_for_training = "weak_images" in row
-        return smaller | self._views.blank(smaller["mask"].shape) if is_for_training else smaller
+        return smaller | self._views.blank(smaller["mask"].shape) if has_views(row) else smaller
 
     def describe(self, row: Row) -> str:
         return self._labelled.describe(row)

@@ -184,9 +184,9 @@ def test_the_labelled_crops_are_those_of_a_supervised_run(scenes):
     assert all(np.array_equal(semi[name], supervised[name]) for name in supervised)
 
 
-def test_the_burn_in_only_withholds_the_pseudo_labels(scenes):
+def test_the_burn_in_is_a_supervised_run(scenes):
     config = recipe(scenes, burn_in=3)
-    assert not rows_of(config, 2)["weak_has_data"].any()
+    np.testing.assert_equal(rows_of(config, 2), rows_of(recipe(scenes, weight=0.0), 2))
     np.testing.assert_equal(rows_of(config, 3), rows_of(recipe(scenes), 3))
 
 
@@ -233,8 +233,8 @@ def test_a_users_strong_transform_reaches_only_the_student(scenes):
     has_data = plain["weak_has_data"]
     assert np.array_equal(own["weak_images"], plain["weak_images"])
     assert np.array_equal(own["strong_images"][has_data], 255 - plain["strong_images"][has_data])
-    with pytest.raises(Refusal, match="must move no pixel"):
-        rows_of(recipe(scenes, transforms=[use(halve)]))
+    with pytest.raises(Refusal, match="must move no pixel"):  # At the first step, and not after the burn-in.
+        rows_of(recipe(scenes, transforms=[use(halve)], burn_in=3))
 
 
 def test_the_memory_plan_shrinks_every_view(scenes):
@@ -295,18 +295,18 @@ def test_a_collapse_is_told_from_a_rare_class_and_from_a_slow_start(confident, l
 
 def test_a_run_learns_from_scribbles_and_resumes_exactly(scenes, tmp_path):
     def train(name, steps):
-        config = recipe(scenes, burn_in=4)
+        config = recipe(scenes, burn_in=6)
         config.update(workdir=str(tmp_path / name), total_step=steps, learning_rate=0.1, log_every=4, devices=(0,))
         config.update(checkpoint_every=5, keep_checkpoints=9)
         config.average.ema = deeplab.get_config().average.ema  # The run must turn it on.
         run = segmentation.fit(config)
         lines = map(json.loads, (tmp_path / name / "metrics.jsonl").read_text().splitlines())
         fields = "step", "loss_pseudo", "confident_share", "pseudo_commonest_share"
-        return run, [[line[name] for name in fields] for line in lines if line["split"] == "train"]
+        return run, [[line.get(name) for name in fields] for line in lines if line["split"] == "train"]
 
     run, lines = train("whole", 24)
     assert run.metrics["miou"] > 0.7
-    assert lines[0] == [4, 0, 0, 0]
+    assert lines[0] == [4, None, None, None]
     assert 0 < lines[1][2] < lines[-1][2] <= 1
 
     shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
