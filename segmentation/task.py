@@ -22,6 +22,7 @@ from common.layers.transformer import keep_scores
 from common.runs.origin import find_origin, follow
 from common.runs.stored import StoredModel
 from common.task import Logged, Losses, Rows, Sums, Task, provide_teacher, require_teacher
+from common.training.optim import run_length
 from segmentation import auto, demo
 from segmentation.augment.strong import StrongAugment
 from segmentation.data.batches import EvaluationBatches, Padding, TrainingBatches
@@ -146,7 +147,9 @@ class SegmentationTask(Task):
         return pseudo_labels(teacher, rows, mode, self._config.unlabelled.confidence) if has_views(rows) else {}
 
     def log_counts(self, counts: Sums) -> Logged:
-        return watch.log_pixels(counts, self.labels.names) if counts else Logged({})
+        if "confident_pixels" in counts:
+            return watch.log_pixels(counts, self.labels.names)
+        return super().log_counts(counts)
 
     def dev_sets(self, devices: int, share: float = 1.0) -> Mapping[str, Batches]:
         if self._inference.window:
@@ -165,6 +168,12 @@ class SegmentationTask(Task):
         require_teacher(config, "unlabelled.weight")
         data = self._data
         fields = config.unlabelled
+        steps = run_length(config, len(labelled))
+        if steps <= fields.burn_in:
+            log.warning(
+                f"the run ends at step {steps:,}, within config.unlabelled.burn_in={fields.burn_in}, so it will learn "
+                "nothing from the unlabelled images. Lower that, or train for longer."
+            )
         strong = StrongAugment(fields.colour, fields.hue, fields.grey, fields.blur, fields.transforms, data.bands.std)
         read = ResizedScenes(data.read.image, self._resolution)
         views = Views(read, self._padding, config.augment.scales, config.augment.flip, strong, fields.cutmix)

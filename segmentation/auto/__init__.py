@@ -54,7 +54,7 @@ def make_choices(config: ConfigDict, target: str | None = None) -> None:
     decide("Backbone", start.choose_start(config, machine))
     source = start.find_source(config)
     network = start.describe_network(config, source)
-    decide("Head", start.head_of(source) or rules.head(data, network))
+    decide("Head", start.choose_head(config, source, data, network))
     decide("Frozen", rules.frozen(data, machine, network))
     decide("Rates", rules.rates(network))
 

@@ -131,15 +131,18 @@ def backbone_from_scratch() -> Choice:
     return _start("resnet18", "", "From random weights, a small convolutional network learns the soonest.")
 
 
-def head(data: Fingerprint, network: Network) -> Choice:
+def head(data: Fingerprint, network: Network, name: str = "", needs_strides: bool = False) -> Choice:
+    """`name` is the user's head, if any. `needs_strides` says that they asked for detail layers or an output stride."""
     is_thin = data.usual_thickness < _THIN
     thickness = f"The median class is {data.usual_thickness:.1f} pixels across"
-    if network.is_transformer and is_thin:
-        reason = f"{thickness}, which is finer than a patch, so the head also gets the pixels."
-        return _head("unet", width=160, output_stride=8, detail=24, zoom=1.5, reason=reason)
-    if network.is_transformer:
+    if name == "subpixel" or (network.is_transformer and not (name or needs_strides or is_thin)):
         reason = "Patches are coarse, so it sees the image enlarged, and labels the cells within each patch."
         return _head("subpixel", width=256, output_stride=8, detail=0, zoom=1.75, reason=reason)
+    if network.is_transformer:
+        reason = "Patches are coarse, so it sees the image enlarged, and the head also gets the pixels."
+        if is_thin:
+            reason = f"{thickness}. {reason}"
+        return _head("unet", width=160, output_stride=8, detail=24, zoom=1.5, reason=reason)
     if is_thin:
         reason = f"{thickness}, which needs logits at stride 2."
         return _head("unet", width=128, output_stride=16, detail=16, zoom=1.0, reason=reason)

@@ -10,6 +10,7 @@ from common.runs import stored
 from common.runs.origin import find_origin
 from common.runs.stored import StoredModel
 from segmentation.auto import rules
+from segmentation.auto.fingerprint import Fingerprint
 from segmentation.auto.machine import Machine
 from segmentation.auto.rules import Choice, Network
 from segmentation.models.backbones import TRANSFORMERS
@@ -50,11 +51,14 @@ def describe_network(config: ConfigDict, source: StoredModel | None) -> Network:
     return Network(bool(source), vit.layers, vit.width, has_adapters=bool(config.lora.rank))
 
 
-def head_of(source: StoredModel | None) -> Choice | None:
-    """If it is one of Keel's own models, which alone have assets."""
-    if not (source and source.assets):
-        return None
-    return Choice({name: source.config[name] for name in _HEAD}, f"It is that of {source.name}.")
+def choose_head(config: ConfigDict, source: StoredModel | None, data: Fingerprint, network: Network) -> Choice:
+    """One of Keel's own models, which alone have assets, brings its head unless the user has named another."""
+    left = undecided(config)
+    name = "" if "model.name" in left else config.model.name
+    if source and source.assets and name in ("", source.config.model.name):
+        return Choice({field: source.config[field] for field in _HEAD}, f"It is that of {source.name}.")
+    has_detail = "model.detail" not in left and config.model.detail > 0
+    return rules.head(data, network, name, needs_strides=has_detail or "model.output_stride" not in left)
 
 
 def _backbone_of(config: ConfigDict) -> str:

@@ -82,7 +82,7 @@ class SegmentationModel(nnx.Module):
         self.own_head = _own(name, "model.name")
 
         options = {**vit, "zoom": zoom} if backbone in TRANSFORMERS else {}
-        self.on_patches = name == "subpixel"
+        self.on_patches = getattr(class_of(HEADS, name, "model.name"), "on_patches", False)
         if self.on_patches:
             _require_only_patches(backbone, detail)
             options["keep_patches"] = True
@@ -171,8 +171,11 @@ class SegmentationModel(nnx.Module):
             checks.require_call(self.own_head, self.head, inputs, "(self, features, mode)")
         logits = self.head(*inputs)
         if self.own_head:
+            checks.require_channels_last(self.own_head, "logits", logits, image_shape[0], self.classes)
+        logits = self._at_stride(logits, image_shape)
+        if self.own_head:
             checks.require_map(self.own_head, "logits", logits, image_shape, self.classes)
-        return self._at_stride(logits, image_shape)
+        return logits
 
     def _at_stride(self, logits: jax.Array, image_shape: tuple[int, ...]) -> jax.Array:
         """In float32, at a stride that is a power of two, as a grid of patches is not."""

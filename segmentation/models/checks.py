@@ -39,16 +39,20 @@ def require_features(piece: Piece, features: Any, image_shape: Sequence[int], ch
         raise piece.mistake(f"returned features of heights {heights}. Order them from fine to coarse.")
 
 
-def require_map(piece: Piece, what: str, array: Any, image_shape: Sequence[int], channels: int) -> None:
-    """`array` must be a map of `channels` over the images, at a stride that upsampling can undo."""
+def require_channels_last(piece: Piece, what: str, array: Any, rows: int, channels: int) -> None:
     if not isinstance(array, jax.Array):
         raise piece.mistake(f"must return {what} as an array, and returned {type(array).__name__}.")
-    rows, height, width, _ = image_shape
     if array.ndim != 4 or array.shape[0] != rows or array.shape[3] != channels:
         raise piece.mistake(
             f"returned {what} of shape {array.shape}, where (rows, height, width, {channels}) is needed, "
             f"with rows={rows}."
         )
+
+
+def require_map(piece: Piece, what: str, array: Any, image_shape: Sequence[int], channels: int) -> None:
+    """`array` must be a map of `channels` over the images, at a stride that upsampling can undo."""
+    rows, height, width, _ = image_shape
+    require_channels_last(piece, what, array, rows, channels)
     sides = array.shape[1:3]
     if not _are_known([height, width, *sides]):
         return

@@ -51,6 +51,7 @@ class Subpixel(nnx.Module):
     """Its features are all on the grid of patches, and its logits on that of the cells."""
 
     align_corners = False
+    on_patches = True
 
     def __init__(
         self, channels: Sequence[int], classes: int, *, width: int, dropout: float, rngs: nnx.Rngs, **_: Any

@@ -148,6 +148,9 @@ def _from_keel(
     if identity(theirs.name) != identity(model.name):
         fresh.append("head.")
         notes.append(f"its head is {shown(theirs.name)}, so this one starts afresh")
+        if theirs.detail != model.detail:
+            fresh.append("detail.")
+            notes.append("so do the detail layers" if model.detail else "its detail layers are dropped")
     weights = replace_weights(weights, trained.arrays, trained.name, fresh=tuple(fresh))
     log.info("; ".join(notes) + ".")
     return weights

@@ -89,7 +89,7 @@ def _check_model(model: dict[str, Any]) -> None:
     require_arguments(model, SegmentationModel.__init__, "model", supplied=["self", "classes", "bands", "rngs"])
     transformer = TRANSFORMERS.get(model["backbone"])
     if transformer:
-        supplied = ["self", "output_stride", "zoom", "bands", "rngs"]
+        supplied = ["self", "output_stride", "zoom", "keep_patches", "bands", "rngs"]
         require_arguments(model["vit"], transformer.__init__, "model.vit", supplied)
     head = HEADS.get(model["name"])
     if head and is_keels(definition(head)[0]):

@@ -100,7 +100,7 @@ class _BundleReader:
 class StreamBatches:
     """An epoch is one of the labelled images. The unlabelled ones are drawn afresh at each step, from (seed, step).
 
-    The first `burn_in` steps are supervised, and cost what they do in a supervised run.
+    The first `burn_in` steps are supervised, and cost the devices what they do in a supervised run.
 
     It is also the `Sizing` that the memory plan asks.
     """

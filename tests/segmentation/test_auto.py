@@ -142,6 +142,7 @@ def test_thin_lines_are_not_shrunk_and_are_sought(chosen, tmp_path):
     config = chosen(tmp_path / "data")
     assert config.resolution.scale >= 1 and config.augment.rare and config.loss.balance and config.model.detail
     assert config.data.dev_fraction == 1 / 3 and config.batch_size == 2
+    assert not chosen(tmp_path / "data", "--config.model.name=subpixel").model.detail
 
 
 def test_the_machine_and_its_memory_decide_the_sizes(chosen, scenes):
@@ -166,6 +167,20 @@ def test_a_flag_wins_and_later_choices_follow_it(chosen, scenes, caplog):
     assert config.model.name == "deeplabv3plus" and not config.freeze and config.batch_size > usual.batch_size
     assert "Crop: You set augment.crop_size=96." in caplog.text
     assert "resolution.scale=0.5 resolution.max_side=0. Images are 800 x 600" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("field", "head"),
+    [
+        ("detail=0", ("subpixel", 0)),
+        ("detail=8", ("unet", 8)),
+        ("output_stride=16", ("unet", 24)),
+        ("name=mlp", ("mlp", 24)),
+    ],
+)
+def test_the_head_suits_those_of_its_fields_that_the_user_set(chosen, scenes, field, head):
+    model = chosen(scenes, f"--config.model.{field}").model
+    assert (model.name, model.detail) == head
 
 
 def test_an_assignment_wins_even_if_it_changes_nothing(offline, scenes, tmp_path):

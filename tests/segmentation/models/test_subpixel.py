@@ -4,19 +4,31 @@ import jax
 import numpy as np
 import pytest
 
+from common import use
 from common.io.errors import Refusal
 from common.layers.mode import Mode
 from common.layers.network import Network
+from common.runs.stored import StoredModel
 from configs import deeplab
-from segmentation.models.subpixel import CellClassifier
+from segmentation.images.labels import Labels
+from segmentation.models.subpixel import CellClassifier, Subpixel
+from segmentation.pretrained import sources
 from tests.segmentation.models.test_backbones import VIT, model_of
 from tests.toy import some_weights
 
 
-def subpixel(**fields):
+class Mine(Subpixel):
+    pass
+
+
+def config_of(**fields):
     config = deeplab.get_config()
     config.model.update({"name": "subpixel", "backbone": "dinov2", "vit": VIT, "width": 8} | fields)
-    return model_of(config)
+    return config
+
+
+def subpixel(**fields):
+    return model_of(config_of(**fields))
 
 
 def test_the_cells_lie_as_pytorchs_pixel_shuffle_puts_them():
@@ -34,9 +46,9 @@ def test_the_cells_lie_as_pytorchs_pixel_shuffle_puts_them():
     np.testing.assert_allclose(jax.jit(lambda: network.bind(weights)(x))(), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("zoom", [0.5, 1.0, 1.75])
-def test_its_logits_are_at_stride_2_whatever_the_patches_size(zoom):
-    network = subpixel(zoom=zoom, auxiliary=0.4)
+@pytest.mark.parametrize(("name", "zoom"), [("subpixel", 0.5), ("subpixel", 1.75), (use(Mine), 1.0)])
+def test_its_logits_are_at_stride_2_whatever_the_patches_size(name, zoom):
+    network = subpixel(name=name, zoom=zoom, auxiliary=0.4)
     images = np.zeros((2, 37, 70, 3), np.uint8)
 
     def run(weights):
@@ -54,3 +66,14 @@ def test_its_logits_are_at_stride_2_whatever_the_patches_size(zoom):
 def test_it_takes_only_a_transformers_patches(fields, fix):
     with pytest.raises(Refusal, match=fix):
         subpixel(**fields)
+
+
+def test_it_starts_from_a_model_with_detail_layers():
+    labels = Labels(("a", "b", "c"))
+    theirs = config_of(name="unet", detail=4)
+    arrays = {name: array + 1 for name, array in some_weights(model_of(theirs)).named().items()}
+    trained = StoredModel("unet", theirs, {"labels": labels.to_json()}, arrays)
+    before = some_weights(subpixel())
+    after = sources._from_keel(config_of().model, labels, before, trained, load_classifier=True)
+    for name, array in after.named().items():
+        np.testing.assert_array_equal(array, arrays[name] if name.startswith("backbone.") else before.named()[name])

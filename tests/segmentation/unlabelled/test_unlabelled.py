@@ -190,6 +190,18 @@ def test_the_burn_in_is_a_supervised_run(scenes):
     np.testing.assert_equal(rows_of(config, 3), rows_of(recipe(scenes), 3))
 
 
+def test_a_run_that_ends_within_the_burn_in_is_warned_of(scenes, caplog):
+    rows_of(recipe(scenes, burn_in=7))
+    assert "burn_in" not in caplog.text
+    rows_of(recipe(scenes, burn_in=8))
+    assert "ends at step 8, within config.unlabelled.burn_in=8" in caplog.text
+
+
+def test_a_subclasss_own_counts_are_logged(scenes):
+    task = SegmentationTask(recipe(scenes, weight=0.0), ExampleIndex())
+    assert task.log_counts({"empty": 3}).fields == {"empty": 3}
+
+
 def test_a_third_of_a_turn_of_hue_swaps_the_primaries():
     class Most:
         def uniform(self, low, high):
