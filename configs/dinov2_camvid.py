@@ -35,3 +35,4 @@ def subpixel(config: ConfigDict) -> None:
     config.schedule.update(name="polynomial", power=1.0)
     config.optimizer.beta2 = 0.95
     config.model.update(name="subpixel", zoom=1.75, width=256, detail=0)
+    config.inference.scales = (1.0, 1.3)

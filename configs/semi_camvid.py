@@ -18,7 +18,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.slow.rate = 0.005
     config.model.zoom = 1.0
     config.augment.crop_size = 168
-    config.inference.window = (196,)
+    config.inference.update(window=(196,), scales=(1.0,))
     config.unlabelled.burn_in = 400
     config.data.labelled_images = 24
     return base.with_variant(config, variant, supervised=lambda config: config.unlabelled.update(weight=0.0))
